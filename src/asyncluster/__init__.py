@@ -1,0 +1,73 @@
+"""An asyncio-native cluster runtime: decorate a class, and its instances live in other processes.
+
+::
+
+    import asyncluster
+
+    @asyncluster.remote_class
+    class Actor:
+        def add_one(self, value):
+            return value + 1
+
+    async def main():
+        async with asyncluster.connect():
+            actor = await Actor()
+            assert await actor.add_one(1) == 2
+
+    asyncluster.run(main())
+
+`asyncluster.sync` has the same names, blocking.
+"""
+
+from asyncluster import sync
+from asyncluster._caller.handles import ActorHandle
+from asyncluster._caller.waiters import Call
+from asyncluster.actor import get_actor, info, kill, original, remote_class, set_attr, stop, wait
+from asyncluster.client import Client
+from asyncluster.cluster import LocalCluster, connect, disconnect, run
+from asyncluster.errors import (
+    ActorDiedError,
+    AuthenticationError,
+    ClusterError,
+    NotConnectedError,
+    RemoteError,
+    ResourceError,
+    SerializationError,
+)
+from asyncluster.master import Master
+from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, WorkerInfo
+from asyncluster.worker import Worker
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActorDiedError",
+    "ActorHandle",
+    "ActorInfo",
+    "AuthenticationError",
+    "Call",
+    "Client",
+    "ClientInfo",
+    "ClusterError",
+    "ClusterStatus",
+    "LocalCluster",
+    "Master",
+    "NotConnectedError",
+    "RemoteError",
+    "ResourceError",
+    "SerializationError",
+    "Worker",
+    "WorkerInfo",
+    "connect",
+    "disconnect",
+    "get_actor",
+    "info",
+    "kill",
+    "original",
+    "remote_class",
+    "run",
+    "set_attr",
+    "stop",
+    "sync",
+    "wait",
+]

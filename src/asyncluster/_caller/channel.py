@@ -1,0 +1,241 @@
+"""This process's calls to one actor, over one connection, from any number of threads and loops.
+
+Invariants, under the lock:
+
+- Calls are numbered and written in one step, so they start in the order made.
+- A waiter is delivered to by whoever takes it out of ``_pending``, and so exactly once.
+- While calls are pending, one reader is responsible for their replies. If all have the same home,
+  a loop or a blocked thread, that is the reader, and a call crosses no thread on either way.
+  Otherwise it is the I/O thread, which is never held up. A blocked thread that is reading goes on
+  doing so, for everybody, until it has its own reply.
+"""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from asyncluster import _io_thread
+from asyncluster._caller.interrupts import InterruptGuard
+from asyncluster._caller.waiters import BlockedThread, Waiter, describe
+from asyncluster._wire import calls
+from asyncluster._wire.connection import READ_BYTES, Connection, snapshot
+from asyncluster._wire.frames import encode
+from asyncluster._wire.messages import ActorRef
+from asyncluster.errors import ResourceError
+
+EAGER_CALLS = 4  # with more than this many pending, calls from one loop turn share writes
+
+Reply = tuple[Waiter, int, Any, Sequence[Any]]
+
+
+def deliver(replies: list[Reply], reader: object) -> None:
+    """Not under the lock: rebuilding a value, and a future's callbacks, run the user's code."""
+    for waiter, outcome, payload, buffers in replies:
+        waiter._deliver(outcome, payload, buffers, reader)
+
+
+class Channel(ABC):
+    def __init__(self, ref: ActorRef) -> None:
+        self.ref = ref
+        self._lock = threading.RLock()
+        self._connection: Connection | None = None
+        self._reader: object = None
+        self._pending: dict[int, Waiter] = {}
+        self._backlog: dict[int, memoryview] = {}  # made before there was a connection
+        self._last_id = 0
+        self._pending_bytes = 0
+        self._exempt_id = -1  # the one call that may be of any size
+        self._largest = 0
+        self._constructor_id = -1
+
+    @abstractmethod
+    def _refusal(self) -> Exception | None:
+        """There is no connection: see that one is on its way, or return why none can be."""
+
+    @abstractmethod
+    def _connection_lost(self, connection: Connection) -> None: ...
+
+    @abstractmethod
+    def _cancel_through_worker(self, call_id: int) -> None: ...
+
+    def submit(
+        self,
+        waiter: Waiter,
+        operation: int,
+        name: str,
+        payload: object,
+        buffers: Sequence[memoryview],
+        blocked: tuple[str, ...] = (),
+    ) -> Exception | None:
+        """Send a call, or return why the actor cannot take it. Raises `ResourceError` past the limits."""
+        with self._lock:
+            connection, pending, ref = self._connection, self._pending, self.ref
+            if connection is None and (refusal := self._refusal()):
+                return refusal
+            waiter._call_id = self._last_id = call_id = self._last_id + 1
+            head = encode((operation, call_id, name, payload, blocked), buffers)
+            size = len(head) + sum(map(len, buffers)) if buffers else len(head)
+            if (
+                self._pending_bytes + size > ref.max_pending_bytes
+                or len(pending) >= ref.max_pending_calls
+                or (connection and connection.unsent > ref.max_pending_bytes)
+            ):
+                size = self._admit(operation, call_id, size)
+            if connection is None:
+                self._backlog[call_id] = snapshot([memoryview(head), *buffers])
+            elif (home := waiter._home) is not self._reader or home is None:
+                self._choose_reader(connection, home)
+            pending[call_id] = waiter
+            waiter._size = size
+            self._pending_bytes += size
+            if connection is None:
+                pass
+            elif buffers:
+                with InterruptGuard():
+                    connection.send(head, buffers)
+            elif len(pending) <= EAGER_CALLS or not isinstance(home, asyncio.AbstractEventLoop):
+                connection.send(head)
+            elif connection.hold(head):
+                home.call_soon(connection.flush)
+        return None
+
+    def _admit(self, operation: int, call_id: int, size: int) -> int:
+        """Decide on a call that is near the limits. Returns how many bytes to count for it."""
+        if operation in (calls.CREATE, calls.STOP, calls.PING):
+            return 0
+        limit = self.ref.max_pending_bytes
+        if len(self._pending) - (self._constructor_id in self._pending) >= self.ref.max_pending_calls:
+            reached = f"{self.ref.max_pending_calls} calls pending from this process", "max_pending_calls"
+        elif (self._pending_bytes + size > limit and self._exempt_id in self._pending) or (
+            # The bytes of a cancelled call are no longer pending, but still have to leave.
+            self._connection and self._connection.unsent > limit + self._largest
+        ):
+            reached = f"more than {limit} bytes of calls pending from this process", "max_pending_bytes"
+        elif self._pending_bytes + size > limit:
+            self._exempt_id, self._largest = call_id, max(self._largest, size)
+            return 0
+        else:
+            return size
+        raise ResourceError(f"{describe(self.ref)} has {reached[0]}; wait for some, or raise {reached[1]}")
+
+    def block(
+        self,
+        operation: int,
+        name: str,
+        payload: object,
+        buffers: Sequence[memoryview],
+        blocked: tuple[str, ...],
+    ) -> tuple[int, Any, Sequence[Any]]:
+        """Send a call and return its reply. An interruption cancels it."""
+        waiter = BlockedThread()
+        try:
+            with InterruptGuard() as guard:
+                try:
+                    if refusal := self.submit(waiter, operation, name, payload, buffers, blocked):
+                        raise refusal
+                    while self._reader is waiter and waiter.reply is None and waiter.reading:
+                        guard.wait(waiter.reading[1].poll)
+                        self._on_readable(waiter.reading[0], waiter)
+                finally:
+                    self._stop_reading(waiter)
+            while waiter.reply is None:
+                waiter.arrived.acquire()
+        except BaseException:
+            self.cancel(waiter)
+            raise
+        return waiter.reply
+
+    def cancel(self, waiter: Waiter) -> None:
+        with self._lock:
+            call_id = waiter._call_id
+            if self._pending.get(call_id) is not waiter:
+                return
+            del self._pending[call_id]
+            self._pending_bytes -= waiter._size
+            if self._backlog.pop(call_id, None) is None and (connection := self._connection):
+                connection.send(encode((calls.CANCEL, call_id, "", None, ())))
+                # A busy job stops reading, and may start the call before it has read that far.
+                if (
+                    connection.unsent
+                    or self._exempt_id in self._pending
+                    or self._pending_bytes > READ_BYTES // 2
+                ):
+                    self._cancel_through_worker(call_id)
+
+    # Reading
+
+    def _choose_reader(self, connection: Connection, home: object) -> None:
+        if connection.lost or isinstance(self._reader, BlockedThread):
+            return
+        if isinstance(home, BlockedThread) and not self._pending:
+            self._reader, home.reading = home, (connection, connection.poller(home))
+        elif isinstance(home, asyncio.AbstractEventLoop) and all(
+            w._home is home for w in self._pending.values()
+        ):
+            self._reader = home
+            connection.watch(home, self._on_readable, connection, home)
+        else:
+            self._read_on_io_thread(connection)
+
+    def _read_on_io_thread(self, connection: Connection) -> None:
+        loop = _io_thread.loop()
+        if self._reader is not loop:
+            self._reader = loop
+            loop.call_soon_threadsafe(connection.watch, loop, self._on_readable, connection, loop)
+
+    def _stop_reading(self, thread: BlockedThread) -> None:
+        if thread.reading:
+            connection = thread.reading[0]
+            with self._lock:
+                connection.unwatch(thread)
+                if self._reader is thread:
+                    self._reader = None
+                    if self._pending or connection.lost:
+                        self._read_on_io_thread(connection)
+
+    def _on_readable(self, connection: Connection, reader: object) -> None:
+        with self._lock:
+            if self._reader is not reader or self._connection is not connection:
+                connection.unwatch(reader)
+                return
+            replies = self._collect(connection)
+            if connection.lost:
+                connection.close()
+                self._reader = None
+                self._connection_lost(connection)
+        deliver(replies, reader)
+
+    def _collect(self, connection: Connection) -> list[Reply]:
+        replies: list[Reply] = []
+        take = self._pending.pop
+        try:
+            for (outcome, call_id, payload), buffers in connection.receive():
+                if (waiter := take(call_id, None)) is not None:
+                    self._pending_bytes -= waiter._size
+                    replies.append((waiter, outcome, payload, buffers))
+        except (TypeError, ValueError):
+            connection.lost = "a malformed reply arrived"
+        return replies
+
+    # Connecting and disconnecting
+
+    def _attach(self, connection: Connection) -> None:
+        with self._lock:
+            self._connection = connection
+            self._read_on_io_thread(connection)
+            connection.send_owned(list(self._backlog.values()))
+            self._backlog.clear()
+
+    def _detach(self) -> tuple[list[Reply], list[Waiter]]:
+        """Close the connection. Returns the replies that were still in it, and the calls left without."""
+        with self._lock:
+            replies = []
+            if connection := self._connection:
+                replies = self._collect(connection)
+                connection.close()
+            unanswered = list(self._pending.values())
+            self._connection = self._reader = None
+            self._pending, self._backlog, self._pending_bytes = {}, {}, 0
+            return replies, unanswered

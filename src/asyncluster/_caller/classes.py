@@ -1,0 +1,137 @@
+"""What `remote_class` makes of a class."""
+
+import functools
+import secrets
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from asyncluster import _io_thread
+from asyncluster._caller import handles, session
+from asyncluster._caller.options import Options
+from asyncluster._caller.waiters import BLOCKING
+from asyncluster._code.local import local_code
+from asyncluster._wire import definitions, values
+from asyncluster._wire import messages as m
+
+H = TypeVar("H")
+
+_METHOD_WRAPPERS = (classmethod, staticmethod, functools.partialmethod, functools.singledispatchmethod)
+
+
+class RemoteClass(Generic[H]):
+    """A decorated class. Calling it creates an actor; its other attributes are the plain class's."""
+
+    __asyncluster_original__: type
+    _asyncluster_options: Options
+    _asyncluster_face: str
+
+    def __init__(self, cls: type, options: Options, face: str) -> None:
+        vars(self).update(
+            {name: getattr(cls, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")},
+            # For `Base.__init__(self)` in a subclass. Looked up late: an arriving class has no methods yet.
+            __init__=lambda *args, **kwargs: cls.__init__(*args, **kwargs),  # type: ignore[misc]
+            __wrapped__=cls,
+            __asyncluster_original__=cls,
+            _asyncluster_options=options,
+            _asyncluster_face=face,
+        )
+
+    def options(self, **options: Any) -> "RemoteClass[H]":
+        """Return the same class with these options in place of its own."""
+        merged = self._asyncluster_options.updated(options)
+        return RemoteClass(self.__asyncluster_original__, merged, self._asyncluster_face)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> H:
+        cls, options, face = self.__asyncluster_original__, self._asyncluster_options, self._asyncluster_face
+        shipped = session.current().membership.shipped
+        if face == BLOCKING:
+            _io_thread.check_may_block()
+        constructor = values.dumps(((cls, *args), kwargs))
+        limits = options.max_pending_calls, options.max_pending_bytes
+        ref = m.ActorRef(secrets.token_hex(16), cls.__name__, _method_names(cls), face, *limits)
+        spec = m.JobSpec(
+            options.n_cpu, options.max_memory, options.max_concurrency, options.env, local_code(), shipped
+        )
+        request = m.Create(
+            ref,
+            spec,
+            options.n_gpu,
+            options.resources,
+            options.name,
+            options.detached,
+            options.placement_timeout,
+        )
+        handle: H = handles.handle_for(ref, face)
+        link = handles.link_of(handle)
+        constructed = link.create(request, constructor)
+        if face == BLOCKING:
+            try:
+                constructed.result()
+            except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
+                link.abandon("was ended because its creation was interrupted")
+                raise
+        return handle
+
+    def __repr__(self) -> str:
+        return f"<remote class {values.type_name(self.__asyncluster_original__)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = definitions.ClassByName(self.__asyncluster_original__)
+        return RemoteClass, (cls, self._asyncluster_options, self._asyncluster_face)
+
+    def __copy__(self) -> "RemoteClass[H]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "RemoteClass[H]":
+        return self
+
+    # Wherever else a class is expected, the plain one stands in.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__asyncluster_original__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__asyncluster_original__, name, value)
+
+    def __mro_entries__(self, bases: tuple[object, ...]) -> tuple[type, ...]:
+        return (self.__asyncluster_original__,)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__asyncluster_original__)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(plain_class(subclass), self.__asyncluster_original__)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__asyncluster_original__ | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__asyncluster_original__
+
+
+def plain_class(cls: object) -> type:
+    if isinstance(cls, RemoteClass):
+        return cls.__asyncluster_original__
+    if not isinstance(cls, type):
+        raise TypeError(f"expected a class, not {cls!r}; options go by keyword, as in remote_class(n_cpu=2)")
+    return cls
+
+
+def decorate(cls: object, face: str, given: Mapping[str, Any]) -> Any:
+    """`remote_class`, bare or called."""
+    options = Options().updated(given)
+    if cls is None:
+        return lambda cls: RemoteClass(plain_class(cls), options, face)
+    return RemoteClass(plain_class(cls), options, face)
+
+
+def _method_names(cls: type) -> tuple[str, ...]:
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    return tuple(
+        name
+        for name, member in members.items()
+        if not name.startswith("__")
+        and (isinstance(member, _METHOD_WRAPPERS) or (callable(member) and hasattr(type(member), "__get__")))
+    )

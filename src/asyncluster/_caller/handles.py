@@ -1,0 +1,227 @@
+"""Handles: the objects that stand for actors, in three faces.
+
+A handle has no public name of its own, so that none of the user's is shadowed. Each actor class
+gets a handle class with a method for each of its own, which is quicker than ``__getattr__``.
+"""
+
+import asyncio
+import functools
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, ClassVar, Self
+
+from asyncluster import _io_thread
+from asyncluster._caller import deadlock, link, waiters
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, Call, CallFromActor, CallFuture
+from asyncluster._wire import calls, values
+from asyncluster._wire import messages as m
+from asyncluster.errors import SerializationError
+
+_running_loop = asyncio._get_running_loop
+_PROBES = ("__", "_ipython_", "_repr_")  # what Python and notebooks look for on any object
+
+
+def handle_for(ref: m.ActorRef, face: str) -> Any:
+    return link.handle_for(ref, face, _make_handle)
+
+
+def link_of(actor: object) -> link.Link:
+    if not isinstance(actor, Handle):
+        raise TypeError(f"expected an actor's handle, such as `Cls()` returns, not {type(actor).__name__}")
+    return actor._asyncluster_link
+
+
+def send_call(
+    handle: "Handle", operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Send a call, and return a future for it that suits the handle and the thread."""
+    origin = handle._asyncluster_link
+    loop = _running_loop()
+    call: Call | CallFuture
+    if loop is None or handle._asyncluster_face is not ASYNC:
+        call = CallFuture(origin, handle._asyncluster_face, handle)
+    else:
+        call = Call(loop=loop) if deadlock.hosted is None else CallFromActor(loop=loop)
+        call._home, call._origin, call._handle, call._call_id = loop, origin, handle, -1
+    error: Exception | None
+    try:
+        payload, buffers = values.encode_arguments(args, kwargs)
+    except SerializationError as failure:
+        error = failure
+    else:
+        error = origin.submit(call, operation, name, payload, buffers)
+    if error is not None:
+        call._deliver(FAILED, error, (), loop)
+    return call
+
+
+def make_call(
+    handle: "Handle", operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Send a call, block, and return its result."""
+    origin = handle._asyncluster_link
+    _io_thread.check_may_block()
+    blocked = () if deadlock.hosted is None else deadlock.check_blocking(origin.ref.job_id)
+    payload, buffers = values.encode_arguments(args, kwargs)
+    outcome, payload, received = origin.block(operation, name, payload, buffers, blocked)
+    if outcome == calls.PLAIN:
+        return payload
+    result, error = waiters.decode(origin.ref, outcome, payload, received, awaited=False)
+    if error is None:
+        return result
+    try:
+        raise error
+    finally:
+        del error, payload  # or this frame and the exception would keep each other, and the handle
+
+
+def leaving_block(handle: "Handle", error: BaseException | None) -> m.End | None:
+    """How ``with`` ends an actor. After an exception it does not wait: the actor may be what hangs."""
+    cause = "was ended because an exception left its `with` block"
+    return None if error is None else m.End(link_of(handle).ref.job_id, cause, graceful=True)
+
+
+class Handle:
+    __slots__ = ("__weakref__", "_asyncluster_link")
+
+    _asyncluster_link: link.Link
+    _asyncluster_face: ClassVar[str]
+
+    def __repr__(self) -> str:
+        return f"<{waiters.describe(self._asyncluster_link.ref)}>"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Handle):
+            return NotImplemented
+        return self._asyncluster_link.ref.job_id == other._asyncluster_link.ref.job_id
+
+    def __hash__(self) -> int:
+        return hash(self._asyncluster_link.ref.job_id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._asyncluster_link.kept = True
+        return handle_for, (self._asyncluster_link.ref, self._asyncluster_face)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class ActorHandle(Handle):
+    """Stands for an actor. ``actor.method(...)`` sends a call, and ``await actor.name`` reads an attribute.
+
+    Awaiting the handle waits for the constructor; cancelling that leaves the actor alone.
+    ``async with`` stops the actor on leaving. Handles can be sent to other actors.
+    """
+
+    __slots__ = ()
+    _asyncluster_face = ASYNC
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(_PROBES):
+            raise AttributeError(name)
+        return _Member(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(
+            f"an assignment cannot be awaited; use `await asyncluster.set_attr(actor, {name!r}, value)`"
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return send_call(self, calls.CALL, "__call__", args, kwargs)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        constructed = self._asyncluster_link.constructed
+        if constructed is None:
+            yield from send_call(self, calls.PING, "", (), {}).__await__()
+        else:
+            if not constructed.done():
+                yield from constructed.signal()
+            constructed.result()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return await self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await _io_thread.run(self._asyncluster_link.end(leaving_block(self, error)))
+
+
+class _Member:
+    """A name on an async handle that is no method of the class: await it to read it, or call it."""
+
+    __slots__ = ("_handle", "_name")
+
+    def __init__(self, handle: ActorHandle, name: str) -> None:
+        self._handle, self._name = handle, name
+
+    def __repr__(self) -> str:
+        return f"<attribute {self._name!r} of {self._handle!r}: await it>"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the attribute {self._name!r} is in another process; use `await actor.{self._name}`")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return send_call(self._handle, calls.CALL, self._name, args, kwargs)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        value = yield from send_call(self._handle, calls.GET, self._name, (), {}).__await__()
+        return self if value is waiters.IS_METHOD else value
+
+
+class BlockingHandle(Handle):
+    """Stands for an actor, and is used like the object itself. ``with`` stops the actor on leaving."""
+
+    __slots__ = ()
+    _asyncluster_face = BLOCKING
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(_PROBES):
+            raise AttributeError(name)
+        value = make_call(self, calls.GET, name, (), {})
+        return _method(self._asyncluster_face, name).__get__(self) if value is waiters.IS_METHOD else value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        make_call(self, calls.SET, name, (value,), {})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _method(self._asyncluster_face, "__call__")(self, *args, **kwargs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _io_thread.block(self._asyncluster_link.end(leaving_block(self, error)))
+
+
+class FutureHandle(BlockingHandle):
+    """A `BlockingHandle` whose methods return `concurrent.futures.Future` objects at once."""
+
+    __slots__ = ()
+    _asyncluster_face = FUTURES
+
+
+_BASES: dict[str, type[Handle]] = {ASYNC: ActorHandle, BLOCKING: BlockingHandle, FUTURES: FutureHandle}
+
+
+def _method(face: str, name: str) -> Callable[..., Any]:
+    dispatch, operation = make_call if face == BLOCKING else send_call, calls.CALL
+
+    def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(self, operation, name, args, kwargs)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+@functools.lru_cache(maxsize=256)
+def _handle_class(face: str, class_name: str, methods: Sequence[str]) -> type[Handle]:
+    namespace = {name: _method(face, name) for name in methods}
+    return type(f"{class_name}Handle", (_BASES[face],), {**namespace, "__slots__": ()})
+
+
+def _make_handle(origin: link.Link, face: str) -> Handle:
+    handle = _handle_class(face, origin.ref.class_name, origin.ref.methods)()
+    object.__setattr__(handle, "_asyncluster_link", origin)
+    return handle

@@ -1,0 +1,293 @@
+"""This process's relation to one actor: finding it, hearing of its end, and letting go of it.
+
+There is one link for each living actor that the process has a handle to, and one handle for each
+face. Apart from making calls and handles, everything here runs on the I/O thread.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncluster import _io_thread
+from asyncluster._caller import session as sessions
+from asyncluster._caller import waiters
+from asyncluster._caller.channel import Channel, deliver
+from asyncluster._caller.session import Session
+from asyncluster._caller.waiters import ABANDONED, FAILED, CallFuture, describe, died
+from asyncluster._tasks import patiently
+from asyncluster._wire import calls, sockets, values
+from asyncluster._wire import messages as m
+from asyncluster._wire.addresses import Address, is_loopback
+from asyncluster._wire.connection import Connection
+from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
+
+CAUSE_SECONDS = 2.0  # after a connection ends, for the master to say why
+_MASTER_SECONDS = 10.0
+
+MakeHandle = Callable[["Link", str], Any]
+
+_registry_lock = threading.RLock()
+_links: dict[str, "Link"] = {}
+_parents_state: list[object] = []  # a forked child must neither use nor finalise it
+
+
+def handle_for(ref: m.ActorRef, face: str, make_handle: MakeHandle) -> Any:
+    with _registry_lock:
+        link = _links.get(ref.job_id)
+        if link is None:
+            link = _links[ref.job_id] = Link(ref, make_handle)
+        return link.handle(face)
+
+
+class Link(Channel):
+    """``constructed`` is set only in the creator. ``kept`` says that dropping the handles ends nothing."""
+
+    def __init__(self, ref: m.ActorRef, make_handle: MakeHandle) -> None:
+        self._make_handle = make_handle
+        self._handles: dict[str, weakref.ref[Any]] = {}
+        self._start_afresh(ref)
+
+    def _start_afresh(self, ref: m.ActorRef) -> None:
+        super().__init__(ref)
+        self.constructed: CallFuture | None = None
+        self.kept = True
+        self.worker_address: Address | None = None
+        self.death: m.Ended | None = None
+        self._session: Session | None = None
+        self._task: asyncio.Task[None] | None = None  # dialling, or waiting for a cause
+        self._caller_name = b""
+        self._constructor_error: Exception | None = None
+        self._ending_it = False
+        self._mourners: list[asyncio.Future[None]] = []
+
+    # Handles
+
+    def handle(self, face: str) -> Any:
+        with _registry_lock:
+            handle = known() if (known := self._handles.get(face)) else None
+            if handle is not None:
+                return handle
+            if not self.death and _links.get(self.ref.job_id) is not self:  # it has been let go
+                return handle_for(self.ref, face, self._make_handle)
+            handle = self._make_handle(self, face)
+            self._handles[face] = weakref.ref(handle, self._handle_dropped)
+            return handle
+
+    def _handle_dropped(self, _: object) -> None:
+        # The collector calls this on any thread, in the middle of anything, or as the process ends.
+        with contextlib.suppress(Exception):
+            if not self.death:
+                _io_thread.call_soon(self._let_go_if_unused)
+
+    def _let_go_if_unused(self) -> None:
+        job_id = self.ref.job_id
+        with _registry_lock:
+            if _links.get(job_id) is not self or any(known() is not None for known in self._handles.values()):
+                return
+            session = self._session
+            if session and self.constructed and not self.constructed.done():
+                if not self.kept and not self.worker_address:
+                    self._ending_it = True
+                    session.send(m.Withdraw(job_id))
+                return  # the constructor is a pending call too
+            del _links[job_id]
+            if session and not self.kept:
+                session.send(m.End(job_id, "was ended because its creator dropped the handle", graceful=True))
+            self._reset(lambda: died(self.ref, "was let go"))
+
+    # Starting
+
+    def create(self, request: m.Create, constructor: values.Encoded) -> CallFuture:
+        self.kept = request.detached or request.name is not None
+        with self._lock:
+            session = sessions.current()
+            session.watch(self.ref.job_id, self, request)
+            self._session = session
+            self.constructed = CallFuture(self, waiters.ASYNC, None)
+            waiter = _OwnWaiter(self._constructor_ended)
+            self.submit(waiter, calls.CREATE, "__init__", *constructor)
+            self._constructor_id = waiter._call_id
+            return self.constructed
+
+    def _constructor_ended(self, outcome: int, payload: Any, buffers: Sequence[Any]) -> None:
+        if outcome == calls.RAISED:
+            # Raised once the job has ended, so that its name and resources are free by then.
+            self._constructor_error = waiters.decode(self.ref, outcome, payload, buffers, awaited=True)[1]
+        elif outcome == calls.PLAIN and self.constructed:
+            if session := self._session:
+                session.send(m.Constructed(self.ref.job_id))
+            self.constructed._deliver(outcome, None, (), None)
+            _io_thread.call_soon(self._let_go_if_unused)
+
+    def _refusal(self) -> Exception | None:
+        if self.death:
+            if self.constructed:
+                self.constructed._unseen_error = None  # this call brings the news
+            return self._error_for(self.death)
+        if self._session is None:
+            try:
+                session = sessions.current()
+                session.watch(self.ref.job_id, self, m.Watch(self.ref.job_id))
+            except NotConnectedError as error:
+                return error
+            self._session = session
+        return None
+
+    def placed(self, message: m.Placed) -> None:
+        with self._lock:
+            session = self._session
+        if session and not self.worker_address:
+            self.worker_address = Address(message.host or session.membership.address.host, message.port)
+            session.watch_worker(self.worker_address)
+            self._task = session.tasks.spawn(self._dial(session, self.worker_address))
+
+    async def _dial(self, session: Session, address: Address) -> None:
+        try:
+            sock, self._caller_name = await sockets.dial(
+                address, session.membership.token, job_id=self.ref.job_id
+            )
+        except ClusterError as error:
+            await self._await_cause(session, str(error))
+        else:
+            self._task = None
+            sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
+            self._attach(Connection(sock, lock=self._lock))
+
+    def _cancel_through_worker(self, call_id: int) -> None:
+        session, address = self._session, self.worker_address
+        if session and address:
+            message = m.Cancel(self.ref.job_id, self._caller_name, call_id)
+            _io_thread.call_soon(lambda: session.tasks.spawn(session.tell_worker(address, message)))
+
+    # Losing touch
+
+    def _connection_lost(self, connection: Connection) -> None:
+        def report() -> None:
+            if self._connection is connection:
+                self.worker_lost(str(connection.lost))
+
+        _io_thread.call_soon(report)
+
+    def worker_lost(self, reason: str) -> None:
+        if session := self._session:
+            if self._task:
+                self._task.cancel()
+            self._task = session.tasks.spawn(self._await_cause(session, reason))
+
+    async def _await_cause(self, session: Session, reason: str) -> None:
+        """Usually the actor has died, and `ended` cancels this. If not, we are cut off from it."""
+        with contextlib.suppress(ClusterError, TimeoutError):
+            # The master may share a loop that is standing still; count from when it is heard.
+            await patiently(_MASTER_SECONDS, session.ask(m.ActorQuery(self.ref.job_id, None), m.ActorReport))
+        await asyncio.sleep(CAUSE_SECONDS)
+        address = self.worker_address
+        hint = "check the network, and the worker's --host and --advertise"
+        if address and is_loopback(address.host) and not is_loopback(session.membership.address.host):
+            hint = "that worker joined over loopback; start it with the master's outside address"
+        cause = f"cannot be reached at {address}: {reason}; {hint}"
+        if self.constructed and not self.constructed.done():
+            session.send(m.End(self.ref.job_id, cause, graceful=False))
+        self._task = None
+        self._reset(lambda: died(self.ref, cause))
+
+    def session_closed(self, reason: str) -> None:
+        message = f"{describe(self.ref)} is out of reach: {reason}"
+        self._reset(lambda: NotConnectedError(message))
+
+    # Ending
+
+    def abandon(self, cause: str) -> None:
+        """End the actor without waiting. For any thread."""
+        if session := self._session:
+            self._ending_it = True
+            session.send(m.End(self.ref.job_id, cause, graceful=False))
+
+    async def end(self, how: m.End | None) -> None:
+        """End the actor as ``how`` says, or else after its queued calls, and wait until it is gone."""
+        mourner: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            refusal = self._refusal()
+            if self.death:
+                return
+            if refusal or not self._session:
+                raise refusal or NotConnectedError()
+            self._mourners.append(mourner)
+            if how:
+                self._ending_it = True
+                self._session.send(how)
+            else:
+                if not self.worker_address and self._pending.keys() == {self._constructor_id}:
+                    self._ending_it = True
+                    self._session.send(m.Withdraw(self.ref.job_id))
+                self.submit(_OwnWaiter(lambda *_: None), calls.STOP, "", (), ())
+        await mourner
+
+    def ended(self, message: m.Ended) -> None:
+        with _registry_lock:
+            if _links.get(self.ref.job_id) is self:
+                del _links[self.ref.job_id]
+            self.death = message
+        self._reset(lambda: self._error_for(message))
+
+    def _error_for(self, death: m.Ended) -> Exception:
+        if death.kind == "died":
+            return died(self.ref, death.cause)
+        kind = ValueError if death.kind == "name taken" else ResourceError
+        return kind(f"{describe(self.ref)} {death.cause}")
+
+    def _reset(self, make_error: Callable[[], Exception]) -> None:
+        """Fail all that is pending. Unless the actor is dead, the next call looks for it afresh."""
+        with self._lock:
+            replies, unanswered = self._detach()
+            session, self._session, self.worker_address = self._session, None, None
+            mourners, self._mourners = self._mourners, []
+            if session:
+                session.unwatch(self.ref.job_id, self)
+        if self._task:
+            self._task.cancel()
+            self._task = None
+        deliver(replies, None)
+        unanswered = [waiter for waiter in unanswered if not isinstance(waiter, _OwnWaiter)]
+        leaving = bool(session and session.leaving)
+        outcome = ABANDONED if self._ending_it or leaving else FAILED
+        if session and leaving:
+            session.abandoned_calls += len(unanswered)
+        if self.constructed and not self.constructed.done():
+            told_otherwise = unanswered or (outcome == ABANDONED and not self._constructor_error)
+            error = self._constructor_error or make_error()
+            self.constructed._deliver(ABANDONED if told_otherwise else FAILED, error, (), None)
+        for waiter in unanswered:
+            waiter._deliver(outcome, make_error(), (), None)
+        for mourner in mourners:
+            if not mourner.done():
+                mourner.set_result(None) if self.death else mourner.set_exception(make_error())
+
+
+class _OwnWaiter:
+    """Waits on the link's own behalf, through the I/O thread."""
+
+    _call_id = -1
+    _size = 0
+    _home = None
+
+    def __init__(self, callback: Callable[[int, Any, Sequence[Any]], object]) -> None:
+        self._callback = callback
+
+    def _deliver(self, outcome: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
+        self._callback(outcome, payload, buffers)
+
+
+def _start_afresh_in_child() -> None:
+    """Inherited handles work, as a stranger's would: over new connections, and owning nothing."""
+    global _registry_lock
+    _registry_lock = threading.RLock()
+    for link in list(_links.values()):
+        _parents_state.append(dict(vars(link)))
+        link._start_afresh(link.ref)
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,114 @@
+"""The options of `remote_class`."""
+
+import dataclasses
+import datetime
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from asyncluster import _checks
+
+MAX_NAME_LENGTH = 256
+
+_MIB = 1 << 20
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Sizes are in bytes here."""
+
+    n_cpu: float = 1.0
+    n_gpu: float = 0.0
+    resources: dict[str, float] = dataclasses.field(default_factory=dict)
+    max_memory: int | None = None
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    max_concurrency: int = 1000
+    placement_timeout: float | None = 300.0
+    name: str | None = None
+    detached: bool = False
+    max_pending_calls: int = 100_000
+    max_pending_bytes: int = 2 << 30
+
+    def updated(self, given: Mapping[str, Any]) -> "Options":
+        for name in given:
+            if name not in _READERS:
+                close = difflib.get_close_matches(name, _READERS, n=1, cutoff=0.5)
+                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_READERS)}"
+                raise TypeError(f"{name!r} is not an option of remote_class; {hint}")
+        return dataclasses.replace(
+            self, **{name: _READERS[name](name, value) for name, value in given.items()}
+        )
+
+
+def _size(name: str, value: Any, unit: int) -> int:
+    """Read a number of ``unit``, or a string such as "2GiB"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]*)\s*", value.lower())
+        if not match or (match[2] and match[2] not in _UNITS):
+            raise ValueError(f"{name} must be a size such as '512MiB' or '2GB', not {value!r}")
+        value, unit = float(match[1]), _UNITS.get(match[2], unit)
+    size = int(_checks.amount(name, value) * unit)
+    if not 0 < size < 1 << 63:
+        raise ValueError(f"{name} must be more than 0 and less than 8 EiB, not {size} bytes")
+    return size
+
+
+def _gpus(name: str, value: Any) -> float:
+    gpus = _checks.amount(name, value)
+    if gpus > 1 and not gpus.is_integer():
+        raise ValueError(f"{name} must be a whole number, or a fraction of one device, not {value!r}")
+    return gpus
+
+
+def _environment(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{name} must map variable names to strings, not {value!r}")
+    for key, text in (value or {}).items():
+        if not isinstance(key, str) or not isinstance(text, str):
+            raise TypeError(f"{name} must map strings to strings; use str() on {key!r}: {text!r}")
+        if not key or "=" in key or "\0" in key + text:
+            raise ValueError(
+                f"{key!r} cannot be set: a name is not empty and has no '=', and nothing has a NUL"
+            )
+    return dict(value or {})
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None or value == float("inf"):
+        return None
+    return _checks.amount(name, value.total_seconds() if isinstance(value, datetime.timedelta) else value)
+
+
+def check_name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"an actor's {name} must be a string, not {value!r}")
+    if not 0 < len(value) <= MAX_NAME_LENGTH:
+        raise ValueError(f"an actor's {name} must have 1 to {MAX_NAME_LENGTH} characters, not {len(value)}")
+    return str(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "n_cpu": _checks.amount,
+    "n_gpu": _gpus,
+    "resources": lambda _, value: _checks.resources(value),
+    "max_memory": lambda name, value: None if value is None else _size(name, value, _MIB),
+    "env": _environment,
+    "max_concurrency": _checks.count,
+    "placement_timeout": _seconds,
+    "name": lambda name, value: None if value is None else check_name(name, value),
+    "detached": _flag,
+    "max_pending_calls": _checks.count,
+    "max_pending_bytes": lambda name, value: _size(name, value, 1),
+}

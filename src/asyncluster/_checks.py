@@ -1,0 +1,39 @@
+"""Checks of the options that users pass, with errors that say what would do."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+_MAX_AMOUNT = 1e12
+
+
+def amount(name: str, value: Any) -> float:
+    """Return ``value``, a finite number that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (math.isfinite(value) and 0 <= float(value) <= _MAX_AMOUNT):
+        raise ValueError(f"{name} must be a number from 0 to {_MAX_AMOUNT:g}, not {value!r}")
+    return float(value)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not minimum <= int(value) < 1 << 63:
+        raise ValueError(f"{name} must be at least {minimum} and below 2**63, not {value!r}")
+    return int(value)
+
+
+def resources(value: Any) -> dict[str, float]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) and name for name in value):
+        raise TypeError(f"resources must map names to amounts, as in {{'licence': 1}}, not {value!r}")
+    for name in value:
+        if name.upper() in ("CPU", "GPU"):
+            raise ValueError(
+                f"{name!r} is not a custom resource; "
+                "use n_cpu and n_gpu on actors, and cpu_num and gpus on workers"
+            )
+    return {str(name): amount(f"resources[{name!r}]", each) for name, each in value.items()}

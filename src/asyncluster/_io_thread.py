@@ -1,0 +1,87 @@
+"""The process's one helper thread: an event loop that runs whatever the user's threads are doing.
+
+It talks to the master, opens connections, and moves the bytes that a busy thread left behind.
+Small calls do not pass through it. It starts on first use, and afresh in a forked child.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+T = TypeVar("T")
+
+_lock = threading.RLock()
+_loop: asyncio.AbstractEventLoop | None = None
+
+# Loops that the cluster needs in order to answer; one entry for each server on them.
+serving_loops: list[asyncio.AbstractEventLoop] = []
+
+# A child shares these loops' epoll instances with its parent, so it must never finalise them.
+_inherited_loops: list[asyncio.AbstractEventLoop] = []
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    if _loop is None:
+        with _lock:
+            if _loop is None:
+                created = uvloop.new_event_loop()
+                threading.Thread(target=created.run_forever, name="asyncluster-io", daemon=True).start()
+                serving_loops.append(created)
+                _loop = created
+    return _loop
+
+
+def call_soon(callback: Callable[..., object], *args: object) -> None:
+    loop().call_soon_threadsafe(callback, *args)
+
+
+async def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await ``coroutine`` on the I/O thread from any loop. Cancellation passes through."""
+    if asyncio.get_running_loop() is loop():
+        return await coroutine
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop()))
+
+
+def block(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run ``coroutine`` on the I/O thread and wait for it. Ctrl-C cancels it."""
+    try:
+        check_may_block()
+    except RuntimeError:
+        coroutine.close()
+        raise
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def check_may_block() -> None:
+    """Refuse to block a thread on which the answer depends."""
+    running = asyncio._get_running_loop()
+    if running is None or running not in serving_loops:
+        return
+    if running is _loop:
+        raise RuntimeError(
+            "a blocking call was made on asyncluster's I/O thread, probably in a future's callback, and "
+            "could never be answered; hand the work to another thread"
+        )
+    raise RuntimeError(
+        "a blocking call was made on the event loop that runs the cluster, and could never be answered; "
+        "use the async API (see sync.unwrap), or move the call into asyncio.to_thread"
+    )
+
+
+def _forget_in_child() -> None:
+    global _lock, _loop
+    _inherited_loops.extend(serving_loops)
+    serving_loops.clear()
+    _lock, _loop = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

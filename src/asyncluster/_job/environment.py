@@ -1,0 +1,50 @@
+"""Turning a warm process into the place where one actor's code runs."""
+
+import importlib
+import math
+import os
+import sys
+
+from asyncluster._wire.forking import THREAD_VARIABLES
+from asyncluster._wire.messages import Assignment
+
+
+def reseed() -> None:
+    """Part from the fork server's random state. `random` sees to that by itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+
+
+def prepare(assignment: Assignment) -> None:
+    start = assignment.start
+    # Straight into a file, unbuffered: a print then waits for nobody, and survives kill -9.
+    log = os.open(assignment.log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(start.spec.n_cpu)))))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
+    os.environ["PWD"] = assignment.cwd
+    os.environ.update(start.spec.env)
+    os.chdir(assignment.cwd)
+    extra_paths = start.spec.env.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:0] = [*assignment.import_paths, *filter(None, extra_paths)]
+    importlib.invalidate_caches()
+    if any(os.environ[name] != "1" for name in THREAD_VARIABLES):
+        _resize_thread_pools()
+
+
+def _resize_thread_pools() -> None:
+    """Tell the libraries that the fork server loaded, with one thread each, what the variables now say."""
+    from threadpoolctl import ThreadpoolController
+
+    def threads(library: str) -> int:
+        own = os.environ.get(f"{library.upper()}_NUM_THREADS", os.environ["OMP_NUM_THREADS"])
+        return max(1, int(own)) if own.isdecimal() else 1
+
+    for controller in ThreadpoolController().lib_controllers:
+        controller.set_num_threads(threads(controller.internal_api))
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads("omp"))

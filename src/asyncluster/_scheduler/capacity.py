@@ -1,0 +1,69 @@
+"""What an actor asks for and what a worker has left. Amounts are integers, so that sums are exact."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+UNIT = 10_000  # one CPU, one GPU, or one of a custom resource
+CPU, GPU = "CPU", "GPU"
+
+Demand = tuple[tuple[str, int], ...]  # sorted by resource; no zero amounts
+
+
+def to_units(amount: float) -> int:
+    """Round down, so that three thirds fit into one, but never to nothing."""
+    return max(1, math.floor(amount * UNIT + 1e-6)) if amount > 0 else 0
+
+
+def make_demand(n_cpu: float, n_gpu: float, resources: Mapping[str, float]) -> Demand:
+    amounts = {**resources, CPU: n_cpu, GPU: n_gpu}
+    return tuple(sorted((name, to_units(amount)) for name, amount in amounts.items() if amount > 0))
+
+
+def describe_demand(demand: Demand) -> str:
+    return ", ".join(f"{amount / UNIT:g} {name}" for name, amount in demand) or "no resources"
+
+
+class Capacity:
+    """One worker's books. A demand for less than one GPU shares a device; any other takes whole ones."""
+
+    def __init__(
+        self, cpus: float, gpus: Sequence[str], resources: Mapping[str, float], *, ration_cpus: bool
+    ):
+        self.total = dict(make_demand(cpus, len(gpus), resources))
+        self.free = dict(self.total)
+        self.free_by_gpu = dict.fromkeys(gpus, UNIT)
+        self._unrationed = () if ration_cpus else (CPU,)
+
+    def could_hold(self, demand: Demand) -> bool:
+        return all(amount <= self.total.get(name, 0) or name in self._unrationed for name, amount in demand)
+
+    def lacks(self, demand: Demand) -> set[str]:
+        """Return the resources of which too little is free."""
+        return {
+            name
+            for name, amount in demand
+            if name not in self._unrationed
+            and (amount > self.free.get(name, 0) or (name == GPU and not self._pick_gpus(amount)))
+        }
+
+    def book(self, demand: Demand) -> tuple[str, ...]:
+        """Take ``demand``, which must fit, and return the GPUs that it got."""
+        gpus = self._pick_gpus(dict(demand).get(GPU, 0))
+        self._adjust(demand, gpus, -1)
+        return gpus
+
+    def release(self, demand: Demand, gpus: Sequence[str]) -> None:
+        self._adjust(demand, gpus, +1)
+
+    def _adjust(self, demand: Demand, gpus: Sequence[str], sign: int) -> None:
+        for name, amount in demand:
+            self.free[name] = self.free.get(name, 0) + sign * amount
+        for gpu in gpus:
+            self.free_by_gpu[gpu] += sign * min(dict(demand)[GPU], UNIT)
+
+    def _pick_gpus(self, amount: int) -> tuple[str, ...]:
+        # Fullest first, so that fractions gather on few devices and leave the others whole.
+        fitting = [gpu for gpu, free in self.free_by_gpu.items() if free >= min(amount, UNIT)]
+        fitting.sort(key=self.free_by_gpu.__getitem__)
+        count = -(-amount // UNIT)
+        return tuple(fitting[:count]) if len(fitting) >= count else ()

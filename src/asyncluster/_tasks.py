@@ -1,0 +1,77 @@
+"""Ownership of background tasks, and timeouts that are fair to the peer."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+logger = logging.getLogger("asyncluster")
+
+_TIMER_STEPS = 10
+
+
+class Tasks:
+    """Keeps tasks alive, reports their exceptions, and cancels them together."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.get_running_loop().create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("a background task failed", exc_info=error)
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def close(self) -> None:
+        """Cancel every task and wait until all have ended."""
+        while self._tasks:
+            self.cancel()
+            await asyncio.wait(self._tasks)
+
+
+def wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class FairTimer:
+    """Calls back after ``seconds``, in which time that this loop stood still hardly counts.
+
+    The wait is cut into steps, and a pause of any length uses up one of them. So a peer is not
+    blamed for an answer that we were too busy to read.
+    """
+
+    def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
+        self._interval = seconds / _TIMER_STEPS
+        self._callback = callback
+        self._step(_TIMER_STEPS)
+
+    def _step(self, left: int) -> None:
+        if left:
+            self._handle = asyncio.get_running_loop().call_later(self._interval, self._step, left - 1)
+        else:
+            self._callback()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+
+async def patiently(seconds: float, awaitable: Awaitable[T]) -> T:
+    """`asyncio.wait_for` on a `FairTimer`."""
+    async with asyncio.timeout(None) as deadline:
+        timer = FairTimer(seconds, lambda: deadline.reschedule(0))
+        try:
+            return await awaitable
+        finally:
+            timer.cancel()

@@ -1,0 +1,1 @@
+"""What travels between processes, and how. docs/protocol.md is the specification."""

@@ -1,0 +1,26 @@
+"""The frames on a connection between a caller and a job.
+
+::
+
+    request  [operation, call id, name, payload, ids of the actors that are blocked on this call]
+    reply    [outcome, call id, payload]
+
+These are arrays rather than `messages` because a small call spends most of its time being encoded
+and decoded. Call ids rise along a connection, and calls start in that order.
+"""
+
+# Operations. The payload holds arguments, as `values.encode_arguments` makes them.
+CALL = 0  # call the method `name`
+GET = 1  # read the attribute `name`
+SET = 2  # assign the one argument to it
+CREATE = 3  # construct the actor: the first argument is its class
+PING = 4  # reply once the constructor has returned
+STOP = 5  # finish what is queued, then exit; has no reply
+CANCEL = 6  # give up the call that has this id; has no reply
+
+# Outcomes
+PLAIN = 0  # the payload is the result itself
+PICKLED = 1  # the payload is from `values.dumps`
+RAISED = 2  # the payload is from `failures.encode_failure`
+METHOD = 3  # the attribute is a method, to be called and not copied
+REFUSED = 4  # the actor is stopping, and the call did not run

@@ -1,0 +1,275 @@
+"""Frames over one non-blocking socket, usable from any thread.
+
+Invariants:
+
+- `send` never waits, and when it returns it no longer refers to the caller's buffers.
+- Bytes that were accepted leave without further help: what the kernel will not take at once, and
+  what `hold` kept back for too long, is written by the I/O thread.
+- The descriptor is closed only when no loop or thread is watching it, so none can be left watching
+  a number that has been reused.
+
+asyncio's transports offer none of the three, and are tied to one loop.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import select
+import socket
+import struct
+import termios
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from asyncluster import _io_thread
+from asyncluster._tensors import allocate
+from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError, consume
+
+READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
+MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
+MAX_HELD_FRAMES = 64
+MAX_HOLD_SECONDS = 0.002
+_MAX_VECTORS = 512
+_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Connection:
+    """``lost`` says why nothing more will arrive; ``unsent`` counts the bytes still to be written."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        *,
+        lock: "threading.RLock | None" = None,
+        max_buffer_bytes: int = MAX_BUFFER_BYTES,
+    ) -> None:
+        self.socket = sock
+        self.lost: str | None = None
+        self.unsent = 0
+        self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
+        self._lock = lock or threading.RLock()
+        self._parser = Parser(max_buffer_bytes)
+        self._held: list[bytes] = []
+        self._outbox: deque[memoryview] = deque()
+        self._timer_set = False
+        self._writing = False
+        self._watchers: set[object] = set()
+        self._closed = False
+
+    def __del__(self) -> None:
+        self.socket.close()  # still open only if a loop ended before it could stop watching
+
+    # Sending
+
+    def send(self, head: bytes, buffers: Sequence[memoryview] = ()) -> None:
+        """Write a frame. If the peer is gone it is dropped, and `receive` will say so."""
+        with self._lock:
+            if self._held:
+                self._held.append(head)
+                head = b"".join(self._held)
+                self._held.clear()
+            if self._outbox:
+                self._queue([snapshot([memoryview(head), *buffers])])
+                return
+            try:
+                if buffers:
+                    views = deque([memoryview(head), *buffers])
+                    self._write(views)
+                else:
+                    try:
+                        sent = self.socket.send(head, _FLAGS)
+                    except BlockingIOError:
+                        sent = 0
+                    if sent == len(head):
+                        return
+                    views = deque([memoryview(head)[sent:]])
+                if views:
+                    self._queue([snapshot(views)])
+            except BaseException as error:
+                self._abort()  # nothing may follow half a frame
+                if not (isinstance(error, OSError) and error.errno):
+                    raise
+
+    def send_owned(self, frames: Sequence[memoryview]) -> None:
+        """Write frames whose memory nobody will change, and which therefore need no copy."""
+        with self._lock:
+            self.flush()
+            self._queue(frames)
+
+    def hold(self, head: bytes) -> bool:
+        """Keep a frame back to share a write with the next ones. True if it is the first held."""
+        with self._lock:
+            held = self._held
+            if len(held) >= MAX_HELD_FRAMES:
+                self.send(head)
+                return False
+            held.append(head)
+            if not self._timer_set:
+                self._timer_set = True
+                _io_thread.call_soon(_io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
+            return len(held) == 1
+
+    def flush(self) -> None:
+        """Write what `hold` kept back."""
+        with self._lock:
+            if self._held:
+                self.send(self._held.pop())
+
+    def is_delivered(self) -> bool:
+        """Whether the peer's kernel has everything that was sent, or never will have."""
+        with self._lock:
+            if self.lost or self._closed:
+                return True
+            try:
+                (queued,) = struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
+            except OSError:
+                queued = 0
+            return not (queued or self._outbox or self._held)
+
+    def _flush_overdue(self) -> None:
+        self._timer_set = False
+        self.flush()
+
+    def _write(self, views: deque[memoryview]) -> int:
+        """Move bytes from ``views`` to the kernel until it is full or the turn is over."""
+        total = 0
+        with contextlib.suppress(BlockingIOError):
+            while views and total < MAX_TURN_BYTES:
+                sent = self.socket.sendmsg(islice(views, _MAX_VECTORS), (), _FLAGS)
+                consume(views, sent)
+                total += sent
+        return total
+
+    def _queue(self, owned: Sequence[memoryview]) -> None:
+        self._outbox.extend(owned)
+        self.unsent += sum(map(len, owned))
+        if not self._writing:
+            self._writing = True
+            _io_thread.call_soon(self._write_outbox)
+
+    def _write_outbox(self) -> None:
+        loop = _io_thread.loop()
+        with self._lock:
+            if not self._writing:
+                return
+            try:
+                self.unsent -= self._write(self._outbox)
+            except OSError:
+                self._abort()
+            if self._outbox:
+                loop.add_writer(self.socket.fileno(), self._write_outbox)
+                return
+            loop.remove_writer(self.socket.fileno())
+            self._writing = False
+            self._release()
+        if on_drained := self.on_drained:
+            on_drained()
+
+    def _abort(self) -> None:
+        """Give up sending, and wake every reader so that it finds the end of the stream."""
+        self._held.clear()
+        self._outbox.clear()
+        self.unsent = 0
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    # Receiving
+
+    def receive(self) -> list[Frame]:
+        """Return the frames that have arrived, without waiting. Check ``lost`` afterwards."""
+        frames: list[Frame] = []
+        parser, total = self._parser, 0
+        with self._lock:
+            try:
+                # Reads on after a short read: libuv reports a reset socket once, and then never again.
+                while total < MAX_TURN_BYTES and not self.lost:
+                    if parser.targets:
+                        size = self.socket.recvmsg_into(islice(parser.targets, _MAX_VECTORS))[0]
+                        parser.advance(size, frames)
+                    else:
+                        data = self.socket.recv(READ_BYTES)
+                        size = len(data)
+                        parser.feed(data, frames)
+                    if not size:
+                        self.lost = "the connection was closed"
+                    total += size
+            except BlockingIOError:
+                pass
+            except BaseException as error:
+                self._abort()
+                if isinstance(error, OSError) and error.errno:
+                    self.lost = f"the connection failed ({error.strerror})"
+                elif isinstance(error, ProtocolError):
+                    self.lost = str(error)
+                else:
+                    self.lost = f"{type(error).__name__} interrupted a read"
+                    raise
+        return frames
+
+    def watch(self, loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+        """Have ``loop``, which must be this thread's, call back while there is something to read."""
+        with self._lock:
+            if not self._closed and loop not in self._watchers:
+                self._forget_closed_loops()
+                self._watchers.add(loop)
+                loop.add_reader(self.socket.fileno(), callback, *args)
+
+    def poller(self, owner: object) -> "select.poll":
+        """Return a way for a thread to wait for input. It counts as watching until `unwatch`."""
+        with self._lock:
+            self._watchers.add(owner)
+            poller = select.poll()
+            poller.register(self.socket, select.POLLIN)
+            return poller
+
+    def unwatch(self, watcher: object) -> None:
+        with self._lock:
+            if watcher in self._watchers:
+                self._watchers.remove(watcher)
+                if isinstance(watcher, asyncio.AbstractEventLoop):
+                    watcher.remove_reader(self.socket.fileno())
+                self._release()
+
+    # Closing
+
+    def close(self) -> None:
+        """End the connection now. What the kernel has already taken is still delivered."""
+        with self._lock:
+            if self._closed:
+                return
+            self.flush()
+            self._closed = True
+            self.lost = self.lost or "the connection was closed"
+            self._abort()
+            for watcher in list(self._watchers):
+                if watcher is asyncio._get_running_loop():
+                    self.unwatch(watcher)
+                elif isinstance(watcher, asyncio.AbstractEventLoop):
+                    with contextlib.suppress(RuntimeError):  # the loop is closed
+                        watcher.call_soon_threadsafe(self.unwatch, watcher)
+            self._forget_closed_loops()
+            self._release()
+
+    def _forget_closed_loops(self) -> None:
+        for watcher in list(self._watchers):
+            if isinstance(watcher, asyncio.AbstractEventLoop) and watcher.is_closed():
+                self._watchers.remove(watcher)
+
+    def _release(self) -> None:
+        if self._closed and not self._watchers and not self._writing:
+            self.socket.close()
+
+
+def snapshot(views: Sequence[memoryview]) -> memoryview:
+    """Return the bytes of ``views`` as they are now, in one piece."""
+    size = sum(map(len, views))
+    if size <= MAX_TURN_BYTES:
+        return memoryview(b"".join(views))
+    # numpy asks for huge pages, which makes filling fresh memory several times faster.
+    copy, position = allocate(size).data, 0
+    for view in views:
+        copy[position : position + len(view)] = view
+        position += len(view)
+    return copy

@@ -1,0 +1,108 @@
+"""How classes and functions travel.
+
+Those that the receiver can import go by name. The others go by value, through cloudpickle, with
+one change: a class is built once in each process and then left alone. cloudpickle would build it
+again at each arrival, which fires ``__init_subclass__``, and overwrite the attributes and methods
+of the class that the receiver already has.
+"""
+
+import importlib
+import secrets
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+# The attribute under which a decorated class keeps the plain one.
+ORIGINAL = "__asyncluster_original__"
+
+_ids: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+_unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+_adopted_main: dict[str, Any] | None = None
+
+
+def adopt_main() -> None:
+    """From now on, enter what arrives from a script into this process's ``__main__``.
+
+    Plain pickle looks there, so `multiprocessing` and `torch.save` then work in an actor too.
+    """
+    global _adopted_main
+    _adopted_main = vars(sys.modules["__main__"])
+
+
+class ClassByName:
+    """A decorated class's plain one, for plain pickle, which would find the decorator under its name."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _import_original, (self.cls.__module__, self.cls.__qualname__)
+
+
+def identity(value: object) -> object:
+    return value
+
+
+def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
+    """Reduce a class or a function."""
+    reduced = cloudpickle_reducer(obj)
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    make, args, state, _, _, fill = reduced
+    if not isinstance(obj, type):
+        return make, args, (fill, state), None, None, _fill_function
+    if _is_importable_behind_decorator(obj):
+        return ClassByName(obj).__reduce__()
+    class_id = _ids.setdefault(obj, secrets.token_bytes(16))
+    _classes[class_id] = obj
+    return _find_or_make_class, (class_id, make, args), (fill, state), None, None, _fill_class
+
+
+def _is_importable_behind_decorator(cls: type) -> bool:
+    module = cls.__module__
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if module == "__main__" or module not in sys.modules:
+        return False
+    if any(f"{module}.".startswith(f"{name}.") for name in by_value):
+        return False
+    try:
+        return _import_original(module, cls.__qualname__) is cls
+    except AttributeError:
+        return False
+
+
+def _import_original(module: str, qualname: str) -> object:
+    found: object = importlib.import_module(module)
+    for name in qualname.split("."):
+        found = getattr(found, name)
+    return getattr(found, ORIGINAL, found)
+
+
+def _find_or_make_class(class_id: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
+    cls = _classes.get(class_id)
+    if cls is None:
+        cls = make(*args)
+        _unfilled.add(cls)
+        _ids[cls], _classes[class_id] = class_id, cls
+    return cls
+
+
+def _fill_class(cls: type, filling: tuple[Callable[[Any, Any], object], object]) -> None:
+    if cls in _unfilled:
+        _fill_function(cls, filling)
+        _unfilled.discard(cls)
+
+
+def _fill_function(definition: Any, filling: tuple[Callable[[Any, Any], object], object]) -> None:
+    fill, state = filling
+    fill(definition, state)
+    if (
+        _adopted_main is not None
+        and definition.__module__ == "__main__"
+        and "." not in definition.__qualname__
+    ):
+        _adopted_main.setdefault(definition.__qualname__, definition)

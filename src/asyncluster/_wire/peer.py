@@ -1,0 +1,109 @@
+"""A control connection: `messages` in both directions, read on the loop that made it."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from asyncluster._wire.connection import Connection
+from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.messages import Answer, Goodbye, Message, decode_message, encode_message
+from asyncluster._wire.sockets import SILENCE_SECONDS, has_vanished
+from asyncluster.errors import NotConnectedError
+
+A = TypeVar("A", bound=Answer)
+
+MAX_UNSENT_BYTES = 512 << 20  # a peer that leaves more than this unread is dropped
+_CHECK_SECONDS = 1.0
+
+
+def _unexpected(message: Message) -> None:
+    raise ProtocolError(f"an unexpected {type(message).__name__} message arrived")
+
+
+class Peer:
+    """``on_lost`` is called once if the other end goes, with its `Goodbye` or with one that says why."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_message: Callable[[Message], object] = _unexpected,
+        on_lost: Callable[[Goodbye], object] | None = None,
+    ) -> None:
+        self.goodbye: Goodbye | None = None
+        self._connection = Connection(sock, max_buffer_bytes=0)
+        self._on_message = on_message
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self._questions: deque[tuple[type[Answer], asyncio.Future[Any]]] = deque()
+        self._closed = asyncio.Event()
+        self._connection.watch(self._loop, self.read)
+        self._timer = None if sock.family == socket.AF_UNIX else self._check_later()
+
+    def send(self, message: Message) -> None:
+        """Send from any thread, without waiting. Does nothing once the connection has ended."""
+        self._connection.send(encode_message(message))
+
+    def ask(self, question: Message, kind: type[A]) -> asyncio.Future[A]:
+        """Send a question now. The future fails with `NotConnectedError` if no answer can come."""
+        answered: asyncio.Future[A] = self._loop.create_future()
+        if self.goodbye:
+            answered.set_exception(NotConnectedError(self.goodbye.reason))
+        else:
+            self._questions.append((kind, answered))
+            self.send(question)
+        return answered
+
+    async def wait_closed(self) -> None:
+        await self._closed.wait()
+
+    def close(self, goodbye: Goodbye | None = None) -> None:
+        """Hang up, without calling ``on_lost``."""
+        if self.goodbye:
+            return
+        self.goodbye = goodbye or Goodbye("the connection was closed", deliberate=True)
+        self._connection.close()
+        self._closed.set()
+        if self._timer:
+            self._timer.cancel()
+        while self._questions:
+            if not (answered := self._questions.popleft()[1]).done():
+                answered.set_exception(NotConnectedError(self.goodbye.reason))
+
+    def read(self) -> None:
+        """Handle what has arrived."""
+        try:
+            for body, _ in self._connection.receive():
+                if not self.goodbye:
+                    self._dispatch(decode_message(body))
+        except ProtocolError as error:
+            self._lose(Goodbye(str(error), deliberate=False))
+        if self._connection.lost:
+            self._lose(Goodbye(self._connection.lost, deliberate=False))
+
+    def _dispatch(self, message: Message) -> None:
+        if isinstance(message, Goodbye):
+            self._lose(message)
+        elif self._questions and isinstance(message, self._questions[0][0]):
+            if not (answered := self._questions.popleft()[1]).done():
+                answered.set_result(message)
+        else:
+            self._on_message(message)
+
+    def _check_later(self) -> asyncio.TimerHandle:
+        return self._loop.call_later(_CHECK_SECONDS, self._check)
+
+    def _check(self) -> None:
+        if has_vanished(self._connection.socket):
+            self._lose(Goodbye(f"its host has not answered for {SILENCE_SECONDS} s", deliberate=False))
+        elif self._connection.unsent > MAX_UNSENT_BYTES:
+            self._lose(Goodbye("it has stopped reading", deliberate=False))
+        else:
+            self._timer = self._check_later()
+
+    def _lose(self, goodbye: Goodbye) -> None:
+        if not self.goodbye:
+            self.close(goodbye)
+            if self._on_lost:
+                self._on_lost(goodbye)

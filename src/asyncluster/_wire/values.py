@@ -1,0 +1,209 @@
+"""Python values as a payload and raw buffers.
+
+A few scalars travel as msgpack. All else is pickled, because msgpack would lose types and shared
+references. Large arrays and tensors stay out of the pickle: their memory is sent as it lies, and
+received into the memory that the new array then uses.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from asyncluster import _tensors
+from asyncluster._wire import definitions
+from asyncluster._wire.frames import MAX_BUFFERS
+from asyncluster.errors import SerializationError
+
+MAX_PLAIN_ARGUMENTS = 16
+MAX_PLAIN_LENGTH = 16 << 10  # of a str or bytes
+MIN_BUFFER_BYTES = 8 << 10  # smaller arrays are cheaper to copy into the pickle
+MAX_INLINE_PICKLE_BYTES = 32 << 10  # a larger pickle becomes the frame's last buffer
+_MAX_NAMED_TYPES = 8
+
+Encoded = tuple[Any, Sequence[memoryview]]
+
+
+def is_plain(value: Any) -> bool:
+    """Whether msgpack carries ``value`` exactly, and within a small frame."""
+    kind = type(value)
+    if kind is int:
+        return -0x8000_0000_0000_0000 <= value <= 0xFFFF_FFFF_FFFF_FFFF  # type: ignore[no-any-return]
+    if value is None or kind is float or kind is bool:
+        return True
+    return (kind is str or kind is bytes) and len(value) <= MAX_PLAIN_LENGTH
+
+
+def encode_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Encoded:
+    """The payload is the arguments themselves if it is a tuple, else a pickled ``(args, kwargs)``."""
+    if kwargs or len(args) > MAX_PLAIN_ARGUMENTS:
+        return dumps((args, kwargs))
+    for value in args:
+        if not is_plain(value):
+            return dumps((args, kwargs))
+    return args, ()
+
+
+def dumps(value: object) -> Encoded:
+    """Pickle ``value``. The buffers are views of its memory: send or copy them before it changes."""
+    stream = io.BytesIO()
+    buffers: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) < MIN_BUFFER_BYTES or len(buffers) == MAX_BUFFERS - 1:
+            return True
+        buffers.append(view)
+        return False
+
+    pickler = _Pickler(stream, 5, stays_inside)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise SerializationError(
+            f"cannot send a value of type {type_name(pickler.latest or type(value))}: {describe(error)}; "
+            "send what it is made from, or give it a __getstate__"
+        ) from error
+    # pickle ignores what follows its end. The types are named there in case rebuilding fails.
+    names = ", ".join(map(type_name, pickler.types)).encode("utf-8", "replace") if pickler.types else b""
+    stream.write(b"\0" + names)
+    if stream.tell() > MAX_INLINE_PICKLE_BYTES:
+        return None, [*buffers, memoryview(stream.getvalue())]
+    return stream.getvalue(), buffers
+
+
+def loads(payload: bytes | None, buffers: Sequence[Any], place: str = "in this process") -> Any:
+    """Rebuild a value over ``buffers``, which it takes for its own. ``place`` is for error messages."""
+    data = buffers[-1] if payload is None else payload
+    try:
+        return pickle.loads(data, buffers=buffers)
+    except Exception as error:
+        names = bytes(data[-4096:]).rpartition(b"\0")[2].decode("utf-8", "replace")
+        missing = isinstance(error, ModuleNotFoundError)
+        remedy = "; install it there, or put it in your project's folder" if missing else ""
+        raise SerializationError(
+            f"cannot rebuild a value{f' of type {names}' if names else ''} {place}: {describe(error)}{remedy}"
+        ) from error
+
+
+def type_name(kind: type) -> str:
+    module = getattr(kind, "__module__", None)
+    return kind.__qualname__ if module in ("builtins", "__main__", None) else f"{module}.{kind.__qualname__}"
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<its __str__ failed>"
+    return f"{type_name(type(error))}: {text}" if text else type_name(type(error))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    latest: type | None = None  # of the object that was begun last, and so is to blame for a failure
+    types: tuple[type, ...] = ()
+    _ties: dict[object, "_TensorData"] | None = None
+
+    def reducer_override(self, obj: Any) -> Any:
+        """Called for each object that is not of a basic built-in type."""
+        kind = type(obj)
+        if obj is _rebuild_array:
+            return NotImplemented
+        if kind is FunctionType or isinstance(obj, type):
+            return definitions.reduce_definition(obj, super().reducer_override)
+        numpy = sys.modules.get("numpy")
+        if numpy and kind is numpy.ndarray and obj.itemsize and not obj.dtype.hasobject:
+            dtype, shape, fortran, data = _tensors.split_array(obj)
+            return _rebuild_array, (dtype, shape, fortran, pickle.PickleBuffer(data.data))
+        if kind is _TensorData:
+            return NotImplemented
+        if kind is definitions.ClassByName:
+            return definitions.identity, (obj.cls,)
+        self.latest = kind
+        if kind not in self.types and len(self.types) < _MAX_NAMED_TYPES and kind.__module__ != "builtins":
+            self.types += (kind,)
+        if isinstance(obj, BaseException):
+            return _reduce_exception(obj)
+        if isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return self._reduce_tensor(obj)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        import torch
+
+        kind: Any = type(tensor)
+        requires_grad = tensor.requires_grad and tensor.is_leaf
+        if kind.__reduce_ex__ not in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__):
+            return NotImplemented  # a subclass that knows better
+        if not _tensors.is_dense(tensor):
+            if kind is not torch.Tensor or tensor.is_meta:
+                return NotImplemented
+            return tensor.detach().cpu().requires_grad_(requires_grad).__reduce_ex__(5)
+        if self._ties is None:
+            self._ties = {}
+        data = self._ties.setdefault(_tensors.tie_key(tensor), _TensorData(tensor))
+        return _rebuild_tensor, (kind, data, requires_grad), vars(tensor) or None, None, None, _set_attributes
+
+
+class _TensorData:
+    """Stands for a tensor's memory, so that pickle's memo keeps tied tensors tied."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        dtype, shape, data = _tensors.split_tensor(self.tensor)
+        return _rebuild_tensor_data, (dtype, shape, pickle.PickleBuffer(data.data))
+
+
+def _writable(data: Any) -> Any:
+    """pickle marks what came from read-only memory as read-only. Our copy is private, so undo that."""
+    if type(data) is memoryview:
+        return data.obj
+    return bytearray(data) if type(data) is bytes else data
+
+
+def _rebuild_array(dtype: Any, shape: _tensors.Shape, fortran: bool, data: Any) -> Any:
+    return _tensors.join_array(dtype, shape, fortran, _writable(data))
+
+
+def _rebuild_tensor_data(dtype: str, shape: _tensors.Shape, data: Any) -> Any:
+    tensor = _tensors.join_tensor(dtype, shape, _writable(data))
+    # Only torch's own memory can be resized, which modules do to small buffers.
+    return tensor.clone() if len(data) < MIN_BUFFER_BYTES else tensor
+
+
+def _rebuild_tensor(kind: type, data: Any, requires_grad: bool) -> Any:
+    return data._make_subclass(kind, data, requires_grad)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(obj, name, value)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """Rebuild an exception without its constructor, which rarely takes what ``args`` holds."""
+    kind: Any = type(error)
+    base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    if kind is base or kind.__reduce__ is not base.__reduce__ or kind.__reduce_ex__ is not base.__reduce_ex__:
+        return NotImplemented
+    reduced: Any = error.__reduce__()
+    state = dict(reduced[2] or {}) if len(reduced) > 2 else {}
+    if isinstance(with_slots := object.__getstate__(error), tuple):
+        state.update(with_slots[1])
+    args = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else reduced[1]
+    return _rebuild_exception, (kind, base, args), state or None, None, None, _set_attributes
+
+
+def _rebuild_exception(kind: Any, base: Any, args: tuple[Any, ...]) -> Any:
+    try:
+        error = base.__new__(kind, *args)
+    except TypeError:  # an extension type, which only its own constructor can lay out
+        return kind(*args)
+    base.__init__(error, *args)
+    return error

@@ -1,0 +1,140 @@
+"""Declaring actors, and the functions that act on their handles.
+
+Control is by function rather than by method, so that no name of the user's is shadowed.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+from asyncluster import _checks, _io_thread
+from asyncluster._caller import deadlock, handles, options, session
+from asyncluster._caller.classes import RemoteClass, decorate, plain_class
+from asyncluster._caller.handles import ActorHandle, Handle
+from asyncluster._caller.waiters import ASYNC, CallFuture, died
+from asyncluster._wire import calls as operations
+from asyncluster._wire import messages as m
+from asyncluster.status import ActorInfo
+
+C = TypeVar("C")
+
+
+@overload
+def remote_class(cls: type, /, **options: Any) -> RemoteClass[ActorHandle]: ...
+@overload
+def remote_class(**options: Any) -> Callable[[type], RemoteClass[ActorHandle]]: ...
+def remote_class(cls: type | None = None, /, **options: Any) -> Any:
+    """Make a class's instances actors, each in a process of its own. Use it bare, or with options.
+
+    ``Cls(*args)`` then returns a handle at once; awaiting it waits for the constructor.
+    ``Cls.options(...)(*args)`` changes the options for one actor. They are:
+
+    - ``n_cpu=1``, ``n_gpu=0``, ``resources``: what the actor holds while it lives. Fractions will do.
+    - ``max_memory``: MiB, or a string such as ``"2GiB"``. Past it the actor is killed.
+    - ``env``: environment variables.
+    - ``max_concurrency=1000``: how many ``async def`` calls may be in progress at once.
+    - ``placement_timeout=300``: seconds to wait for a worker, or None for no limit.
+    - ``name``: for `get_actor`. ``detached``: whether the actor outlives its creator.
+    - ``max_pending_calls=100_000``, ``max_pending_bytes="2GiB"``: past them a call is a `ResourceError`.
+    """
+    return decorate(cls, ASYNC, options)
+
+
+def original(cls: object) -> type:
+    """Return the plain class behind a decorated one."""
+    return plain_class(cls)
+
+
+def set_attr(actor: Handle, name: str, value: object) -> Any:
+    """Assign to an attribute of the actor. Like any call, it is sent at once and can be awaited."""
+    handles.link_of(actor)
+    if not isinstance(name, str):
+        raise TypeError(f"an attribute's name must be a string, not {name!r}")
+    return handles.send_call(actor, operations.SET, str(name), (value,), {})
+
+
+async def stop(actor: Handle) -> None:
+    """End the actor after its queued calls, and return when its resources are free.
+
+    Cancelling this stops only the waiting. An actor that has already ended is no error.
+    """
+    link = handles.link_of(actor)
+    deadlock.check_stopping(link.ref.job_id)
+    await _io_thread.run(link.end(None))
+
+
+async def kill(actor: Handle) -> None:
+    """End the actor at once, failing its pending calls, and return when its resources are free."""
+    link = handles.link_of(actor)
+    await _io_thread.run(link.end(m.End(link.ref.job_id, "was killed by kill()", graceful=False)))
+
+
+async def info(actor: Handle) -> ActorInfo:
+    """Return what the master knows about the actor. It does not wait for a running method."""
+    link = handles.link_of(actor)
+    report = await _io_thread.run(session.current().ask(m.ActorQuery(link.ref.job_id, None), m.ActorReport))
+    if report.info is None:
+        raise died(
+            link.ref, link.death.cause if link.death else "is unknown to this cluster, or ended long ago"
+        )
+    return report.info
+
+
+async def get_actor(name: str) -> Any:
+    """Return a handle to the actor that has ``name``. Raises `LookupError` if none has."""
+    question = m.ActorQuery(None, options.check_name("name", name))
+    report = await _io_thread.run(session.current().ask(question, m.ActorReport))
+    if report.ref is None:
+        raise LookupError(f"no actor is named {name!r}; create it with Cls.options(name={name!r})(...)")
+    return handles.handle_for(report.ref, report.ref.face)
+
+
+async def wait(
+    calls: Iterable[C], *, count: int = 1, timeout: float | None = None
+) -> tuple[list[C], list[C]]:
+    """Wait until ``count`` of ``calls`` have ended, or all if they are fewer, or ``timeout`` has passed.
+
+    Returns ``(done, pending)``: the same calls, in the order given. ``done`` has every call that has
+    ended, which may be more than ``count``. Nothing is cancelled, not even if this is.
+    """
+    given: list[Any] = list(calls)
+    missing = min(_checks.count("count", count, minimum=0), len(given))
+    seconds = None if timeout is None else _checks.amount("timeout", max(timeout, 0))
+    for call in given:
+        if not isinstance(call, asyncio.Future | CallFuture):
+            raise TypeError(f"wait takes calls, such as actor.method(), and tasks, not {type(call).__name__}")
+    unfinished = [call for call in given if not call.done()]
+    missing -= len(given) - len(unfinished)
+    if missing > 0:
+        await _until_enough_end(unfinished, missing, seconds)
+    done: list[C] = []
+    pending: list[C] = []
+    for call in given:
+        (done if call.done() else pending).append(call)
+    return done, pending
+
+
+async def _until_enough_end(calls: list[Any], missing: int, seconds: float | None) -> None:
+    loop = asyncio.get_running_loop()
+    enough = asyncio.Event()
+
+    def count(_: object = None) -> None:
+        nonlocal missing
+        missing -= 1
+        if missing == 0:
+            enough.set()
+
+    def count_from_any_thread(_: object) -> None:
+        loop.call_soon_threadsafe(count)
+
+    callbacks = [count_from_any_thread if isinstance(call, CallFuture) else count for call in calls]
+    timer = None if seconds is None else loop.call_later(seconds, enough.set)
+    try:
+        for call, callback in zip(calls, callbacks, strict=True):
+            call.add_done_callback(callback)
+        await enough.wait()
+    finally:
+        if timer:
+            timer.cancel()
+        for call, callback in zip(calls, callbacks, strict=True):
+            call.remove_done_callback(callback)

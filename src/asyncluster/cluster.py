@@ -1,0 +1,290 @@
+"""Getting a cluster: joining one, starting one in the background, or running one on the current loop."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+from collections.abc import Coroutine, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import uvloop
+
+from asyncluster import _checks, _io_thread
+from asyncluster._caller import session
+from asyncluster._code import bundle, collect
+from asyncluster._hosting import hardware
+from asyncluster._private_cluster import PrivateCluster
+from asyncluster._service import Service
+from asyncluster._tasks import logger
+from asyncluster._wire import addresses, sockets, tokens
+from asyncluster._wire import messages as m
+from asyncluster.client import Client
+from asyncluster.errors import AuthenticationError
+from asyncluster.master import Master
+from asyncluster.worker import Worker
+
+T = TypeVar("T")
+
+
+def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
+    """`asyncio.run` on uvloop, which makes calls quicker."""
+    return uvloop.run(main, debug=debug)
+
+
+def connect(
+    address: str | None = None,
+    *,
+    files: collect.Patterns = (),
+    cpu_num: float | None = None,
+    token: str | None = None,
+) -> "Connecting":
+    """Join a cluster, and give the `Client`. Await it, or use ``async with`` to disconnect on leaving.
+
+    With no ``address``, that is the cluster this process is in already, else the one at
+    ``$ASYNCLUSTER_ADDRESS``, else a new one in a child process. That one rations its CPUs only if
+    ``cpu_num`` is given.
+
+    The project's modules, and the files, folders and globs in ``files``, go to the workers that
+    cannot see them. Connecting again gives the same client, and ships them afresh.
+    """
+    if cpu_num is not None:
+        cpu_num = _checks.amount("cpu_num", cpu_num)
+        if address is not None:
+            raise ValueError(
+                "cpu_num is for a cluster that connect() starts; give it to `asyncluster worker` instead"
+            )
+    patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
+    return Connecting(
+        _Request(None if address is None else addresses.parse_address(address), patterns, cpu_num, token)
+    )
+
+
+async def disconnect() -> None:
+    """End the actors that this process owns, and leave the cluster. Does nothing if it is in none."""
+    await _io_thread.run(_disconnect(None))
+
+
+@dataclass(frozen=True)
+class _Request:
+    address: addresses.Address | None
+    files: list[str | os.PathLike[str]]
+    cpu_num: float | None
+    token: str | None
+    embedded: bool = False
+
+
+class Connecting:
+    """What `connect` returns. Leaving ``async with`` disconnects, unless the process was connected before."""
+
+    def __init__(self, request: _Request) -> None:
+        self._request = request
+        self._made: Client | None = None
+        self._pid = os.getpid()
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Client:
+        client, is_new = await _io_thread.run(_connect(self._request))
+        self._made = client if is_new else None
+        return client
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._made and self._pid == os.getpid():
+            await _io_thread.run(_disconnect(self._made))
+
+
+class LocalCluster(Service):
+    """A master and ``workers`` workers on the running loop, and this process connected to them.
+
+    Use it with ``async with``. ``cpu_num`` and ``resources`` are per worker; by default the workers
+    share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster acts only while its
+    loop runs, so a blocking call from that loop's thread is a `RuntimeError`.
+    """
+
+    address: str
+    client: Client
+
+    def __init__(
+        self,
+        cpu_num: float | None = None,
+        *,
+        workers: int = 1,
+        gpus: str | Iterable[int | str] | None = None,
+        resources: Mapping[str, float] | None = None,
+        preload: str | Iterable[str] = (),
+        token: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._count = _checks.count("workers", workers)
+        self._cpus = (
+            max(1, hardware.count_cpus() // workers)
+            if cpu_num is None
+            else _checks.amount("cpu_num", cpu_num)
+        )
+        self._gpus = hardware.find_gpus(gpus)
+        self._resources = _checks.resources(resources)
+        self._preload = [preload] if isinstance(preload, str) else list(preload)
+        self._token = _token_for_own_cluster(token)
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def _start(self) -> None:
+        self._master = await self._cleanup.enter_async_context(Master(0, token=self._token))
+        self.address = self._master.address
+        self._master._scheduler.fixed = True
+        self._workers = [
+            Worker(
+                self.address,
+                self._cpus,
+                gpus=self._gpus[index :: self._count],
+                resources=self._resources,
+                preload=self._preload,
+                token=self._token,
+            )
+            for index in range(self._count)
+        ]
+        starts = [self._cleanup.enter_async_context(worker) for worker in self._workers]
+        for outcome in await asyncio.gather(*starts, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        request = _Request(addresses.parse_address(self.address), [], None, self._token, embedded=True)
+        self.client = await self._cleanup.enter_async_context(Connecting(request))
+
+    async def _stop(self) -> None:
+        await self._cleanup.aclose()
+
+    async def serve_forever(self) -> None:
+        await self._master.serve_forever()
+
+
+@dataclass
+class _State:
+    """Used on the I/O thread alone."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    private: PrivateCluster | None = None
+
+
+_state = _State()
+_client: Client | None = None
+_parents_states: list[_State] = []  # a forked child must not finalise them
+
+
+async def _connect(request: _Request) -> tuple[Client, bool]:
+    """Return the client, and whether this is what connected it."""
+    global _client
+    async with _state.lock:
+        collect.expand(request.files)  # a typing error is worth hearing of where nothing is shipped too
+        membership = await _membership_to_keep(request)
+        is_new = membership is None
+        try:
+            if membership is None:
+                await _stop_private_cluster()  # of a connection that was lost
+                membership = await _new_membership(request)
+                session.start(membership, sockets.HANDSHAKE_SECONDS)
+            elif request.cpu_num is not None:
+                logger.warning("asyncluster: cpu_num is ignored, as this process is connected already")
+            current = session.current()
+            await current.joined()
+            # An actor passes on the code that it came with.
+            if membership.ships and (request.files or not membership.permanent):
+                await _ship(current, request.files)
+        except BaseException:
+            if is_new:
+                await _leave()
+            raise
+        if _client is None or _client._membership is not membership:
+            _client = Client(membership)
+        return _client, is_new
+
+
+async def _membership_to_keep(request: _Request) -> session.Membership | None:
+    membership = session.inherited()
+    if (
+        membership is None
+        or request.address is None
+        or await _same_place(request.address, membership.address)
+    ):
+        return membership
+    if session.active() or membership.permanent:
+        raise ValueError(
+            f"this process is connected to {membership.address}, and can be in one cluster at a time; "
+            "call disconnect() first"
+        )
+    return None
+
+
+async def _same_place(first: addresses.Address, second: addresses.Address) -> bool:
+    if first == second or first.port != second.port:
+        return first == second
+    try:
+        return not set(await addresses.resolve(first.host)).isdisjoint(await addresses.resolve(second.host))
+    except OSError:
+        return False
+
+
+async def _new_membership(request: _Request) -> session.Membership:
+    address = request.address
+    if address is None and (from_environment := addresses.address_from_environment()):
+        address = addresses.parse_address(from_environment)
+    if address is not None:
+        return session.Membership(address, tokens.find_token(request.token), ships=not request.embedded)
+    token = _token_for_own_cluster(request.token)
+    _state.private = PrivateCluster()
+    address = addresses.parse_address(await _state.private.start(request.cpu_num, token))
+    return session.Membership(address, token, ships=False)
+
+
+def _token_for_own_cluster(given: str | None) -> str:
+    """The user's usual token lets `asyncluster status` in, but is not worth failing for."""
+    try:
+        return tokens.find_token(given)
+    except AuthenticationError:
+        if given is not None:
+            raise
+        return tokens.new_token()
+
+
+async def _ship(current: session.Session, files: collect.Patterns) -> None:
+    code, data = await asyncio.to_thread(lambda: bundle.pack(collect.select(files)))
+    if not (await current.ask(m.CodeOffer(code.digest, None), m.CodeReceipt)).held:
+        await current.ask(m.CodeOffer(code.digest, data), m.CodeReceipt)
+    current.membership.shipped = code
+
+
+async def _disconnect(only: Client | None) -> None:
+    async with _state.lock:
+        if only is None or session.inherited() in (None, only._membership):
+            await _leave()
+
+
+async def _leave() -> None:
+    try:
+        if current := session.active():
+            await current.leave()
+        elif (membership := session.inherited()) and not membership.permanent:
+            session.inherit(None)
+    finally:
+        await _stop_private_cluster()
+
+
+async def _stop_private_cluster() -> None:
+    private, _state.private = _state.private, None
+    if private:
+        await private.stop()
+
+
+@atexit.register
+def _leave_nothing_behind() -> None:
+    if _state.private:
+        _io_thread.block(_disconnect(None))
+
+
+def _forget_in_child() -> None:
+    global _state
+    _parents_states.append(_state)
+    _state = _State()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

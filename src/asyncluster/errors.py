@@ -1,0 +1,55 @@
+"""The exceptions that asyncluster raises.
+
+::
+
+    ClusterError
+    ├── RemoteError            the remote traceback; or an exception that could not travel
+    ├── ActorDiedError         the actor has ended or cannot be reached
+    ├── ResourceError          no room for an actor, or a limit was passed
+    ├── SerializationError     a value could not be sent or rebuilt
+    ├── AuthenticationError    the two ends hold different tokens
+    └── NotConnectedError      there is no cluster to talk to
+
+A method's own exception is raised as its own type, outside this tree.
+"""
+
+
+class ClusterError(Exception):
+    """The root of asyncluster's exceptions."""
+
+
+class RemoteError(ClusterError):
+    """An exception in an actor, as text.
+
+    It is the ``__cause__`` of every exception that comes from an actor, and is raised itself when
+    that exception cannot be rebuilt or raised here.
+    """
+
+    def __init__(self, message: str, *, type_name: str = "", remote_traceback: str = "") -> None:
+        super().__init__(message)
+        self.type_name = type_name
+        self.remote_traceback = remote_traceback
+
+
+class ActorDiedError(ClusterError):
+    """The actor has ended, or this process can no longer reach it. The call may have run."""
+
+    def __init__(self, message: str, *, job_id: str = "") -> None:
+        super().__init__(message)
+        self.job_id = job_id
+
+
+class ResourceError(ClusterError):
+    """An actor could not be placed, a port is taken, or a stated limit was passed."""
+
+
+class SerializationError(ClusterError):
+    """A value could not be sent, or could not be rebuilt where it arrived."""
+
+
+class AuthenticationError(ClusterError):
+    """The cluster token is missing, or differs between the two ends."""
+
+
+class NotConnectedError(ClusterError):
+    """This process has no cluster: it never connected, was refused, or lost the master."""

@@ -1,0 +1,132 @@
+"""The master: sockets and a clock around the scheduler."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import socket
+import time
+
+from asyncluster import _processes
+from asyncluster._scheduler import Disconnected, Event, Scheduler, Tick
+from asyncluster._service import Service
+from asyncluster._tasks import Tasks, logger, patiently
+from asyncluster._wire import handshake, sockets
+from asyncluster._wire import messages as m
+from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
+from asyncluster._wire.peer import Peer
+from asyncluster._wire.tokens import find_token
+
+TICK_SECONDS = 0.25
+SHUTDOWN_SECONDS = 15.0  # for the actors to end, and again for the workers to leave
+_MAX_COUNTED_PAUSE = 1.0
+_SELF = 0  # the peer that ticks come from
+
+
+class Master(Service):
+    """Places actors on workers and keeps the registry. Use it with ``async with``.
+
+    Port 0 picks a free one. Leaving the block stops the whole cluster.
+    """
+
+    def __init__(
+        self, port: int = DEFAULT_PORT, *, host: str = "127.0.0.1", token: str | None = None
+    ) -> None:
+        super().__init__()
+        self._bind_address = parse_listen_address(host, port)
+        self._token = find_token(token)
+        self._scheduler = Scheduler(m.PYTHON_VERSION)
+        self._listener: sockets.Listener | None = None
+        self._peers: dict[int, Peer] = {}
+        self._peer_numbers = itertools.count(_SELF + 1)
+        self._bundles: dict[str, bytes] = {}
+        self._tasks = Tasks()
+        self._changed = asyncio.Event()
+        self._now = 0.0
+        self._clock = time.monotonic()
+
+    @property
+    def address(self) -> str:
+        """``host:port`` at which this machine reaches the master."""
+        if not self._listener:
+            raise RuntimeError("the Master has no address yet; enter it with `async with` first")
+        return str(reachable_here(self._listener.address))
+
+    async def _start(self) -> None:
+        _processes.raise_descriptor_limit()
+        self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
+        self._tasks.spawn(self._tick_forever())
+
+    async def _stop(self) -> None:
+        if not self._listener:
+            return
+        scheduler = self._scheduler
+        await self._listener.close()
+        self._apply(_SELF, m.Shutdown())
+        await self._wait_until_empty(scheduler.actors)
+        goodbye = m.Goodbye("the cluster was stopped", deliberate=True)
+        for number in scheduler.workers:
+            self._peers[number].send(goodbye)
+        await self._wait_until_empty(scheduler.workers)
+        for peer in self._peers.values():
+            peer.send(goodbye)
+            peer.close()
+        await self._tasks.close()
+
+    async def _wait_until_empty(self, records: object) -> None:
+        async def wait() -> None:
+            while records:
+                self._changed.clear()
+                await self._changed.wait()
+
+        with contextlib.suppress(TimeoutError):
+            await patiently(SHUTDOWN_SECONDS, wait())
+
+    async def _greet(self, sock: socket.socket, job_id: str | None) -> None:
+        if job_id is not None:
+            raise handshake.no_such_job()
+        await sockets.authenticate(sock, self._token)
+        number = next(self._peer_numbers)
+        self._peers[number] = Peer(
+            sock, functools.partial(self._receive, number), functools.partial(self._lose, number)
+        )
+
+    def _receive(self, number: int, message: m.Message) -> None:
+        peer = self._peers[number]
+        if isinstance(message, m.CodeQuery):
+            peer.send(m.Bundle(self._bundles.get(message.digest)))
+            return
+        self._apply(number, message)
+        if isinstance(message, m.CodeOffer):
+            if message.data is not None:
+                self._bundles[message.digest] = message.data
+            peer.send(m.CodeReceipt(held=message.digest in self._bundles))
+        elif isinstance(message, m.Shutdown):
+            self._end()
+
+    def _lose(self, number: int, goodbye: m.Goodbye) -> None:
+        if (worker := self._scheduler.workers.get(number)) and not self._scheduler.stopping:
+            logger.info("worker %s is gone: %s", worker.worker_id, goodbye.reason)
+        del self._peers[number]
+        self._apply(number, Disconnected(goodbye.reason))
+
+    def _apply(self, number: int, event: Event) -> None:
+        # The scheduler's clock skips the time in which this loop stood still, as nobody could be heard.
+        previous, self._clock = self._clock, time.monotonic()
+        self._now += min(self._clock - previous, _MAX_COUNTED_PAUSE)
+        for target, message in self._scheduler.handle(number, event, self._now):
+            if peer := self._peers.get(target):
+                peer.send(message)
+                if isinstance(message, m.Goodbye):
+                    self._peers.pop(target).close()
+                elif isinstance(message, m.Welcome) and isinstance(event, m.WorkerHello):
+                    logger.info("worker %s joined with %g CPUs", message.peer_id, event.cpus)
+        self._changed.set()
+
+    async def _tick_forever(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self._apply(_SELF, Tick())
+            if self._bundles:
+                for digest in self._bundles.keys() - self._scheduler.code_in_use():
+                    del self._bundles[digest]

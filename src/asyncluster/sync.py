@@ -1,0 +1,228 @@
+"""The blocking face of asyncluster: the same names without ``await``, from any thread.
+
+::
+
+    from asyncluster import sync
+
+    @sync.remote_class
+    class Actor:
+        def add_one(self, value):
+            return value + 1
+
+    with sync.connect():
+        assert Actor().add_one(1) == 2
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self, TypeVar, overload
+
+from asyncluster import _io_thread, client, cluster, master, worker
+from asyncluster import actor as _actor
+from asyncluster._caller import deadlock, handles
+from asyncluster._caller.classes import RemoteClass, decorate
+from asyncluster._caller.handles import BlockingHandle, Handle
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES, CallFuture
+from asyncluster._code.collect import Patterns
+from asyncluster._service import Service
+from asyncluster.actor import original
+from asyncluster.status import ActorInfo, ClusterStatus
+
+__all__ = [
+    "BlockingHandle",
+    "Client",
+    "LocalCluster",
+    "Master",
+    "Worker",
+    "connect",
+    "disconnect",
+    "get_actor",
+    "info",
+    "kill",
+    "original",
+    "remote_class",
+    "set_attr",
+    "stop",
+    "unwrap",
+    "wait",
+    "wrap",
+]
+
+C = TypeVar("C")
+
+
+@overload
+def remote_class(cls: type, /, *, wait: bool = True, **options: Any) -> RemoteClass[BlockingHandle]: ...
+@overload
+def remote_class(*, wait: bool = True, **options: Any) -> Callable[[type], RemoteClass[BlockingHandle]]: ...
+def remote_class(cls: type | None = None, /, *, wait: bool = True, **options: Any) -> Any:
+    """`asyncluster.remote_class`, with handles that block: creating, calling, reading and assigning.
+
+    With ``wait=False``, creating returns at once and methods return `concurrent.futures.Future` objects.
+    """
+    return decorate(cls, BLOCKING if wait else FUTURES, options)
+
+
+def wrap(target: Any, *, wait: bool = True) -> Any:
+    """Return a decorated class or a handle with the blocking face."""
+    return _with_face(target, BLOCKING if wait else FUTURES)
+
+
+def unwrap(target: Any) -> Any:
+    """Return a decorated class or a handle with the async face."""
+    return _with_face(target, ASYNC)
+
+
+def _with_face(target: object, face: str) -> Any:
+    if isinstance(target, RemoteClass):
+        return RemoteClass(original(target), target._asyncluster_options, face)
+    if isinstance(target, Handle):
+        return handles.link_of(target).handle(face)
+    raise TypeError(f"expected a class that remote_class has decorated, or a handle, not {target!r}")
+
+
+class Client:
+    """What `connect` gives. Leaving ``with`` disconnects, unless the process was connected before."""
+
+    _latest: ClassVar["Client | None"] = None
+
+    def __init__(self, inner: client.Client) -> None:
+        self._inner = inner
+        self._connecting: cluster.Connecting | None = None
+        self._entered: list[cluster.Connecting | None] = []
+
+    @classmethod
+    def _of(cls, inner: client.Client) -> "Client":
+        if cls._latest is None or cls._latest._inner is not inner:
+            cls._latest = cls(inner)
+        return cls._latest
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        self._entered.append(self._connecting)
+        self._connecting = None
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if connecting := self._entered.pop():
+            _io_thread.block(connecting.__aexit__())
+
+    @property
+    def address(self) -> str:
+        return self._inner.address
+
+    @property
+    def client_id(self) -> str:
+        return self._inner.client_id
+
+    def status(self) -> ClusterStatus:
+        return _io_thread.block(self._inner.status())
+
+
+def connect(
+    address: str | None = None,
+    *,
+    files: Patterns = (),
+    cpu_num: float | None = None,
+    token: str | None = None,
+) -> Client:
+    """See `asyncluster.connect`. Call it alone, or use ``with``."""
+    connecting = cluster.connect(address, files=files, cpu_num=cpu_num, token=token)
+    connected = Client._of(_io_thread.block(connecting.__aenter__()))
+    connected._connecting = connecting
+    return connected
+
+
+def disconnect() -> None:
+    """See `asyncluster.disconnect`."""
+    _io_thread.block(cluster.disconnect())
+
+
+def set_attr(actor: Handle, name: str, value: object) -> None:
+    """Assign to an attribute of the actor, whatever face its handle has."""
+    setattr(wrap(actor), name, value)
+
+
+def stop(actor: Handle) -> None:
+    """See `asyncluster.stop`."""
+    deadlock.check_blocking(handles.link_of(actor).ref.job_id)
+    _io_thread.block(_actor.stop(actor))
+
+
+def kill(actor: Handle) -> None:
+    """See `asyncluster.kill`."""
+    _io_thread.block(_actor.kill(actor))
+
+
+def info(actor: Handle) -> ActorInfo:
+    """See `asyncluster.info`."""
+    return _io_thread.block(_actor.info(actor))
+
+
+def get_actor(name: str) -> Any:
+    """See `asyncluster.get_actor`. The handle has the face that the class's decorator gave it."""
+    return _io_thread.block(_actor.get_actor(name))
+
+
+def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) -> tuple[list[C], list[C]]:
+    """See `asyncluster.wait`. It takes the futures that ``wait=False`` gives."""
+    given = list(calls)
+    for call in given:
+        if not isinstance(call, CallFuture):
+            raise TypeError(f"sync.wait takes the futures that remote_class(wait=False) gives, not {call!r}")
+    return _io_thread.block(_actor.wait(given, count=count, timeout=timeout))
+
+
+class _Blocking:
+    """A service that runs on the I/O thread for the length of a ``with`` block."""
+
+    _service: Service
+
+    def __enter__(self) -> Self:
+        _io_thread.block(self._service.__aenter__())
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _io_thread.block(self._service.__aexit__())
+
+    def serve_forever(self) -> None:
+        """Block until the cluster is stopped."""
+        _io_thread.block(self._service.serve_forever())
+
+
+class Master(_Blocking):
+    """See `asyncluster.Master`."""
+
+    _service: master.Master
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._service = master.Master(*args, **options)
+
+    @property
+    def address(self) -> str:
+        return self._service.address
+
+
+class Worker(_Blocking):
+    """See `asyncluster.Worker`."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._service = worker.Worker(*args, **options)
+
+
+class LocalCluster(_Blocking):
+    """See `asyncluster.LocalCluster`. This one runs on the I/O thread, so blocking calls are fine."""
+
+    _service: cluster.LocalCluster
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._service = cluster.LocalCluster(*args, **options)
+
+    @property
+    def address(self) -> str:
+        return self._service.address
+
+    @property
+    def client(self) -> Client:
+        return Client._of(self._service.client)

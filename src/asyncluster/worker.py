@@ -1,0 +1,258 @@
+"""The worker: starts a job for each actor that the master sends, and passes callers on to it."""
+
+import asyncio
+import contextlib
+import math
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from asyncluster import _checks, _processes
+from asyncluster._code.cache import CodeCache
+from asyncluster._hosting import hardware, memory
+from asyncluster._hosting.job import Job, last_lines
+from asyncluster._hosting.pool import Pool
+from asyncluster._service import Service
+from asyncluster._tasks import Tasks, patiently
+from asyncluster._wire import addresses, handshake, sockets
+from asyncluster._wire import messages as m
+from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.peer import Peer
+from asyncluster._wire.tokens import find_token
+from asyncluster.errors import ClusterError, NotConnectedError
+
+HEARTBEAT_SECONDS = 1.0
+MEMORY_CHECK_SECONDS = 0.2
+
+
+@dataclass
+class _Hosted:
+    start: m.Start
+    task: asyncio.Task[None]
+    job: Job | None = None
+    cause: str = "was ended with its worker"  # for when there is no job to say
+
+
+class Worker(Service):
+    """Hosts actors for the master at ``master_address``. Use it with ``async with``.
+
+    ``cpu_num`` defaults to what affinity and cgroup quotas allow. ``gpus`` names device ids, and
+    defaults to ``$CUDA_VISIBLE_DEVICES`` or else all that NVML finds. ``resources`` are amounts of
+    whatever else actors may ask for. Callers come to ``host`` (by default the interface that
+    reaches the master) and ``port``, or are sent to ``advertise``, a host or ``host:port``.
+    Actors' output goes to files in ``log_dir``, by default a folder that goes with the worker.
+    The modules in ``preload`` are imported once, ahead of all actors.
+    """
+
+    def __init__(
+        self,
+        master_address: str,
+        cpu_num: float | None = None,
+        *,
+        gpus: str | Iterable[int | str] | None = None,
+        resources: Mapping[str, float] | None = None,
+        host: str | None = None,
+        advertise: str | None = None,
+        port: int = 0,
+        log_dir: str | os.PathLike[str] | None = None,
+        preload: str | Iterable[str] = (),
+        token: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._master_address = addresses.parse_address(master_address)
+        self._cpus = hardware.count_cpus() if cpu_num is None else _checks.amount("cpu_num", cpu_num)
+        self._ration_cpus = True
+        self._gpus = hardware.find_gpus(gpus)
+        self._resources = _checks.resources(resources)
+        self._bind_address = addresses.parse_listen_address(host or "127.0.0.1", port)
+        self._host_given = bool(host)
+        self._advertise = addresses.parse_address(advertise, default_port=0) if advertise else None
+        self._log_dir = Path(log_dir).absolute() if log_dir else None
+        self._preload = [preload] if isinstance(preload, str) else list(preload)
+        if not all(isinstance(name, str) for name in self._preload):
+            raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
+        self._token = find_token(token)
+        self._worker_id = ""
+        self._hosted: dict[str, _Hosted] = {}
+        self._callers: set[Peer] = set()
+        self._tasks = Tasks()
+        self._cleanup = contextlib.AsyncExitStack()
+
+    # Starting and stopping
+
+    async def _start(self) -> None:
+        _processes.raise_descriptor_limit()
+        cleanup = self._cleanup
+        if self._log_dir:
+            self._log_dir.mkdir(parents=True, exist_ok=True)
+        sock = await sockets.dial_master(self._master_address, self._token)
+        own_ip = sock.getsockname()[0]
+        self._master = Peer(sock, self._receive, self._lose_master)
+        cleanup.callback(self._master.close)  # last, so that the master knows when all else is gone
+        bound = await sockets.bind(
+            self._bind_address if self._host_given else self._bind_address._replace(host=own_ip)
+        )
+        listener = sockets.Listener(bound, self._greet)
+        cleanup.callback(self._dismiss_callers)
+        cleanup.push_async_callback(listener.close)
+        self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
+        cleanup.push_async_callback(asyncio.to_thread, shutil.rmtree, self._scratch, ignore_errors=True)
+        self._code = CodeCache(self._scratch, self._fetch_bundle)
+        self._pool = Pool(math.ceil(self._cpus), self._preload, self._scratch)
+        cleanup.push_async_callback(self._pool.close)
+        await self._pool.start()
+        cleanup.push_async_callback(self._tasks.close)
+        cleanup.push_async_callback(self._end_actors)
+        await self._join(self._public_address(listener.address, own_ip))
+        self._tasks.spawn(self._beat_forever())
+        self._tasks.spawn(self._check_memory_forever())
+
+    def _public_address(self, bound: addresses.Address, own_ip: str) -> addresses.Address:
+        if self._advertise:
+            return addresses.Address(self._advertise.host, self._advertise.port or bound.port)
+        if addresses.is_wildcard(bound.host):
+            # Beside the master, we are wherever each caller finds the master.
+            return bound._replace(host="" if addresses.is_loopback(own_ip) else own_ip)
+        return bound
+
+    async def _join(self, address: addresses.Address) -> None:
+        hello = m.WorkerHello(
+            python=m.PYTHON_VERSION,
+            hostname=socket.gethostname(),
+            pid=os.getpid(),
+            host=address.host,
+            port=address.port,
+            cpus=self._cpus,
+            ration_cpus=self._ration_cpus,
+            gpus=self._gpus,
+            resources=self._resources,
+        )
+        try:
+            welcome = await patiently(sockets.HANDSHAKE_SECONDS, self._master.ask(hello, m.Welcome))
+        except (NotConnectedError, TimeoutError) as error:
+            reason = str(error) or "no answer came"
+            raise NotConnectedError(f"cannot join the master at {self._master_address}: {reason}") from None
+        self._worker_id = welcome.peer_id
+
+    async def _stop(self) -> None:
+        await self._cleanup.aclose()
+
+    async def _end_actors(self) -> None:
+        if self._worker_id:
+            self._master.send(m.Leave())
+        while self._hosted:
+            for job_id in self._hosted:
+                self._end_actor(m.End(job_id, f"was ended with its worker, {self._worker_id}", graceful=True))
+            await asyncio.wait([hosted.task for hosted in self._hosted.values()])
+
+    def _dismiss_callers(self) -> None:
+        for caller in self._callers:
+            caller.close()
+
+    # The master
+
+    def _receive(self, message: m.Message) -> None:
+        match message:
+            case m.Start(job_id):
+                task = self._tasks.spawn(self._host(job_id))
+                self._hosted[job_id] = _Hosted(message, task)
+                task.add_done_callback(
+                    lambda _: self._master.send(m.Ended(job_id, self._hosted.pop(job_id).cause))
+                )
+            case m.End():
+                self._end_actor(message)
+            case _:
+                raise ProtocolError(f"the master sent {type(message).__name__}")
+
+    def _lose_master(self, goodbye: m.Goodbye) -> None:
+        if self._worker_id:  # until then, `_start` finds out for itself
+            lost = NotConnectedError(f"lost the master at {self._master_address}: {goodbye.reason}")
+            self._end(None if goodbye.deliberate else lost)
+
+    async def _beat_forever(self) -> None:
+        while not self._master.goodbye:
+            self._master.send(m.Heartbeat())
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        self._lose_master(self._master.goodbye)
+
+    async def _fetch_bundle(self, digest: str) -> bytes:
+        # On a connection of its own, so that no heartbeat or order waits behind it.
+        peer = Peer(await sockets.dial_master(self._master_address, self._token))
+        try:
+            bundle = await peer.ask(m.CodeQuery(digest), m.Bundle)
+        finally:
+            peer.close()
+        if bundle.data is None:
+            raise FileNotFoundError("the master no longer holds its creator's files; connect again")
+        return bundle.data
+
+    # Actors
+
+    async def _host(self, job_id: str) -> None:
+        """See an actor from its start to its end, and leave the cause of that in its record."""
+        hosted = self._hosted[job_id]
+        log_path = str((self._log_dir or self._scratch) / f"{job_id}.log")
+        try:
+            async with self._code.provide(hosted.start.spec) as (cwd, import_paths):
+                master = str(self._master_address)
+                job = hosted.job = await self._pool.assign(
+                    m.Assignment(
+                        hosted.start, self._worker_id, master, self._token, cwd, import_paths, log_path
+                    )
+                )
+                self._master.send(m.Started(job_id, job.pid or 0, log_path))
+                await job.ended.wait()
+        except (ClusterError, OSError, ValueError) as error:
+            hosted.cause = f"could not start on worker {self._worker_id}: {error}"
+            return
+        hosted.cause = job.cause or _processes.describe_exit(job.code)
+        if output := last_lines(log_path):
+            hosted.cause += f"\nIts last output:\n{output}"
+        elif not self._log_dir:
+            with contextlib.suppress(OSError):
+                os.remove(log_path)
+
+    def _end_actor(self, request: m.End) -> None:
+        hosted = self._hosted.get(request.job_id)
+        if hosted and hosted.job:
+            hosted.job.end(request)
+        elif hosted:
+            hosted.cause = request.cause
+            hosted.task.cancel()
+
+    async def _check_memory_forever(self) -> None:
+        while True:
+            await asyncio.sleep(MEMORY_CHECK_SECONDS)
+            limits = {
+                hosted.job: limit
+                for hosted in self._hosted.values()
+                if hosted.job and (limit := hosted.start.spec.max_memory)
+            }
+            for job, used in memory.resident_bytes(limits).items() if limits else ():
+                if used > limits[job]:
+                    job.kill(
+                        f"was killed for using {used / 2**20:.0f} MiB, past its max_memory of "
+                        f"{limits[job] / 2**20:g} MiB; raise the limit or use less"
+                    )
+
+    # Callers
+
+    async def _greet(self, sock: socket.socket, job_id: str | None) -> None:
+        if job_id is None:
+            await sockets.authenticate(sock, self._token)
+            caller: Peer = Peer(sock, self._pass_on, lambda _: self._callers.discard(caller))
+            self._callers.add(caller)
+        elif (hosted := self._hosted.get(job_id)) and hosted.job:
+            await hosted.job.hand_over(sock)
+        else:
+            raise handshake.no_such_job()
+
+    def _pass_on(self, message: m.Message) -> None:
+        if not isinstance(message, m.Cancel):
+            raise ProtocolError(f"a caller sent {type(message).__name__}")
+        if (hosted := self._hosted.get(message.job_id)) and hosted.job:
+            hosted.job.control.send(message)
