@@ -19,6 +19,7 @@ from asyncluster._service import Service
 from asyncluster._tasks import logger
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster._wire import messages as m
+from asyncluster._wire.peer import ask_master_once
 from asyncluster.client import Client
 from asyncluster.errors import AuthenticationError
 from asyncluster.master import Master
@@ -248,9 +249,12 @@ def _token_for_own_cluster(given: str | None) -> str:
 
 async def _ship(current: session.Session, files: collect.Patterns) -> None:
     code, data = await asyncio.to_thread(lambda: bundle.pack(collect.select(files)))
-    if not (await current.ask(m.CodeOffer(code.digest, None), m.CodeReceipt)).held:
-        await current.ask(m.CodeOffer(code.digest, data), m.CodeReceipt)
-    current.membership.shipped = code
+    membership = current.membership
+    if not (await current.ask(m.CodeOffer(code.digest), m.CodeReceipt)).held:
+        await ask_master_once(
+            membership.address, membership.token, m.CodeUpload(code.digest, data), m.CodeReceipt
+        )
+    membership.shipped = code
 
 
 async def _disconnect(only: Client | None) -> None:

@@ -93,16 +93,19 @@ class Master(Service):
 
     def _receive(self, number: int, message: m.Message) -> None:
         peer = self._peers[number]
-        if isinstance(message, m.CodeQuery):
-            peer.send(m.Bundle(self._bundles.get(message.digest)))
-            return
-        self._apply(number, message)
-        if isinstance(message, m.CodeOffer):
-            if message.data is not None:
-                self._bundles[message.digest] = message.data
-            peer.send(m.CodeReceipt(held=message.digest in self._bundles))
-        elif isinstance(message, m.Shutdown):
-            self._end()
+        match message:
+            case m.CodeOffer(digest):
+                self._apply(number, message)
+                peer.send(m.CodeReceipt(held=digest in self._bundles))
+            case m.CodeUpload(digest, data):
+                self._bundles[digest] = data
+                peer.send(m.CodeReceipt(held=True))
+            case m.CodeQuery(digest):
+                peer.send(m.Bundle(self._bundles.get(digest)))
+            case m.Shutdown():
+                self._end()
+            case _:
+                self._apply(number, message)
 
     def _lose(self, number: int, goodbye: m.Goodbye) -> None:
         if (worker := self._scheduler.workers.get(number)) and not self._scheduler.stopping:

@@ -21,7 +21,7 @@ from asyncluster._tasks import Tasks, patiently
 from asyncluster._wire import addresses, handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.tokens import find_token
 from asyncluster.errors import ClusterError, NotConnectedError
 
@@ -180,12 +180,7 @@ class Worker(Service):
         self._lose_master(self._master.goodbye)
 
     async def _fetch_bundle(self, digest: str) -> bytes:
-        # On a connection of its own, so that no heartbeat or order waits behind it.
-        peer = Peer(await sockets.dial_master(self._master_address, self._token))
-        try:
-            bundle = await peer.ask(m.CodeQuery(digest), m.Bundle)
-        finally:
-            peer.close()
+        bundle = await ask_master_once(self._master_address, self._token, m.CodeQuery(digest), m.Bundle)
         if bundle.data is None:
             raise FileNotFoundError("the master no longer holds its creator's files; connect again")
         return bundle.data

@@ -76,6 +76,13 @@ class Channel(ABC):
                 return refusal
             waiter._call_id = self._last_id = call_id = self._last_id + 1
             head = encode((operation, call_id, name, payload, blocked), buffers)
+            if connection and not (pending or buffers or connection.unsent):
+                # The common case. It is sent first, so that the rest is done while the job works.
+                connection.send(head)
+                if (home := waiter._home) is not self._reader or home is None:
+                    self._choose_reader(connection, home)
+                pending[call_id], waiter._size = waiter, 0
+                return None
             size = len(head) + sum(map(len, buffers)) if buffers else len(head)
             if (
                 self._pending_bytes + size > ref.max_pending_bytes
@@ -200,18 +207,20 @@ class Channel(ABC):
             if self._reader is not reader or self._connection is not connection:
                 connection.unwatch(reader)
                 return
-            replies = self._collect(connection)
+            replies = self._collect(connection, False)
+            if self._pending:
+                replies += self._collect(connection, True)
             if connection.lost:
                 connection.close()
                 self._reader = None
                 self._connection_lost(connection)
         deliver(replies, reader)
 
-    def _collect(self, connection: Connection) -> list[Reply]:
+    def _collect(self, connection: Connection, thorough: bool) -> list[Reply]:
         replies: list[Reply] = []
         take = self._pending.pop
         try:
-            for (outcome, call_id, payload), buffers in connection.receive():
+            for (outcome, call_id, payload), buffers in connection.receive(thorough):
                 if (waiter := take(call_id, None)) is not None:
                     self._pending_bytes -= waiter._size
                     replies.append((waiter, outcome, payload, buffers))
@@ -224,6 +233,7 @@ class Channel(ABC):
     def _attach(self, connection: Connection) -> None:
         with self._lock:
             self._connection = connection
+            connection.on_broken = lambda: self._connection_lost(connection)
             self._read_on_io_thread(connection)
             connection.send_owned(list(self._backlog.values()))
             self._backlog.clear()
@@ -233,7 +243,7 @@ class Channel(ABC):
         with self._lock:
             replies = []
             if connection := self._connection:
-                replies = self._collect(connection)
+                replies = self._collect(connection, True)
                 connection.close()
             unanswered = list(self._pending.values())
             self._connection = self._reader = None

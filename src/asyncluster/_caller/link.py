@@ -168,7 +168,7 @@ class Link(Channel):
     def _connection_lost(self, connection: Connection) -> None:
         def report() -> None:
             if self._connection is connection:
-                self.worker_lost(str(connection.lost))
+                self.worker_lost(connection.lost or "the connection broke")
 
         _io_thread.call_soon(report)
 

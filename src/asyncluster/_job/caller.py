@@ -12,21 +12,25 @@ from asyncluster._wire.frames import encode
 
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, this caller's calls wait until it has read its replies
 
-# caller, operation, call id, name, payload, buffers, ids of the actors that are blocked on the call
-Request = tuple["Caller", int, int, str, Any, Sequence[Any], tuple[str, ...]]
+Request = tuple[
+    "Caller", tuple[Any, ...], Sequence[Any]
+]  # with the array that `calls` describes, and its buffers
 
 
 class Caller:
     def __init__(self, name: bytes, sock: socket.socket) -> None:
         self.name = name
+        self._loop = asyncio.get_running_loop()
         self.connection = Connection(sock)
         self.last_started = -1
+        self.replies = 0  # that were written at once
         self.cancelled: set[int] = set()  # calls that have not started, and perhaps not even arrived
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.parked: deque[Request] = deque()
 
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
         self.connection.send(encode((outcome, call_id, payload), buffers), buffers)
+        self.replies += 1
 
     def hold_reply(self, call_id: int, plain_result: object) -> bool:
         """Reply along with the next replies. True if a flush is now owed."""
@@ -48,11 +52,10 @@ class Caller:
         if not self.parked:
             if self.connection.unsent <= MAX_UNSENT_REPLY_BYTES:
                 return False
-            loop = asyncio.get_running_loop()
 
             def drained() -> None:
                 self.connection.on_drained = None
-                loop.call_soon_threadsafe(on_drained, self)
+                self._loop.call_soon_threadsafe(on_drained, self)
 
             self.connection.on_drained = drained
             if not self.connection.unsent:  # the I/O thread was quicker

@@ -15,7 +15,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._job.caller import Caller, Request
@@ -25,7 +26,9 @@ from asyncluster._wire import calls, failures, values
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
 
-_set_running_loop = asyncio._set_running_loop
+_set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
+_ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING})
+_CALL, _PLAIN = calls.CALL, calls.PLAIN
 
 
 @dataclass(frozen=True)
@@ -61,96 +64,117 @@ class Host:
 
     def add_caller(self, name: bytes, sock: socket.socket) -> None:
         caller = self._callers[name] = Caller(name, sock)
-        caller.connection.watch(self._loop, self._on_readable, caller)
+        caller.connection.on_broken = lambda: self._loop.call_soon_threadsafe(self._read_all, caller)
+        caller.connection.watch(self._loop, self._context.run, self._on_readable, caller)
 
     def cancel_for(self, name: bytes, call_id: int) -> None:
         if caller := self._callers.get(name):
             caller.cancel(call_id)
 
     def _on_readable(self, caller: Caller) -> None:
-        self._read(caller)
+        replies = caller.replies
+        self._read(caller, False)
         if not self._paused:
-            self._context.run(self._run_queue)
+            self._run_queue()
+        if caller.replies == replies:  # no write has been there to notice a reset
+            self._read_all(caller)
 
-    def _read(self, caller: Caller) -> None:
+    def _read_all(self, caller: Caller) -> None:
+        if self._read(caller, True):
+            self._pause()
+
+    def _read(self, caller: Caller, thorough: bool) -> bool:
+        """Queue what has arrived, and return whether that was anything."""
         connection = caller.connection
-        for message, buffers in connection.receive():
-            try:
-                operation, call_id, name, payload, blocked = message
-                if operation == calls.CANCEL:
-                    caller.cancel(call_id)
-                    continue
-                request = (caller, operation, call_id + 0, name + "", payload, buffers, blocked)
-            except (TypeError, ValueError):
+        frames = connection.receive(thorough)
+        for message, buffers in frames:
+            if len(message) != 5 or not (
+                type(message[0]) is type(message[1]) is int and type(message[2]) is str
+            ):
                 connection.close()
                 break
-            if operation == calls.CREATE:
-                self._loop.call_soon(self._construct, request, context=self._context)
-            elif not self._stopping:
-                self._queue.append(request)
-            elif operation != calls.STOP:
-                caller.reply(call_id, calls.REFUSED, None)
+            if message[0] in _ORDINARY and not self._stopping:
+                self._queue.append((caller, message, buffers))
+            else:
+                self._take_special((caller, message, buffers))
         if connection.lost:  # what it has already sent still runs
             connection.close()
             self._callers.pop(caller.name, None)
+        return bool(frames)
+
+    def _take_special(self, request: Request) -> None:
+        caller, (operation, call_id, *_), _ = request
+        if operation == calls.CANCEL:
+            caller.cancel(call_id)
+        elif operation == calls.CREATE:
+            self._loop.call_soon(self._construct, request, context=self._context)
+        elif operation != calls.STOP:
+            caller.reply(call_id, calls.REFUSED, None)
+        elif not self._stopping:
+            self._queue.append(request)
 
     # Running
 
     def _run_queue(self) -> None:
-        queue, actor = self._queue, self._actor
+        queue, actor, quick = self._queue, self._actor, self._quick
         begun = previous = monotonic()
-        while queue and self._open and len(actor.tasks) < actor.max_concurrency:
-            request = queue.popleft()
-            caller, operation, call_id, name, payload, buffers, blocked = request
-            if (caller.parked or caller.connection.unsent) and caller.park(request, self._unpark):
-                continue
-            caller.last_started = call_id
-            if caller.cancelled and caller.take_cancelled(call_id):
-                continue
-            if operation == calls.STOP:
-                self._begin_stop()
-                continue
-            if self._holding and not self._quick.get(name):
-                self._flush()
-            # The loop is hidden from plain methods, so that they may call asyncio.run.
-            actor.blocked_callers = blocked
-            _set_running_loop(None)
-            try:
-                if operation == calls.CALL and type(payload) is tuple:
-                    result = getattr(self._instance, name)(*payload)
+        _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
+        try:
+            while queue and self._open and len(actor.tasks) < actor.max_concurrency:
+                request = queue.popleft()
+                caller, (operation, call_id, name, payload, blocked), buffers = request
+                if (caller.parked or caller.connection.unsent) and caller.park(request, self._unpark):
+                    continue
+                caller.last_started = call_id
+                if caller.cancelled and caller.take_cancelled(call_id):
+                    continue
+                if self._holding and not quick.get(name):
+                    self._flush()
+                actor.blocked_callers = blocked
+                try:
+                    if operation == _CALL and type(payload) is tuple:
+                        result = getattr(self._instance, name)(*payload)
+                    elif operation == calls.STOP:
+                        self._begin_stop()
+                        continue
+                    else:
+                        result = self._perform(operation, name, payload, buffers)
+                except BaseException as error:
+                    self._fail(request, error)
                 else:
-                    result = self._perform(operation, name, payload, buffers)
-            except BaseException as error:
-                self._leave_plain_code()
-                self._fail(request, error)
-            else:
-                self._leave_plain_code()
-                if values.is_plain(result):
-                    if not queue:
-                        caller.reply(call_id, calls.PLAIN, result)
+                    if not _is_plain(result):
+                        if self._return_object(request, result):
+                            break
+                    elif not queue:
+                        caller.reply(call_id, _PLAIN, result)
                     elif caller.hold_reply(call_id, result):
                         self._holding.append(caller)
-                elif operation == calls.GET and inspect.ismethod(result):
-                    caller.reply(call_id, calls.METHOD, None)
-                elif operation == calls.CALL and isinstance(result, Coroutine):
-                    self._start_task(request, result)
+                now = monotonic()
+                quick[name] = now - previous < QUICK_SECONDS
+                previous = now
+                if now - begun > SLICE_SECONDS:
+                    self._pause()
                     break
-                else:
-                    self._succeed(request, result)
-            now = monotonic()
-            self._quick[name] = now - previous < QUICK_SECONDS
-            previous = now
-            if now - begun > SLICE_SECONDS:
-                self._pause()
-                break
+        finally:
+            _set_running_loop(self._loop)
+            actor.blocked_callers = None
         if self._holding:
             self._flush()
         if self._stopping and self._open and not (queue or actor.tasks):
             self._finish_stop()
 
-    def _leave_plain_code(self) -> None:
-        _set_running_loop(self._loop)
-        self._actor.blocked_callers = None
+    def _return_object(self, request: Request, result: object) -> bool:
+        """Reply with ``result``, or else start it as a task and return True."""
+        caller, (operation, call_id, *_), _ = request
+        if operation == calls.CALL and issubclass(type(result), Coroutine):
+            _set_running_loop(self._loop)
+            self._start_task(request, cast(Coroutine[Any, Any, Any], result))
+            return True
+        if operation == calls.GET and type(result) is MethodType:
+            caller.reply(call_id, calls.METHOD, None)
+        else:
+            self._succeed(request, result)
+        return False
 
     def _perform(self, operation: int, name: str, payload: Any, buffers: Sequence[Any]) -> object:
         if operation == calls.PING:
@@ -181,7 +205,7 @@ class Host:
         self._pause()
 
     def _start_task(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
-        caller, _, call_id, _, _, _, blocked = request
+        caller, (_, call_id, _, _, blocked), _ = request
 
         async def run() -> None:
             try:
@@ -208,7 +232,7 @@ class Host:
     # Replies
 
     def _succeed(self, request: Request, result: object) -> None:
-        caller, _, call_id, *_ = request
+        caller, (_, call_id, *_), _ = request
         try:
             if values.is_plain(result):
                 caller.reply(call_id, calls.PLAIN, result)
@@ -218,7 +242,7 @@ class Host:
             self._fail(request, error)
 
     def _fail(self, request: Request, error: BaseException) -> None:
-        caller, _, call_id, name, *_ = request
+        caller, (_, call_id, name, *_), _ = request
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
         else:
@@ -233,8 +257,9 @@ class Host:
     # The beginning and the end
 
     def _construct(self, request: Request) -> None:
+        caller, (_, call_id, _, payload, blocked), buffers = request
+
         def build() -> object:
-            _, _, _, _, payload, buffers, _ = request
             (cls, *args), kwargs = values.loads(payload, buffers, self._place)
             self._instance = instance = cls(*args, **kwargs)
             for enter, leave in ("__aenter__", "__aexit__"), ("__enter__", "__exit__"):
@@ -246,7 +271,7 @@ class Host:
 
         def built(error: BaseException | None) -> None:
             if error is None:
-                request[0].reply(request[2], calls.PLAIN, None)
+                caller.reply(call_id, calls.PLAIN, None)
                 self._open = not self._ending
                 self._pause()
             else:
@@ -255,7 +280,7 @@ class Host:
                 self.abandon(Ending(f"failed in its constructor:\n{failures.format_failure(error)}", code=1))
 
         if not self._ending:
-            self._run_hook(build, request[6], built)
+            self._run_hook(build, blocked, built)
 
     def _run_hook(
         self,
@@ -279,7 +304,8 @@ class Host:
             try:
                 outcome = hook()
             finally:
-                self._leave_plain_code()
+                _set_running_loop(self._loop)
+                self._actor.blocked_callers = None
         except BaseException as error:
             then(error)
         else:
@@ -292,7 +318,7 @@ class Host:
     def _begin_stop(self) -> None:
         if not self._stopping:
             for caller in list(self._callers.values()):
-                self._read(caller)
+                self._read(caller, True)
             self._stopping = True
 
     def _finish_stop(self) -> None:

@@ -49,6 +49,7 @@ class Connection:
         self.lost: str | None = None
         self.unsent = 0
         self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
+        self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
         self._lock = lock or threading.RLock()
         self._parser = Parser(max_buffer_bytes)
         self._held: list[bytes] = []
@@ -88,7 +89,7 @@ class Connection:
                 if views:
                     self._queue([snapshot(views)])
             except BaseException as error:
-                self._abort()  # nothing may follow half a frame
+                self._break()  # nothing may follow half a frame
                 if not (isinstance(error, OSError) and error.errno):
                     raise
 
@@ -157,7 +158,7 @@ class Connection:
             try:
                 self.unsent -= self._write(self._outbox)
             except OSError:
-                self._abort()
+                self._break()
             if self._outbox:
                 loop.add_writer(self.socket.fileno(), self._write_outbox)
                 return
@@ -166,6 +167,12 @@ class Connection:
             self._release()
         if on_drained := self.on_drained:
             on_drained()
+
+    def _break(self) -> None:
+        self._abort()
+        on_broken, self.on_broken = self.on_broken, None
+        if on_broken:
+            on_broken()
 
     def _abort(self) -> None:
         """Give up sending, and wake every reader so that it finds the end of the stream."""
@@ -177,35 +184,42 @@ class Connection:
 
     # Receiving
 
-    def receive(self) -> list[Frame]:
-        """Return the frames that have arrived, without waiting. Check ``lost`` afterwards."""
+    def receive(self, thorough: bool = True) -> list[Frame]:
+        """Return the frames that have arrived, without waiting. Check ``lost`` afterwards.
+
+        For one reader at a time. Unless ``thorough``, it stops at a short read that completes a
+        frame, which saves a tenth of a small call. That may overlook a reset right behind
+        the data, and libuv reports a reset only once. So it is for readers that expect nothing more
+        before their next `send`, which will find the reset and call ``on_broken``.
+        """
         frames: list[Frame] = []
         parser, total = self._parser, 0
-        with self._lock:
-            try:
-                # Reads on after a short read: libuv reports a reset socket once, and then never again.
-                while total < MAX_TURN_BYTES and not self.lost:
-                    if parser.targets:
-                        size = self.socket.recvmsg_into(islice(parser.targets, _MAX_VECTORS))[0]
-                        parser.advance(size, frames)
-                    else:
-                        data = self.socket.recv(READ_BYTES)
-                        size = len(data)
-                        parser.feed(data, frames)
-                    if not size:
-                        self.lost = "the connection was closed"
-                    total += size
-            except BlockingIOError:
-                pass
-            except BaseException as error:
-                self._abort()
-                if isinstance(error, OSError) and error.errno:
-                    self.lost = f"the connection failed ({error.strerror})"
-                elif isinstance(error, ProtocolError):
-                    self.lost = str(error)
+        try:
+            while total < MAX_TURN_BYTES and not self.lost:
+                if parser.targets:
+                    size = self.socket.recvmsg_into(islice(parser.targets, _MAX_VECTORS))[0]
+                    parser.advance(size, frames)
                 else:
-                    self.lost = f"{type(error).__name__} interrupted a read"
-                    raise
+                    data = self.socket.recv(READ_BYTES)
+                    size = len(data)
+                    parser.feed(data, frames)
+                    if frames and size < READ_BYTES and not thorough:
+                        break
+                if not size:
+                    self.lost = "the connection was closed"
+                total += size
+        except BlockingIOError:
+            pass
+        except BaseException as error:
+            with self._lock:
+                self._abort()
+            if isinstance(error, OSError) and error.errno:
+                self.lost = f"the connection failed ({error.strerror})"
+            elif isinstance(error, ProtocolError):
+                self.lost = str(error)
+            else:
+                self.lost = f"{type(error).__name__} interrupted a read"
+                raise
         return frames
 
     def watch(self, loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
@@ -239,6 +253,7 @@ class Connection:
         with self._lock:
             if self._closed:
                 return
+            self.on_broken = None
             self.flush()
             self._closed = True
             self.lost = self.lost or "the connection was closed"

@@ -1,10 +1,12 @@
-"""Frames: a msgpack body, followed by any number of raw buffers. No I/O happens here.
+"""Frames: a msgpack array, and any number of raw buffers. No I/O happens here.
 
 ::
 
-    body size: u32 | buffer count: u32 | buffer sizes: u64 each | body | buffers
+    frame = array                    or
+            bin, array, buffers      the bin holds the buffers' sizes, each a little-endian u64
 
-A stream that breaks these rules is never resynchronised: its connection is closed.
+msgpack delimits itself, so a run of small frames is parsed without a step in Python for a length
+prefix. A stream that breaks the rules is never resynchronised: its connection is closed.
 """
 
 import struct
@@ -18,15 +20,11 @@ import msgpack
 from asyncluster._tensors import allocate
 
 MAX_BODY_BYTES = 128 << 20
+MAX_ITEMS = 1 << 18  # of one array or map
 MAX_BUFFERS = 1 << 16
 MAX_BUFFER_BYTES = 1 << 40  # all the buffers of one frame together
 
-Frame = tuple[Any, Sequence[Any]]  # the decoded body and the filled buffers
-
-_HEADER = struct.Struct("<II")
-_HEADER_SIZE = _HEADER.size
-_pack_header, _unpack_header = _HEADER.pack, _HEADER.unpack_from
-_unpack = msgpack.unpackb
+Frame = tuple[tuple[Any, ...], Sequence[Any]]  # the array and the filled buffers
 
 
 class ProtocolError(Exception):
@@ -35,24 +33,28 @@ class ProtocolError(Exception):
 
 class _Packer(threading.local):
     def __init__(self) -> None:
-        self.pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+        self.pack = msgpack.Packer().pack
 
 
 _packer = _Packer()
 
 
-def encode(message: object, buffers: Sequence[memoryview] = ()) -> bytes:
+def encode(message: tuple[Any, ...], buffers: Sequence[memoryview] = ()) -> bytes:
     """Return all of a frame but its buffers, which are sent after it as they are."""
-    body: bytes = _packer.pack(message)
+    try:
+        body: bytes = _packer.pack(message)
+    except UnicodeEncodeError:
+        body = encode_records(message)
     if not buffers:
-        return _pack_header(len(body), 0) + body
-    return struct.pack(f"<II{len(buffers)}Q", len(body), len(buffers), *map(len, buffers)) + body
+        return body
+    sizes: bytes = _packer.pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers)))
+    return sizes + body
 
 
-def encode_records(message: object) -> bytes:
-    """Like `encode`, for bodies that hold dataclasses or are too large for a packer that is kept."""
+def encode_records(message: tuple[Any, ...]) -> bytes:
+    """Like `encode`, but slower: for dataclasses, lone surrogates, and bodies of any size."""
     body: bytes = msgpack.packb(message, default=vars, unicode_errors="surrogatepass")
-    return _pack_header(len(body), 0) + body
+    return body
 
 
 class Parser:
@@ -65,62 +67,73 @@ class Parser:
     def __init__(self, max_buffer_bytes: int = MAX_BUFFER_BYTES) -> None:
         self.targets: deque[memoryview] = deque()
         self._max_buffer_bytes = max_buffer_bytes
-        self._filling: Frame = (None, ())
-        self._partial = bytearray()
-        self._needed = 0
+        self._unpacker = msgpack.Unpacker(
+            use_list=False,
+            unicode_errors="surrogatepass",
+            read_size=4096,
+            max_buffer_size=2 * MAX_BODY_BYTES,
+            max_array_len=MAX_ITEMS,
+            max_map_len=MAX_ITEMS,
+        )
+        self._sizes: tuple[int, ...] = ()  # of the buffers that follow the next array
+        self._filling: Frame = ((), ())
+        self._unfinished = 0  # bytes fed since the last that finished something
 
     def feed(self, data: bytes, frames: list[Frame]) -> None:
         """Take the next bytes, and append each frame that they complete to ``frames``."""
-        if self._partial:
-            self._partial += data
-            if len(self._partial) < self._needed:
-                return
-            data, self._partial = bytes(self._partial), bytearray()
-        position, end = 0, len(data)
-        while position < end:
-            if self.targets:
-                size = min(len(self.targets[0]), end - position)
-                self.targets[0][:size] = memoryview(data)[position : position + size]
-                position += size
-                self.advance(size, frames)
-                continue
-            stop = position + _HEADER_SIZE
-            if stop <= end:
-                size, count = _unpack_header(data, position)
-                if size > MAX_BODY_BYTES or count > MAX_BUFFERS:
-                    raise ProtocolError(f"a frame declares a body of {size} bytes and {count} buffers")
-                stop += 8 * count + size
-            if stop > end:
-                self._partial += memoryview(data)[position:]
-                self._needed = stop - position
-                return
-            try:
-                message = _unpack(data[stop - size : stop], use_list=False, unicode_errors="surrogatepass")
-            except (ValueError, TypeError, OverflowError) as error:
-                raise ProtocolError(f"a frame's body is not msgpack: {error!r}") from None
-            if count:
-                self._expect(message, struct.unpack_from(f"<{count}Q", data, position + _HEADER_SIZE))
-            else:
-                frames.append((message, ()))
-            position = stop
+        if self.targets:
+            data = self._fill(data, frames)
+        unpacker, message = self._unpacker, None
+        try:
+            unpacker.feed(data)
+            for message in unpacker:
+                if type(message) is tuple and not self._sizes:
+                    frames.append((message, ()))
+                else:
+                    self._begin_buffers(message, frames)
+        except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"a frame is not msgpack within the limits: {error!r}") from None
+        if message is None:
+            self._unfinished += len(data)
+            if self._unfinished > MAX_BODY_BYTES:
+                raise ProtocolError(f"a frame's body is longer than {MAX_BODY_BYTES} bytes")
+        else:
+            self._unfinished = 0
 
     def advance(self, size: int, frames: list[Frame]) -> None:
         """Note that the first ``size`` bytes of ``targets`` have been written."""
         consume(self.targets, size)
         if not self.targets:
             frames.append(self._filling)
-            self._filling = (None, ())
+            self._filling = ((), ())
 
-    def _expect(self, message: object, sizes: tuple[int, ...]) -> None:
-        if 0 in sizes or sum(sizes) > self._max_buffer_bytes:
-            raise ProtocolError(f"a frame declares an empty buffer or too many bytes ({sum(sizes)})")
-        try:
-            # One allocation each, so that keeping one array does not keep the whole frame.
-            buffers = list(map(allocate, sizes))
-        except MemoryError:
-            raise ProtocolError(f"there is no memory for a frame of {sum(sizes)} bytes") from None
-        self._filling = (message, buffers)
-        self.targets.extend([buffer.data for buffer in buffers])
+    def _begin_buffers(self, message: Any, frames: list[Frame]) -> None:
+        sizes, self._sizes = self._sizes, ()
+        if not sizes and type(message) is bytes and len(message) % 8 == 0:
+            self._sizes = sizes = struct.unpack(f"<{len(message) // 8}Q", message)
+            if not 0 < len(sizes) <= MAX_BUFFERS or 0 in sizes or sum(sizes) > self._max_buffer_bytes:
+                raise ProtocolError(f"a frame declares {len(sizes)} buffers of {sum(sizes)} bytes")
+        elif sizes and type(message) is tuple:
+            try:
+                # One allocation each, so that keeping one array does not keep the whole frame.
+                buffers = list(map(allocate, sizes))
+            except MemoryError:
+                raise ProtocolError(f"there is no memory for a frame of {sum(sizes)} bytes") from None
+            self._filling = (message, buffers)
+            self.targets.extend([buffer.data for buffer in buffers])
+            self._fill(self._unpacker.read_bytes(sum(sizes)), frames)
+        else:
+            raise ProtocolError(f"a frame begins with a {type(message).__name__}")
+
+    def _fill(self, data: bytes, frames: list[Frame]) -> bytes:
+        """Copy ``data`` into the targets, and return what is left over."""
+        rest = memoryview(data)
+        while rest and self.targets:
+            size = min(len(self.targets[0]), len(rest))
+            self.targets[0][:size] = rest[:size]
+            rest = rest[size:]
+            self.advance(size, frames)
+        return bytes(rest)
 
 
 def consume(views: deque[memoryview], size: int) -> None:

@@ -104,6 +104,13 @@ class Leave(Message):
     """A client's actors are to end, and then it gets its `Goodbye`. A worker takes no more actors."""
 
 
+class CodeUpload(Message):
+    """Answered by `CodeReceipt`. Bundles get connections of their own, so that nothing waits behind them."""
+
+    digest: str
+    data: bytes
+
+
 class CodeQuery(Message):
     """Answered by `Bundle`."""
 
@@ -124,10 +131,9 @@ class ClientHello(Message):
 
 
 class CodeOffer(Message):
-    """The client's code from now on; ``data`` only if the master lacks it. Answered by `CodeReceipt`."""
+    """The client's code from now on. Answered by `CodeReceipt`."""
 
     digest: str
-    data: bytes | None
 
 
 class CodeReceipt(Answer):

@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from asyncluster._wire.addresses import Address
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.messages import Answer, Goodbye, Message, decode_message, encode_message
-from asyncluster._wire.sockets import SILENCE_SECONDS, has_vanished
+from asyncluster._wire.sockets import SILENCE_SECONDS, dial_master, has_vanished
 from asyncluster.errors import NotConnectedError
 
 A = TypeVar("A", bound=Answer)
@@ -20,6 +21,15 @@ _CHECK_SECONDS = 1.0
 
 def _unexpected(message: Message) -> None:
     raise ProtocolError(f"an unexpected {type(message).__name__} message arrived")
+
+
+async def ask_master_once(address: Address, token: str, question: Message, kind: type[A]) -> A:
+    """Ask over a connection that is made for the purpose."""
+    master = Peer(await dial_master(address, token))
+    try:
+        return await master.ask(question, kind)
+    finally:
+        master.close()
 
 
 class Peer:

@@ -12,18 +12,11 @@ from asyncluster._tasks import patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import sockets, tokens
 from asyncluster._wire.addresses import ADDRESS_VARIABLE, parse_address
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster.cli import options
 from asyncluster.errors import NotConnectedError
 from asyncluster.master import SHUTDOWN_SECONDS
 from asyncluster.status import ClusterStatus
-
-
-async def _call_on(address: str, token_file: Path | None) -> Peer:
-    """Connect without joining, so that any Python will do and the cluster's clients stay as they are."""
-    return Peer(
-        await sockets.dial_master(parse_address(address), tokens.find_token(options.read_token(token_file)))
-    )
 
 
 @click.command()
@@ -32,15 +25,11 @@ async def _call_on(address: str, token_file: Path | None) -> Peer:
 @options.token_file
 def status(address: str, as_json: bool, token_file: Path | None) -> None:
     """Show a cluster's workers, clients and actors."""
-
-    async def ask() -> ClusterStatus:
-        master = await _call_on(address, token_file)
-        try:
-            return (await master.ask(m.StatusQuery(), m.StatusReport)).status
-        finally:
-            master.close()
-
-    snapshot = asyncluster.run(ask())
+    # It asks without joining, so that any Python will do and the cluster's clients stay as they are.
+    secret = tokens.find_token(options.read_token(token_file))
+    snapshot = asyncluster.run(
+        ask_master_once(parse_address(address), secret, m.StatusQuery(), m.StatusReport)
+    ).status
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(snapshot), indent=2))
     else:
@@ -120,7 +109,8 @@ def stop(address: str | None, token_file: Path | None) -> None:
         raise click.UsageError(f"say which cluster to stop, with --address or ${ADDRESS_VARIABLE}")
 
     async def ask() -> None:
-        master = await _call_on(address, token_file)
+        secret = tokens.find_token(options.read_token(token_file))
+        master = Peer(await sockets.dial_master(parse_address(address), secret))
         try:
             master.send(m.Shutdown())
             await patiently(3 * SHUTDOWN_SECONDS, master.wait_closed())
