@@ -5,6 +5,7 @@ numpy and torch are imported where they are needed: whoever holds such a value h
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,12 +14,22 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
+_REUSED_BYTES = 32 << 20
+
 
 def allocate(size: int) -> NDArray[Any]:
     """Return aligned, writable memory that costs nothing until it is written."""
+    return _allocator()(size)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _allocator() -> Any:
     import numpy
 
-    return numpy.empty(size, numpy.uint8)
+    # glibc gives freed memory back to the kernel past twice the largest block that it has seen freed.
+    # Without this one, a dict of many small arrays would fault all its pages in again at every call.
+    numpy.empty(_REUSED_BYTES // 2, numpy.uint8)
+    return functools.partial(numpy.empty, dtype=numpy.uint8)
 
 
 def split_array(array: NDArray[Any]) -> tuple[Any, Shape, bool, NDArray[Any]]:

@@ -19,6 +19,7 @@ from asyncluster.errors import NotConnectedError, ResourceError
 MAX_WARM_JOBS = 32
 MAX_FORKS_IN_FLIGHT = 16
 _MAX_FAILED_FORKS = 3 * MAX_FORKS_IN_FLIGHT
+_REFILL_DELAY_SECONDS = 0.02  # a fork would take a core from the actor that is just starting
 _RETRY_SECONDS = 0.5
 
 
@@ -86,7 +87,7 @@ class Pool:
         finally:
             self._takers -= 1
         self._spare.remove(warm[0])
-        asyncio.get_running_loop().call_soon(self._refill)
+        asyncio.get_running_loop().call_later(_REFILL_DELAY_SECONDS, self._refill)
         return warm[0]
 
     async def _wait_for_change(self) -> None:

@@ -16,6 +16,7 @@ from asyncluster import _forks, _processes
 from asyncluster._caller import deadlock, session
 from asyncluster._job import environment
 from asyncluster._job.host import Ending, Host
+from asyncluster._job.rehearsal import rehearse
 from asyncluster._tasks import Tasks
 from asyncluster._wire import definitions, sockets
 from asyncluster._wire import messages as m
@@ -30,6 +31,7 @@ FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear o
 def warm_up() -> None:
     """Do once in the fork server what each job would otherwise do for itself."""
     uvloop.new_event_loop().close()
+    rehearse()
     atexit.register(_flush_open_files)
 
 
@@ -76,6 +78,7 @@ class _Job:
         loop = asyncio.get_running_loop()
         self._ending: asyncio.Future[Ending] = loop.create_future()
         self._worker = Peer(self._control, self._receive, self._lose_worker)
+        rehearse()
         self._worker.send(m.Ready(os.getpid()))
         try:
             return await self._wind_down(await self._ending)
