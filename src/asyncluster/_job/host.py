@@ -78,6 +78,8 @@ class Host:
             self._run_queue()
         if caller.replies == replies:  # no write has been there to notice a reset
             self._read_all(caller)
+        elif not (self._paused or self._actor.tasks):
+            caller.linger()
 
     def _read_all(self, caller: Caller) -> None:
         if self._read(caller, True):
