@@ -22,6 +22,7 @@ from asyncluster._caller.waiters import BlockedThread, Waiter, describe
 from asyncluster._wire import calls
 from asyncluster._wire.connection import READ_BYTES, Connection, snapshot
 from asyncluster._wire.frames import encode
+from asyncluster._wire.linger import Linger
 from asyncluster._wire.messages import ActorRef
 from asyncluster.errors import ResourceError
 
@@ -48,6 +49,7 @@ class Channel(ABC):
         self._pending_bytes = 0
         self._exempt_id = -1  # the one call that may be of any size
         self._largest = 0
+        self._linger = Linger()
         self._constructor_id = -1
 
     @abstractmethod
@@ -82,6 +84,8 @@ class Channel(ABC):
                 if (home := waiter._home) is not self._reader or home is None:
                     self._choose_reader(connection, home)
                 pending[call_id], waiter._size = waiter, 0
+                if isinstance(home, asyncio.AbstractEventLoop):
+                    self._linger.keep_turning(home, pending, call_id)
                 return None
             size = len(head) + sum(map(len, buffers)) if buffers else len(head)
             if (
@@ -143,8 +147,10 @@ class Channel(ABC):
                     if refusal := self.submit(waiter, operation, name, payload, buffers, blocked):
                         raise refusal
                     while self._reader is waiter and waiter.reply is None and waiter.reading:
-                        guard.wait(waiter.reading[1].poll)
-                        self._on_readable(waiter.reading[0], waiter)
+                        connection, poller = waiter.reading
+                        if not self._linger.spin(poller.poll):
+                            guard.wait(poller.poll)
+                        self._on_readable(connection, waiter)
                 finally:
                     self._stop_reading(waiter)
             while waiter.reply is None:

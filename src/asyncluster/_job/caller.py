@@ -1,20 +1,19 @@
 """One caller's connection, as a job sees it."""
 
 import asyncio
+import functools
 import select
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Any
 
 from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
+from asyncluster._wire.linger import Linger
 
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, this caller's calls wait until it has read its replies
-LINGER_SECONDS = 0.00015
-_MAX_BACK_OFF = 256
 
 Request = tuple[
     "Caller", tuple[Any, ...], Sequence[Any]
@@ -33,9 +32,7 @@ class Caller:
         self.parked: deque[Request] = deque()
         poller = select.poll()
         poller.register(sock, select.POLLIN)
-        self._poll = poller.poll
-        self._chances_to_skip = 1
-        self._back_off = 1
+        self.linger = functools.partial(Linger().spin, poller.poll)
 
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
         self.connection.send(encode((outcome, call_id, payload), buffers), buffers)
@@ -44,23 +41,6 @@ class Caller:
     def hold_reply(self, call_id: int, plain_result: object) -> bool:
         """Reply along with the next replies. True if a flush is now owed."""
         return self.connection.hold(encode((calls.PLAIN, call_id, plain_result)))
-
-    def linger(self) -> None:
-        """After a reply, stay awake a moment for the next call: waking up costs a quarter of a round trip.
-
-        Each wait in vain doubles the number of chances that are then passed up, so a caller that is
-        slower than this, or that needs this very core, hardly pays for it.
-        """
-        if self._chances_to_skip:
-            self._chances_to_skip -= 1
-            return
-        deadline = monotonic() + LINGER_SECONDS
-        while not self._poll(0):
-            if monotonic() > deadline:
-                self._chances_to_skip = self._back_off
-                self._back_off = min(2 * self._back_off, _MAX_BACK_OFF)
-                return
-        self._back_off = max(1, self._back_off // 2)
 
     def cancel(self, call_id: int) -> None:
         if call_id > self.last_started:

@@ -1,0 +1,158 @@
+"""Time one runtime's calls, and print the rates as JSON: `python calls.py RUNTIME`.
+
+Where a runtime has two idioms for a row, both are timed and the better one counts.
+"""
+
+import asyncio
+import json
+import sys
+
+import uvloop
+from workloads import Work, blocking_rate, measure, time_new_actors
+
+
+def best(*results):
+    return {row: max(result[row] for result in results if row in result) for row in set().union(*results)}
+
+
+def ours():
+    import asyncluster
+    from asyncluster import sync
+
+    remote = asyncluster.remote_class(Work)
+
+    async def first_result():
+        actor = remote()
+        assert await actor.add_one(1) == 2
+        return lambda: asyncluster.kill(actor)
+
+    async def main():
+        actor = await remote()
+        return await measure(
+            add_one=actor.add_one,
+            add_many=lambda values: asyncio.gather(*map(actor.add_one, values)),
+            last=actor.last,
+            rollout=actor.rollout,
+            set_weights=actor.set_weights,
+        ) | {"new_actor": await time_new_actors(first_result, 30)}
+
+    with sync.connect(cpu_num=4):
+        return asyncluster.run(main()) | {"blocking": blocking_rate(sync.wrap(remote)().add_one)}
+
+
+def ray():
+    import ray
+
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+    remote = ray.remote(enable_task_events=False)(Work)
+    actor = remote.remote()
+
+    async def get(reference):
+        return ray.get(reference)
+
+    async def first_result():
+        new = remote.remote()
+        assert ray.get(new.add_one.remote(1)) == 2
+
+        async def end():
+            ray.kill(new)
+
+        return end
+
+    def idiom(one, many):
+        return measure(
+            add_one=lambda value: one(actor.add_one.remote(value)),
+            add_many=lambda values: many([actor.add_one.remote(value) for value in values]),
+            last=lambda array: one(actor.last.remote(array)),
+            rollout=lambda: one(actor.rollout.remote()),
+            set_weights=lambda weights: one(actor.set_weights.remote(weights)),
+        )
+
+    try:
+        return best(
+            uvloop.run(idiom(lambda reference: reference, lambda references: asyncio.gather(*references))),
+            uvloop.run(idiom(get, get)),
+            {"blocking": blocking_rate(lambda value: ray.get(actor.add_one.remote(value)))},
+            # Ray keeps as many idle processes as it has CPUs, so only the first few actors start warm.
+            {"new_actor": uvloop.run(time_new_actors(first_result, 3))},
+        )
+    finally:
+        ray.shutdown()
+
+
+def xoscar():
+    import xoscar as xo
+    from xoscar_actor import XoscarWork
+
+    async def main(address):
+        async with await xo.create_actor_pool(address=address, n_process=1, use_uvloop=True) as pool:
+            (process,) = pool.sub_processes
+            actor = await xo.create_actor(XoscarWork, address=process, uid="work")
+            return await measure(
+                add_one=actor.add_one,
+                add_many=lambda values: asyncio.gather(*map(actor.add_one, values)),
+                last=actor.last,
+                rollout=actor.rollout,
+                set_weights=actor.set_weights,
+            )
+
+    return uvloop.run(main("127.0.0.1"))
+
+
+def dask():
+    from distributed import Client, LocalCluster
+
+    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
+
+    async def main():
+        async with (
+            LocalCluster(asynchronous=True, **options) as cluster,
+            Client(cluster, asynchronous=True) as client,
+        ):
+            actor = await client.submit(Work, actor=True)
+
+            async def add_many(values):
+                return [await call for call in [actor.add_one(value) for value in values]]
+
+            return await measure(
+                add_one=actor.add_one,
+                add_many=add_many,
+                last=actor.last,
+                rollout=actor.rollout,
+                set_weights=actor.set_weights,
+            )
+
+    result = uvloop.run(main())
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        actor = client.submit(Work, actor=True).result()
+        return result | {"blocking": blocking_rate(lambda value: actor.add_one(value).result())}
+
+
+def pyro5():
+    import multiprocessing
+
+    import Pyro5.api
+
+    def serve(pipe):
+        daemon = Pyro5.api.Daemon(host="127.0.0.1")
+        pipe.send(str(daemon.register(Pyro5.api.expose(Work)())))
+        daemon.requestLoop()
+
+    Pyro5.config.SOCK_NODELAY = True
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    server = context.Process(target=serve, args=(theirs,), daemon=True)
+    server.start()
+    uri, results = ours.recv(), []
+    for serializer in ("marshal", "msgpack"):  # its default, serpent, is slower than either
+        with Pyro5.api.Proxy(uri) as proxy:
+            proxy._pyroSerializer = serializer
+            results.append({"blocking": blocking_rate(proxy.add_one)})
+    server.kill()
+    return best(*results)
+
+
+RUNTIMES = {"asyncluster": ours, "Ray": ray, "xoscar": xoscar, "Dask": dask, "Pyro5": pyro5}
+
+if __name__ == "__main__":
+    print(json.dumps(RUNTIMES[sys.argv[1]]()))

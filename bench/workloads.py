@@ -1,0 +1,113 @@
+"""The workloads, and how each is timed. Every runtime gets the same actor, values and checks."""
+
+import asyncio
+import os
+import time
+
+import numpy as np
+
+IN_FLIGHT = 1000
+WARM_UP_SECONDS = 0.3
+SECONDS = float(os.environ.get("BENCH_SECONDS", "1"))
+
+
+def make_rollout():
+    """2.8 MB: 100 steps of four stacked 84x84 frames, with their actions and rewards."""
+    rng = np.random.default_rng(0)
+    return {
+        "observations": rng.integers(0, 256, (100, 4, 84, 84), dtype=np.uint8),
+        "actions": rng.integers(0, 18, 100),
+        "rewards": rng.random(100, dtype=np.float32),
+    }
+
+
+def make_weights():
+    """6.5 MB in 100 arrays."""
+    rng = np.random.default_rng(0)
+    return {f"layer{index}": rng.random((128, 128), dtype=np.float32) for index in range(100)}
+
+
+def make_array():
+    """1 MiB."""
+    return np.random.default_rng(0).random(1 << 18, dtype=np.float32)
+
+
+class Work:
+    def __init__(self):
+        self.stored = None
+
+    def add_one(self, value):
+        return value + 1
+
+    def last(self, array):
+        return float(array[-1])
+
+    def rollout(self):
+        if self.stored is None:
+            self.stored = make_rollout()
+        return self.stored
+
+    def set_weights(self, weights):
+        self.weights = weights
+        return len(weights)
+
+
+async def rate(step, per_step=1):
+    """Await `step()` over and over, after a warm-up, and return operations per second."""
+    for seconds in (WARM_UP_SECONDS, SECONDS):
+        count, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            await step()
+            count += per_step
+    return count / elapsed
+
+
+def blocking_rate(add_one):
+    for seconds in (WARM_UP_SECONDS, SECONDS):
+        count, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            assert add_one(count) == count + 1
+            count += 1
+    return count / elapsed
+
+
+async def measure(*, add_one, add_many, last, rollout, set_weights):
+    """Time the awaited rows. Each argument makes one call (`add_many`: a batch) in a runtime's idiom."""
+    array, weights, rewards = make_array(), make_weights(), make_rollout()["rewards"]
+    expected = list(range(1, IN_FLIGHT + 1))
+
+    async def one():
+        assert await add_one(1) == 2
+
+    async def many():
+        assert list(await add_many(range(IN_FLIGHT))) == expected
+
+    async def send_array():
+        assert await last(array) == array[-1]
+
+    async def fetch_rollout():
+        assert (await rollout())["rewards"][-1] == rewards[-1]
+
+    async def send_weights():
+        assert await set_weights(weights) == len(weights)
+
+    return {
+        "awaited": await rate(one),
+        "in_flight": await rate(many, IN_FLIGHT),
+        "array": await rate(send_array, array.nbytes / 1e9),
+        "rollout": await rate(fetch_rollout),
+        "weights": await rate(send_weights),
+    }
+
+
+async def time_new_actors(first_result, count):
+    """Return the median milliseconds of `first_result()`, which gives a function that ends its actor."""
+
+    times = []
+    for _ in range(count):
+        await asyncio.sleep(0.05)  # the row is about a worker that is warm, not one that is refilling
+        began = time.perf_counter()
+        end = await first_result()
+        times.append(time.perf_counter() - began)
+        await end()
+    return 1000 * float(np.median(times))
