@@ -78,10 +78,11 @@ def split_tensor(tensor: torch.Tensor) -> tuple[str, Shape, NDArray[Any]]:
     return dtype, shape, numpy.from_dlpack(flat)
 
 
-def join_tensor(dtype: str, shape: Shape, data: Any) -> torch.Tensor:
-    """Return a tensor over ``data``, without copying."""
+def join_tensor(dtype: str, shape: Shape, data: Any, *, copy: bool = False) -> torch.Tensor:
+    """Return a tensor over ``data``, or over a copy of it."""
     import torch
 
     if not len(data):
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    return torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)
+    flat = torch.frombuffer(data, dtype=torch.uint8)
+    return (flat.clone() if copy else flat).view(getattr(torch, dtype)).view(shape)

@@ -56,7 +56,8 @@ def set_attr(actor: Handle, name: str, value: object) -> Any:
 async def stop(actor: Handle) -> None:
     """End the actor after its queued calls, and return when its resources are free.
 
-    Cancelling this stops only the waiting. An actor that has already ended is no error.
+    An exception from its ``__exit__`` is raised here. Cancelling this stops only the waiting. An
+    actor that has already ended is no error.
     """
     link = handles.link_of(actor)
     deadlock.check_stopping(link.ref.job_id)

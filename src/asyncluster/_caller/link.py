@@ -209,6 +209,7 @@ class Link(Channel):
     async def end(self, how: m.End | None) -> None:
         """End the actor as ``how`` says, or else after its queued calls, and wait until it is gone."""
         mourner: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        failures: list[tuple[int, Any, Sequence[Any]]] = []
         with self._lock:
             refusal = self._refusal()
             if self.death:
@@ -223,8 +224,10 @@ class Link(Channel):
                 if not self.worker_address and self._pending.keys() == {self._constructor_id}:
                     self._ending_it = True
                     self._session.send(m.Withdraw(self.ref.job_id))
-                self.submit(_OwnWaiter(lambda *_: None), calls.STOP, "", (), ())
+                self.submit(_OwnWaiter(lambda *reply: failures.append(reply)), calls.STOP, "__exit__", (), ())
         await mourner
+        if failures:
+            raise waiters.decode(self.ref, *failures[0], awaited=True)[1]
 
     def ended(self, message: m.Ended) -> None:
         with _registry_lock:

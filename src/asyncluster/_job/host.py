@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from types import MethodType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, cast
 
 from asyncluster._caller.deadlock import HostedActor
@@ -39,6 +39,12 @@ class Ending:
     code: int | None = None
 
 
+def _is_bound_method(value: Any) -> bool:
+    return type(value) in (MethodType, BuiltinMethodType) and not isinstance(
+        value.__self__, ModuleType | None
+    )
+
+
 class Host:
     def __init__(self, class_name: str, worker_id: str, actor: HostedActor, on_end: Callable[[Ending], None]):
         self._class_name = class_name
@@ -58,6 +64,7 @@ class Host:
         self._paused = False
         self._open = False  # to calls: from the end of the constructor until the actor's end begins
         self._stopping = False  # what is queued still runs, and nothing more is taken
+        self._stop_requests: list[Request] = []
         self._ending = False
 
     # Input
@@ -137,7 +144,7 @@ class Host:
                     if operation == _CALL and type(payload) is tuple:
                         result = getattr(self._instance, name)(*payload)
                     elif operation == calls.STOP:
-                        self._begin_stop()
+                        self._begin_stop(request)
                         continue
                     else:
                         result = self._perform(operation, name, payload, buffers)
@@ -172,7 +179,7 @@ class Host:
             _set_running_loop(self._loop)
             self._start_task(request, cast(Coroutine[Any, Any, Any], result))
             return True
-        if operation == calls.GET and type(result) is MethodType:
+        if operation == calls.GET and _is_bound_method(result):
             caller.reply(call_id, calls.METHOD, None)
         else:
             self._succeed(request, result)
@@ -317,7 +324,8 @@ class Host:
             else:
                 then(None)
 
-    def _begin_stop(self) -> None:
+    def _begin_stop(self, request: Request) -> None:
+        self._stop_requests.append(request)
         if not self._stopping:
             for caller in list(self._callers.values()):
                 self._read(caller, True)
@@ -360,6 +368,8 @@ class Host:
                 self._run_hook, self._exit_context, (), left.set_result, context=self._context
             )
             if error := await left:
+                for request in self._stop_requests:
+                    self._fail(request, error)
                 ending = Ending(
                     f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
                 )

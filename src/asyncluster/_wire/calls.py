@@ -15,7 +15,7 @@ GET = 1  # read the attribute `name`
 SET = 2  # assign the one argument to it
 CREATE = 3  # construct the actor: the first argument is its class
 PING = 4  # reply once the constructor has returned
-STOP = 5  # finish what is queued, then exit; has no reply
+STOP = 5  # finish what is queued, then exit; has a reply only if leaving the context fails
 CANCEL = 6  # give up the call that has this id; has no reply
 
 # Outcomes

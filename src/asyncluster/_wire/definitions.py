@@ -7,10 +7,12 @@ of the class that the receiver already has.
 """
 
 import importlib
+import marshal
 import secrets
 import sys
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -49,6 +51,9 @@ def identity(value: object) -> object:
 
 def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
     """Reduce a class or a function."""
+    # Under spawn the script is this module, which cloudpickle takes for one that can be imported.
+    if obj.__module__ == "__mp_main__" == getattr(sys.modules.get("__mp_main__"), "__name__", None):
+        cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
     reduced = cloudpickle_reducer(obj)
     if reduced is NotImplemented or len(reduced) < 6:
         return reduced
@@ -60,6 +65,14 @@ def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> An
     class_id = _ids.setdefault(obj, secrets.token_bytes(16))
     _classes[class_id] = obj
     return _find_or_make_class, (class_id, make, args), (fill, state), None, None, _fill_class
+
+
+def reduce_code(code: CodeType) -> Any:
+    """cloudpickle would drop the file name, and leave tracebacks pointing nowhere."""
+    try:
+        return marshal.loads, (marshal.dumps(code),)
+    except ValueError:  # a constant that no compiler put there
+        return NotImplemented
 
 
 def _is_importable_behind_decorator(cls: type) -> bool:

@@ -3,6 +3,8 @@
 The text always arrives. The exception itself arrives if it can be pickled, rebuilt and raised.
 """
 
+import linecache
+import re
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,10 @@ from asyncluster._wire import values
 from asyncluster.errors import RemoteError, SerializationError
 
 MAX_TEXT_LENGTH = 256 << 10  # of the summary and of the traceback; the exception itself is not cut
+
+_BARE_FRAME = re.compile(
+    r'^(?P<margin>[ |]+)File "(?P<file>.+)", line (?P<line>\d+), in .*\n(?!(?P=margin)  )', re.M
+)
 
 
 def format_failure(error: BaseException) -> str:
@@ -38,6 +44,7 @@ def encode_failure(error: BaseException, origin: str) -> values.Encoded:
 def decode_failure(failure: tuple[Any, ...], buffers: Sequence[Any], *, awaited: bool) -> Exception:
     """Return what to raise in the caller. ``awaited`` is whether it has to pass through a future."""
     type_name, summary, origin, trace, obstacle, payload = failure
+    trace = _BARE_FRAME.sub(_add_source_line, trace)
     error = None
     if obstacle is None:
         try:
@@ -51,6 +58,12 @@ def decode_failure(failure: tuple[Any, ...], buffers: Sequence[Any], *, awaited:
         return error
     note = f"\n(It could not travel as itself: {obstacle})" if obstacle else ""
     return RemoteError(f"{summary}\nin {origin}:\n{trace}{note}", type_name=type_name, remote_traceback=trace)
+
+
+def _add_source_line(frame: re.Match[str]) -> str:
+    """The job has no source for a notebook's cell, or a script on another machine. The caller does."""
+    line = linecache.getline(frame["file"], int(frame["line"])).strip()
+    return f"{frame[0]}{frame['margin']}  {line}\n" if line else frame[0]
 
 
 def _shorten(text: str) -> str:

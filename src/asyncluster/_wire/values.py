@@ -9,7 +9,7 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -119,6 +119,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if numpy and kind is numpy.ndarray and obj.itemsize and not obj.dtype.hasobject:
             dtype, shape, fortran, data = _tensors.split_array(obj)
             return _rebuild_array, (dtype, shape, fortran, pickle.PickleBuffer(data.data))
+        if kind is CodeType:
+            return definitions.reduce_code(obj)
         if kind is _TensorData:
             return NotImplemented
         if kind is definitions.ClassByName:
@@ -172,9 +174,8 @@ def _rebuild_array(dtype: Any, shape: _tensors.Shape, fortran: bool, data: Any) 
 
 
 def _rebuild_tensor_data(dtype: str, shape: _tensors.Shape, data: Any) -> Any:
-    tensor = _tensors.join_tensor(dtype, shape, _writable(data))
     # Only torch's own memory can be resized, which modules do to small buffers.
-    return tensor.clone() if len(data) < MIN_BUFFER_BYTES else tensor
+    return _tensors.join_tensor(dtype, shape, _writable(data), copy=len(data) < MIN_BUFFER_BYTES)
 
 
 def _rebuild_tensor(kind: type, data: Any, requires_grad: bool) -> Any:

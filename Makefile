@@ -1,0 +1,36 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint system-test bench
+
+demo: $(VENV)/.has-package
+	$(BIN)/asyncluster demo
+
+test: $(VENV)/.has-$(EXTRAS)
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.has-$(EXTRAS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+system-test: $(VENV)/.has-$(EXTRAS)
+	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
+
+bench:
+	PYTHON=$(PYTHON) bench/run
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-package: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.has-$(EXTRAS): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,107 @@
+import asyncio
+import gc
+import logging
+import os
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from support import descendants, eventually
+
+import asyncluster
+from asyncluster import _io_thread, sync
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_settings(tmp_path_factory):
+    """Keep the tests away from the user's token and cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        patch.setattr("tempfile.tempdir", None)
+        for name in ("ASYNCLUSTER_ADDRESS", "ASYNCLUSTER_TOKEN", "CUDA_VISIBLE_DEVICES"):
+            patch.delenv(name, raising=False)
+        _io_thread.block(asyncio.sleep(0))  # the I/O thread lasts as long as the process
+        gc.collect()
+        gc.freeze()  # keeps the collection after each test short
+        yield
+
+
+class ErrorLog(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.messages = []
+
+    def emit(self, record):
+        self.messages.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def logged_errors(own_settings):
+    """Fail on a leaked process, descriptor or task, and on an error that was only logged.
+
+    A test that expects such errors takes them out of this list.
+    """
+
+    def descriptors():
+        return psutil.Process().num_fds()
+
+    async def io_tasks():
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    log, before, environment = ErrorLog(), descriptors(), set(os.listdir(os.environ["TMPDIR"]))
+    logging.getLogger().addHandler(log)
+    yield log.messages
+    gc.collect()
+    try:
+        eventually(lambda: not descendants(), seconds=5, otherwise=descendants)
+        eventually(lambda: descriptors() <= before, seconds=5, otherwise=psutil.Process().net_connections)
+        assert not _io_thread.block(io_tasks())
+        assert not [
+            n for n in set(os.listdir(os.environ["TMPDIR"])) - environment if n.startswith("asyncluster-")
+        ]
+        assert not log.messages
+    finally:
+        logging.getLogger().removeHandler(log)
+        sync.disconnect()
+        for process in descendants():
+            process.kill()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Have each async test check that it leaves no task of its own behind."""
+    test = item.obj
+    if asyncio.iscoroutinefunction(test):
+
+        async def checked(*args, **kwargs):
+            before = asyncio.all_tasks()
+            await test(*args, **kwargs)
+            left = [task for task in asyncio.all_tasks() - before if not _serves_a_fixture(task)]
+            assert not left
+
+        item.obj = checked
+    return (yield)
+
+
+def _serves_a_fixture(task):
+    """A `cluster` fixture's servers outlive the test's body, and check themselves as they stop."""
+    return task.get_coro().__qualname__.startswith(("Worker.", "Listener.", "Pool.", "Master."))
+
+
+@pytest.fixture
+async def cluster():
+    async with asyncluster.LocalCluster(cpu_num=4) as running:
+        yield running
+    assert not [task for task in asyncio.all_tasks() if _serves_a_fixture(task)]
+
+
+@pytest.fixture
+def blocking_cluster():
+    with sync.LocalCluster(cpu_num=4) as running:
+        yield running

@@ -1,0 +1,157 @@
+"""Several hosts on one machine, in namespaces. Needs root, iproute2, nftables and util-linux."""
+
+import contextlib
+import os
+import sys
+
+import pytest
+from support import ASYNCLUSTER, eventually, master_process, read_until, run, started, worker_process, write
+
+pytestmark = pytest.mark.timeout(120)
+
+ADDRESSES = {"master": "10.77.0.1", "worker": "10.77.0.2", "client": "10.77.0.3"}
+SECONDS_TO_NOTICE = 15
+
+
+@pytest.fixture
+def hosts():
+    """A command prefix for each host. They share a bridge, and have no route to anywhere else."""
+    names = {host: f"asyncluster-{os.getpid()}-{host}" for host in ["switch", *ADDRESSES]}
+    with contextlib.ExitStack() as stack:
+        for name in names.values():
+            run(["ip", "netns", "add", name])
+            stack.callback(run, ["ip", "netns", "delete", name])
+        switch = ["ip", "-n", names["switch"], "link"]
+        run([*switch, "add", "name", "br0", "up", "type", "bridge"])
+        for host, address in ADDRESSES.items():
+            run([*switch, "add", "name", f"to-{host}", "type", "veth", "peer", "eth0", "netns", names[host]])
+            run([*switch, "set", f"to-{host}", "master", "br0", "up"])
+            for command in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                run(["ip", "-n", names[host], *command.split()])
+        yield {host: ["ip", "netns", "exec", name] for host, name in names.items()}
+
+
+def cut(hosts, host, *others):
+    rules = "; ".join(f"ip saddr {ADDRESSES[other]} drop" for other in others)
+    run(
+        [
+            *hosts[host],
+            "nft",
+            f"table ip cut {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}",
+        ]
+    )
+
+
+CALLER = """
+    import asyncio, sys, time
+    import numpy as np
+    import asyncluster
+
+    @asyncluster.remote_class
+    class Actor:
+        def sleep(self, seconds, ballast=None):
+            time.sleep(seconds)
+            return "answered"
+
+    async def main():
+        await asyncluster.connect(sys.argv[1])
+        busy, idle = await Actor(), await Actor()
+        calls = [busy.sleep(300), busy.sleep(0, np.zeros(50 << 20, "B"))]
+        input("ready\\n")
+        began = time.monotonic()
+        errors = await asyncio.gather(*calls, idle.sleep(0), return_exceptions=True)
+        print("after", time.monotonic() - began, *{type(error).__name__ for error in errors}, errors[0])
+        input()
+        print("healed", await idle.sleep(0))
+
+    asyncluster.run(main())
+"""
+
+
+@contextlib.contextmanager
+def busy_cluster(hosts, folder):
+    with master_process("--host", "0.0.0.0", prefix=hosts["master"]) as master:
+        assert master.address.startswith(ADDRESSES["master"])
+        with worker_process(master.address, "--cpu-num", 2, prefix=hosts["worker"]) as worker:
+            script = write(folder / "caller.py", CALLER)
+            with started([*hosts["client"], sys.executable, script, master.address]) as client:
+                read_until(client, "ready")
+                yield master, worker, client
+
+
+def go_on(client):
+    client.stdin.write("\n")
+    client.stdin.flush()
+
+
+def test_a_worker_cut_off_from_the_caller_alone_fails_its_calls_and_can_be_called_again(hosts, tmp_path):
+    with busy_cluster(hosts, tmp_path) as (_, _, client):
+        cut(hosts, "worker", "client")
+        go_on(client)
+        seconds = read_until(
+            client, r"after (\S+) ActorDiedError actor Actor .* cannot be reached at 10.77.0.2"
+        )[1]
+        assert float(seconds) < SECONDS_TO_NOTICE
+        run([*hosts["worker"], "nft", "delete table ip cut"])
+        go_on(client)
+        read_until(client, "healed answered")
+
+
+def test_a_worker_that_vanishes_fails_its_calls_and_ends_itself(hosts, tmp_path):
+    with busy_cluster(hosts, tmp_path) as (_, worker, client):
+        run([*hosts["switch"], "ip", "link", "set", "to-worker", "nomaster"])
+        go_on(client)
+        assert float(read_until(client, r"after (\S+) ActorDiedError actor")[1]) < SECONDS_TO_NOTICE
+        assert worker.wait(30) == 1 and "lost the master" in worker.stdout.read()
+
+
+def test_a_client_that_vanishes_loses_its_actors_and_is_told(hosts, tmp_path):
+    with busy_cluster(hosts, tmp_path) as (master, _, client):
+        run([*hosts["switch"], "ip", "link", "set", "to-client", "nomaster"])
+        go_on(client)
+        assert (
+            float(read_until(client, r"after (\S+) NotConnectedError .* lost the master")[1])
+            < SECONDS_TO_NOTICE
+        )
+        status = [*hosts["master"], *ASYNCLUSTER, "status", "--address", master.address]
+        eventually(lambda: "2 of 2 CPUs vacant" in run(status).stdout)
+
+
+def test_a_worker_beside_the_master_that_sees_none_of_the_clients_files_gets_them(hosts, tmp_path):
+    project = tmp_path / "project"
+    write(project / "package/model.py", "def predict(): return open('data/weights.txt').read()")
+    write(project / "data/weights.txt", "shipped")
+    source = """
+        import os, sys
+        from asyncluster import sync
+
+        @sync.remote_class
+        class Actor:
+            def run(self, path):
+                from package import model
+                return model.predict(), os.path.exists(path)
+
+        with sync.connect(sys.argv[1], files=["data"]):
+            print(*Actor().run(os.path.abspath(__file__)))
+    """
+    script = write(project / "main.py", source)
+    blind = [
+        *hosts["master"],
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none "$0" && exec "$@"',
+        project,
+    ]
+    with master_process("--host", "0.0.0.0", "--cpu-num", 1, prefix=blind) as master:
+        assert (
+            run([*hosts["client"], sys.executable, script, master.address], cwd=project).stdout
+            == "shipped False\n"
+        )
+
+
+def test_it_starts_with_no_network_and_a_host_name_that_does_not_resolve():
+    setup = 'hostname no-such-host.invalid && ip link set lo up && exec "$@"'
+    done = run(["unshare", "--net", "--uts", "sh", "-c", setup, "sh", *ASYNCLUSTER, "demo"])
+    assert "on no-such-host.invalid" in done.stdout

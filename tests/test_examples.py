@@ -1,0 +1,18 @@
+import re
+import sys
+
+import pytest
+from support import ROOT, run
+
+LAST_LINES = {
+    "add_one.py": r"2",
+    "blocking.py": r"pi is about 3\.1[345]",
+    "flaky_simulator.py": r"20 episodes, total return 2470",
+    "learner.py": r"weights: \[2\.0, -3\.0, 0\.5\]",
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_each_example_runs(name):
+    done = run([sys.executable, ROOT / "examples" / name])
+    assert re.fullmatch(LAST_LINES[name], done.stdout.splitlines()[-1]) and done.stderr == ""

@@ -1,0 +1,257 @@
+import asyncio
+import contextlib
+import random
+import signal
+import socket
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+from actors import Gate, Probe
+from support import master_process, soon, worker_process
+
+import asyncluster
+from asyncluster import ActorDiedError, AuthenticationError, Master, NotConnectedError, ResourceError, Worker
+from asyncluster._wire import handshake, messages, sockets, tokens
+from asyncluster._wire.addresses import parse_address
+
+
+class Relay:
+    """A TCP relay that can reset its connections."""
+
+    def __init__(self):
+        self.target = None
+        self.writers = []
+        self.tasks = set()
+
+    async def serve(self, reader, writer):
+        self.tasks.add(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
+        self.writers += [writer, far_writer]
+        await asyncio.gather(self.pump(reader, far_writer), self.pump(far_reader, writer))
+
+    async def pump(self, reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await writer.drain()
+
+    async def reset(self):
+        for writer in self.writers:
+            writer.transport.abort()
+        await asyncio.gather(*self.tasks)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+async def test_ipv6():
+    async with (
+        Master(0, host="::1") as master,
+        Worker(master.address, 1),
+        asyncluster.connect(master.address) as client,
+    ):
+        assert master.address.startswith("[::1]:") and (await client.status()).workers[0].address.startswith(
+            "[::1]:"
+        )
+        assert await Probe().add_one(1) == 2
+
+
+async def test_callers_go_to_the_advertised_address_and_come_back_after_a_reset(monkeypatch, tmp_path):
+    monkeypatch.setattr("asyncluster._caller.link.CAUSE_SECONDS", 0.1)
+    relay = Relay()
+    relay.target = free_port()
+    async with await asyncio.start_server(relay.serve, "127.0.0.2", 0) as server, Master(0) as master:
+        advertised = f"127.0.0.2:{server.sockets[0].getsockname()[1]}"
+        async with (
+            Worker(master.address, 1, port=relay.target, advertise=advertised),
+            asyncluster.connect(master.address),
+        ):
+            actor, gate = Probe(), Gate(tmp_path)
+            call = actor.hold(gate)
+            await soon(gate.is_reached)
+            await relay.reset()
+            with pytest.raises(ActorDiedError, match=f"cannot be reached at {advertised}"):
+                await call
+            gate.open()
+            assert await actor.notes == ["held"]  # it ran once, and was not sent again
+        await relay.reset()
+
+
+async def test_an_unreachable_worker_is_named_and_its_actor_is_not_left_behind(monkeypatch):
+    monkeypatch.setattr("asyncluster._caller.link.CAUSE_SECONDS", 0.1)
+    async with Master(0) as master, Worker(master.address, 1, advertise=f"127.0.0.1:{free_port()}"):
+        async with asyncluster.connect(master.address):
+            for _ in range(2):
+                with pytest.raises(ActorDiedError, match=r"Connection refused.*--advertise"):
+                    await Probe.options(name="kept")()
+                await soon(lambda: not master._scheduler.actors)
+
+
+async def test_a_busy_port_a_wrong_token_and_an_absent_master_each_give_one_line():
+    async with Master(0, token="right") as master:
+        attempts = [
+            (
+                Master(parse_address(master.address).port),
+                ResourceError,
+                "in use; stop what is using the port",
+            ),
+            (Master(0, host="192.0.2.1"), ResourceError, "name one of this machine's addresses"),
+            (Worker(master.address, token="wrong"), AuthenticationError, "run `asyncluster token`"),
+            (asyncluster.connect(master.address), AuthenticationError, "run `asyncluster token`"),
+            (Worker(f":{free_port()}"), NotConnectedError, "refused; check the address, or start one"),
+            (
+                asyncluster.connect(f":{free_port()}"),
+                NotConnectedError,
+                "refused; check the address, or start one",
+            ),
+        ]
+        for attempt, kind, text in attempts:
+            with pytest.raises(kind, match=text) as raised:
+                async with attempt:
+                    pass
+            assert "\n" not in str(raised.value)
+        async with asyncluster.connect(f" tcp://{master.address}\r\n", token="\ufeffright\r\n") as client:
+            assert (await client.status()).workers == ()
+
+
+@pytest.mark.parametrize(
+    ("answer", "text"), [(b"HTTP/1.1 400 Bad" * 9, "is not asyncluster"), (b"", "no answer came")]
+)
+async def test_something_else_on_the_masters_port_is_told_apart(monkeypatch, answer, text):
+    monkeypatch.setattr(sockets, "HANDSHAKE_SECONDS", 0.2)
+    finished = asyncio.Event()
+
+    async def serve(reader, writer):
+        writer.write(answer)
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            await reader.read()
+        finished.set()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        with pytest.raises(NotConnectedError, match=text):
+            await asyncluster.connect(f":{server.sockets[0].getsockname()[1]}")
+        await finished.wait()
+
+
+async def test_another_python_is_refused_at_join_naming_both(monkeypatch):
+    async with Master(0) as master:
+        ours = messages.PYTHON_VERSION
+        monkeypatch.setattr(messages, "PYTHON_VERSION", "3.99")
+        for attempt in (Worker(master.address, 1), asyncluster.connect(master.address)):
+            with pytest.raises(
+                NotConnectedError, match=rf"runs Python {ours} and this process runs Python 3\.99"
+            ):
+                async with attempt:
+                    pass
+
+
+async def hangs_up(sock, data, *, then_close=False):
+    reader, writer = await asyncio.open_connection(sock=sock)
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        writer.write(data)
+        if then_close:
+            writer.write_eof()
+        await reader.read()
+
+
+async def test_bad_input_on_any_port_costs_that_connection_alone(cluster, monkeypatch):
+    monkeypatch.setattr(sockets, "HANDSHAKE_SECONDS", 0.3)
+    actor = await Probe()
+    await actor.run(lambda: setattr(sockets, "HANDSHAKE_SECONDS", 0.3))
+    job_id = (await asyncluster.info(actor)).job_id
+    master, worker = (
+        parse_address(cluster.address),
+        parse_address((await cluster.client.status()).workers[0].address),
+    )
+    noise = random.Random(0).randbytes(100_000)
+    for address, job in (master, None), (worker, None), (worker, job_id):
+        route = handshake.make_route(job)
+        strangers = [
+            b"",
+            noise,
+            b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
+            route[:9],
+            route,
+            route + noise,
+        ]
+        strangers.append(handshake.make_route("ab" * 16) + bytes(32))
+        await asyncio.gather(*(hangs_up(socket.create_connection(address), data) for data in strangers))
+        huge = msgpack.packb(struct.pack("<Q", 1 << 62))
+        for data in (
+            noise,
+            huge,
+            b"\xdd\xff\xff\xff\xff",
+            msgpack.packb([1, 2]),
+            msgpack.packb([[], 1, "", 0, 0]),
+        ):
+            await hangs_up((await sockets.dial(address, tokens.find_token(), job_id=job))[0], data)
+        truncated = b"\x95\x00\x01\xc6\x7f\xff\xff\xff"
+        await hangs_up(
+            (await sockets.dial(address, tokens.find_token(), job_id=job))[0], truncated, then_close=True
+        )
+    assert await actor.add_one(1) == await Probe().add_one(1) == 2
+
+
+async def test_a_job_decodes_nothing_for_a_wrong_token(cluster):
+    actor = await Probe()
+    worker = parse_address((await cluster.client.status()).workers[0].address)
+    with pytest.raises(AuthenticationError):
+        await sockets.dial(worker, "wrong", job_id=(await asyncluster.info(actor)).job_id)
+
+
+async def test_silent_connections_cannot_crowd_out_callers(cluster, monkeypatch):
+    monkeypatch.setattr(sockets, "MAX_HANDSHAKES", 8)
+    worker = parse_address((await cluster.client.status()).workers[0].address)
+    with contextlib.ExitStack() as stack:
+        oldest, *_ = [stack.enter_context(socket.create_connection(worker)) for _ in range(40)]
+        assert await Probe().add_one(1) == 2
+        assert oldest.recv(1, socket.MSG_DONTWAIT) == b""
+
+
+async def test_heartbeats_do_not_queue_behind_payloads(cluster, monkeypatch, tmp_path):
+    actor, gate = Probe(), Gate(tmp_path)
+    calls = [actor.hold(gate), actor.run(len, np.zeros(200 << 20, "B"))]
+    await soon(gate.is_reached)
+    (worker,) = cluster._master._scheduler.workers.values()
+    heard = worker.last_heard
+    await soon(lambda: worker.last_heard > heard)
+    assert not calls[1].done() and await Probe().add_one(1) == 2
+    gate.open()
+    assert await asyncio.gather(*calls) == ["released", 200 << 20]
+
+
+async def test_a_silent_worker_is_lost_and_ends_its_jobs_on_finding_out(monkeypatch, tmp_path):
+    monkeypatch.setattr("asyncluster._scheduler.machine.HEARTBEAT_TIMEOUT", 2.5)
+    with contextlib.ExitStack() as stack:
+        async with Master(0) as master, asyncluster.connect(master.address):
+            worker = await asyncio.to_thread(
+                stack.enter_context, worker_process(master.address, "--cpu-num", 1)
+            )
+            gate = Gate(tmp_path)
+            call = Probe().hold(gate)
+            await soon(gate.is_reached)
+            worker.send_signal(signal.SIGSTOP)
+            with pytest.raises(ActorDiedError, match="sent no heartbeat"):
+                await call
+            worker.send_signal(signal.SIGCONT)
+            assert worker.wait(20) == 1 and "gave up on this worker" in worker.stdout.read()
+
+
+async def test_losing_the_master_ends_the_cluster_and_says_so(tmp_path):
+    with master_process() as master, worker_process(master.address, "--cpu-num", 1) as worker:
+        async with asyncluster.connect(master.address):
+            gate = Gate(tmp_path)
+            call = Probe().hold(gate)
+            await soon(gate.is_reached)
+            master.kill()
+            with pytest.raises(NotConnectedError, match="lost the master"):
+                await call
+            with pytest.raises(NotConnectedError, match="lost the master"):
+                Probe()
+        assert worker.wait(20) == 1 and "lost the master" in worker.stdout.read()
+    async with asyncluster.connect(cpu_num=1):
+        assert await Probe().add_one(1) == 2
