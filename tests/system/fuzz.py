@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of all that a stranger's bytes can reach: `python fuzz.py TARGET [libFuzzer flags]`."""
+"""Coverage-guided fuzzing of the parser and the handshake: `python fuzz.py TARGET [libFuzzer flags]`."""
 
 import sys
 
