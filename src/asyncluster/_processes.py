@@ -18,6 +18,7 @@ from typing import IO
 
 _RLIMIT_LOCKS = 10
 _SERIAL_BITS = 30
+_MAX_DESCRIPTORS = 1 << 20  # some containers allow a billion, and some programs close each in turn
 
 
 def start_module(
@@ -89,8 +90,10 @@ def kill_group(leader: int) -> None:
 def raise_descriptor_limit() -> None:
     """Lift the soft limit on open files to the hard one: each actor costs a few."""
     with contextlib.suppress(ValueError, OSError):
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def describe_exit(code: int | None) -> str:

@@ -25,5 +25,6 @@ def test_fuzzing_finds_nothing(tmp_path, target):
         (tmp_path / str(number)).write_bytes(seed)
     flags = ["-seed=1", f"-max_total_time={SECONDS}", "-max_len=512", "-timeout=20"]
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), target, tmp_path, *flags]
-    done = run(command, cwd=tmp_path, timeout=SECONDS + 50)
+    # Started from here directly, it would inherit this process's peak memory and take that for its own.
+    done = run(["timeout", "-s", "KILL", SECONDS + 40, *command], cwd=tmp_path, timeout=SECONDS + 50)
     assert int(re.search(r"Done (\d+) runs", done.stderr)[1]) > 1000

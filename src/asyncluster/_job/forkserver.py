@@ -37,8 +37,7 @@ def main(descriptor: int) -> None:
     except (EOFError, ConnectionError):
         _clean_up(children, range(*settings["tags"]), settings["scratch"])
     worker.close()
-    _processes.tag_self(tag)
-    lifecycle.run_job(control, door)
+    lifecycle.run_job(tag, control, door)
 
 
 def _preload(modules: list[str], import_paths: list[str]) -> None:

@@ -35,8 +35,9 @@ def warm_up() -> None:
     atexit.register(_flush_open_files)
 
 
-def run_job(control: int, door: int) -> None:
+def run_job(tag: int, control: int, door: int) -> None:
     """Host one actor. Ends by raising `SystemExit`, so that the interpreter shuts down as usual."""
+    _processes.tag_self(tag)
     # A signal ends a job by name, at once, unless the actor installs a handler.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -44,7 +45,7 @@ def run_job(control: int, door: int) -> None:
     environment.reseed()
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
-    job = _Job(_adopt(control), _adopt(door))
+    job = _Job(tag, _adopt(control), _adopt(door))
     main = loop.create_task(job.run())
     while not main.done():
         try:
@@ -68,7 +69,8 @@ def _flush_open_files() -> None:
 
 
 class _Job:
-    def __init__(self, control: socket.socket, door: socket.socket) -> None:
+    def __init__(self, tag: int, control: socket.socket, door: socket.socket) -> None:
+        self._tag = tag
         self._control = control
         self._door = door
         self._host: Host | None = None
@@ -105,9 +107,7 @@ class _Job:
 
     def _lose_worker(self, goodbye: m.Goodbye) -> None:
         # The fork server does this too, but it may have been killed along with the worker.
-        own_tag = dict(_processes.tagged()).get(os.getpid(), -1)
-        if own_tag > 0:
-            _processes.kill_tagged(own_tag.__eq__)
+        _processes.kill_tagged(self._tag.__eq__)
         _processes.kill_group(os.getpid())
 
     def _accept(self, assignment: m.Assignment) -> None:
