@@ -479,3 +479,35 @@ async def test_an_actor_that_waits_on_itself_gets_an_error():
 
 async def read_notes(actor):
     return await actor.notes
+
+
+async def test_an_actor_may_use_the_default_loop_and_cancel_every_task():
+    async def cancel_all(self):
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        await asyncio.sleep(0)
+
+    actor = Probe()
+    assert await actor.run(lambda: asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, 1))) == 1
+    await actor.run_async(cancel_all)
+    assert await actor.add_one(1) == 2
+
+
+async def test_common_slips_say_what_to_do():
+    lock = threading.Lock()
+
+    class UsesGlobal:
+        def method(self):
+            return lock
+
+    actor = Probe()
+    for unawaited in (actor.add_one(1), actor.value):
+        with pytest.raises(SerializationError, match="await it, and send the result"):
+            await actor.echo(unawaited)
+    with pytest.raises(SerializationError, match="a global that UsesGlobal uses, move both into a module"):
+        asyncluster.remote_class(UsesGlobal)()
+    with pytest.raises(TypeError, match="takes a list of calls"):
+        await asyncluster.wait(actor.add_one(1))
+    with pytest.raises(TypeError, match="timeout must be a number"):
+        await asyncluster.wait([], timeout="1")
+    await asyncluster.stop(actor)

@@ -106,6 +106,11 @@ def test_mistakes_give_one_line_and_no_traceback():
                 ["worker", "--address", master.address, "--token-file", "absent"],
                 "cannot read the token file absent",
             ),
+            (["worker", "--address", master.address, "--log-dir", __file__], "a folder that can be written"),
+            (
+                ["worker", "--address", master.address, "--preload", "absent"],
+                "server: cannot preload 'absent'",
+            ),
             (["status", "--address", "8010"], "write HOST:PORT"),
             (["demo", "--address", master.address], "no vacant CPU"),
             (["stop"], "say which cluster"),

@@ -249,3 +249,50 @@ def test_unpacking_never_leaves_its_folder(tmp_path, name):
     with pytest.raises(ValueError, match="leads out of its folder"):
         bundle.unpack(data, hashlib.sha256(data).hexdigest(), tmp_path / "inside")
     assert [path.name for path in tmp_path.rglob("*")] == ["inside"]
+
+
+def test_a_script_may_use_functools_and_every_start_method_in_an_actor(tmp_path):
+    source = """
+        import dataclasses, functools, multiprocessing
+        from asyncluster import sync
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        @functools.singledispatch
+        def kind(value): return "other"
+        kind.register(int, lambda value: "int")
+
+        @dataclasses.dataclass
+        class Result:
+            value: int
+
+        def initialise(value):
+            global OFFSET
+            OFFSET = value
+
+        def shift(value):
+            return Result(value + OFFSET)
+
+        @sync.remote_class
+        class Actor:
+            @functools.cached_property
+            def lazy(self): return fibonacci(80), kind(1), kind("")
+            @functools.lru_cache(4)
+            def cached(self): return self.cached.cache_info().maxsize
+            @functools.singledispatchmethod
+            def twice(self, value): return None
+            @twice.register
+            def _(self, value: int): return 2 * value
+            def pooled(self, method):
+                with multiprocessing.get_context(method).Pool(1, initialise, [10]) as pool:
+                    return pool.map(shift, [1])
+
+        with sync.connect():
+            actor = Actor()
+            assert actor.lazy == (23416728348467685, "int", "other")
+            assert (actor.cached(), actor.twice(2), actor.twice("")) == (4, 4, None)
+            print([actor.pooled(method) for method in ("fork", "spawn", "forkserver")] == [[Result(11)]] * 3)
+    """
+    assert run_script(tmp_path, source) == "True\n"

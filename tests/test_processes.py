@@ -50,6 +50,7 @@ def spawn_family_in(actor):
     ("ending", "cause"),
     [
         (lambda: ctypes.string_at(0), "was killed by SIGSEGV"),
+        (lambda: os.execlp("sleep", "sleep", "300"), "closing its link to the worker"),
         (lambda: os._exit(7), "exited with code 7"),
         (lambda: sys.exit(3), "exited with code 3"),
         (lambda: sys.exit(), "exited with code 0"),

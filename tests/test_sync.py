@@ -282,3 +282,75 @@ def test_forking_while_other_threads_call_is_safe(tmp_path):
         print(codes)
     """
     assert run_script(tmp_path, source) == "{1}\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGWINCH])
+def test_a_signal_handler_may_call_the_actor_that_is_being_called(blocking_cluster, tmp_path, number):
+    actor, gate, saved = BlockingProbe(), Gate(tmp_path), []
+
+    def save(*_):
+        gate.open()
+        saved.append(actor.add_one(1))
+
+    def interrupt():
+        eventually(gate.is_reached)
+        signal.pthread_kill(threading.main_thread().ident, number)
+
+    previous = signal.signal(number, save)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(interrupt)
+            assert (actor.hold(gate), saved) == ("released", [2])
+    finally:
+        signal.signal(number, previous)
+
+
+@pytest.mark.parametrize("outer", ["blocking", "async"])
+def test_a_call_nested_at_any_point_of_another_corrupts_neither(blocking_cluster, outer):
+    """A tracer stands in for the finalisers and signal handlers that can run between any two lines."""
+    actor, large, nested, refused = BlockingProbe(), np.full(1 << 20, 7), [], []
+
+    def nest(frame, event, _):
+        if "asyncluster" in frame.f_code.co_filename:
+            nested.append(sync.wrap(actor, wait=False).run(np.sum, np.ones(2000)))
+            try:
+                assert actor.add_one(1) == 2
+            except RuntimeError as error:
+                refused.append(str(error))
+
+    async def awaited():
+        return await sync.unwrap(actor).echo(large)
+
+    sys.settrace(nest)
+    try:
+        arrived = actor.echo(large) if outer == "blocking" else asyncio.run(awaited())
+    finally:
+        sys.settrace(None)
+    assert np.array_equal(arrived, large) and {call.result() for call in nested} == {2000}
+    assert refused and all("in the middle of another call" in text for text in refused)
+
+
+def test_a_call_whose_loop_has_ended_does_not_keep_its_actor(blocking_cluster, tmp_path):
+    gate = Gate(tmp_path)
+
+    async def fire_and_forget():
+        (await Probe()).hold(gate)
+
+    asyncio.run(fire_and_forget())
+    gate.open()
+    eventually(lambda: blocking_cluster.client.status().vacant_cpus == 4)
+
+
+def test_a_thread_may_connect_after_the_main_thread_has_returned(blocking_cluster, tmp_path):
+    source = """
+        import sys, threading
+        from asyncluster import sync
+
+        def work():
+            threading.main_thread().join()
+            with sync.connect(sys.argv[1]):
+                print(sync.remote_class(dict)(a=1).get("a"))
+
+        threading.Thread(target=work).start()
+    """
+    assert run_script(tmp_path, source, blocking_cluster.address) == "1\n"

@@ -1,5 +1,6 @@
 """Checks of the options that users pass, with errors that say what would do."""
 
+import datetime
 import math
 import numbers
 from collections.abc import Mapping
@@ -15,6 +16,15 @@ def amount(name: str, value: Any) -> float:
     if not (math.isfinite(value) and 0 <= float(value) <= _MAX_AMOUNT):
         raise ValueError(f"{name} must be a number from 0 to {_MAX_AMOUNT:g}, not {value!r}")
     return float(value)
+
+
+def seconds(name: str, value: Any) -> float | None:
+    """Return a time to wait, or None for no limit. A deadline that has passed is no error."""
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if value is None or value == math.inf:
+        return None
+    return 0.0 if isinstance(value, int | float) and value < 0 else amount(name, value)
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:

@@ -36,13 +36,17 @@ def loop() -> asyncio.AbstractEventLoop:
     return _loop
 
 
+def is_current() -> bool:
+    return asyncio._get_running_loop() is loop()
+
+
 def call_soon(callback: Callable[..., object], *args: object) -> None:
     loop().call_soon_threadsafe(callback, *args)
 
 
 async def run(coroutine: Coroutine[Any, Any, T]) -> T:
     """Await ``coroutine`` on the I/O thread from any loop. Cancellation passes through."""
-    if asyncio.get_running_loop() is loop():
+    if is_current():
         return await coroutine
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop()))
 

@@ -40,6 +40,15 @@ class Tasks:
             await asyncio.wait(self._tasks)
 
 
+async def off_loop(function: Callable[[], T]) -> T:
+    """`asyncio.to_thread`, but on this thread once the main one has returned and executors refuse work."""
+    try:
+        running = asyncio.get_running_loop().run_in_executor(None, function)
+    except RuntimeError:
+        return function()
+    return await running
+
+
 def wake(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)

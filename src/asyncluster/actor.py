@@ -98,9 +98,11 @@ async def wait(
     Returns ``(done, pending)``: the same calls, in the order given. ``done`` has every call that has
     ended, which may be more than ``count``. Nothing is cancelled, not even if this is.
     """
+    if isinstance(calls, asyncio.Future | CallFuture):
+        raise TypeError("wait takes a list of calls; await a single one directly")
     given: list[Any] = list(calls)
     missing = min(_checks.count("count", count, minimum=0), len(given))
-    seconds = None if timeout is None else _checks.amount("timeout", max(timeout, 0))
+    seconds = _checks.seconds("timeout", timeout)
     for call in given:
         if not isinstance(call, asyncio.Future | CallFuture):
             raise TypeError(f"wait takes calls, such as actor.method(), and tasks, not {type(call).__name__}")

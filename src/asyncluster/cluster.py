@@ -16,7 +16,7 @@ from asyncluster._code import bundle, collect
 from asyncluster._hosting import hardware
 from asyncluster._private_cluster import PrivateCluster
 from asyncluster._service import Service
-from asyncluster._tasks import logger
+from asyncluster._tasks import logger, off_loop
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster._wire import messages as m
 from asyncluster._wire.peer import ask_master_once
@@ -248,7 +248,7 @@ def _token_for_own_cluster(given: str | None) -> str:
 
 
 async def _ship(current: session.Session, files: collect.Patterns) -> None:
-    code, data = await asyncio.to_thread(lambda: bundle.pack(collect.select(files)))
+    code, data = await off_loop(lambda: bundle.pack(collect.select(files)))
     membership = current.membership
     if not (await current.ask(m.CodeOffer(code.digest), m.CodeReceipt)).held:
         await ask_master_once(

@@ -17,13 +17,13 @@ from asyncluster._hosting import hardware, memory
 from asyncluster._hosting.job import Job, last_lines
 from asyncluster._hosting.pool import Pool
 from asyncluster._service import Service
-from asyncluster._tasks import Tasks, patiently
+from asyncluster._tasks import Tasks, off_loop, patiently
 from asyncluster._wire import addresses, handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.tokens import find_token
-from asyncluster.errors import ClusterError, NotConnectedError
+from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
 HEARTBEAT_SECONDS = 1.0
 MEMORY_CHECK_SECONDS = 0.2
@@ -88,7 +88,14 @@ class Worker(Service):
         _processes.raise_descriptor_limit()
         cleanup = self._cleanup
         if self._log_dir:
-            self._log_dir.mkdir(parents=True, exist_ok=True)
+            try:
+                self._log_dir.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self._log_dir).close()
+            except OSError as error:
+                reason = f"cannot keep logs in {self._log_dir}: {error.strerror}"
+                raise ResourceError(
+                    f"{reason}; give --log-dir or log_dir= a folder that can be written"
+                ) from None
         sock = await sockets.dial_master(self._master_address, self._token)
         own_ip = sock.getsockname()[0]
         self._master = Peer(sock, self._receive, self._lose_master)
@@ -100,7 +107,7 @@ class Worker(Service):
         cleanup.callback(self._dismiss_callers)
         cleanup.push_async_callback(listener.close)
         self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
-        cleanup.push_async_callback(asyncio.to_thread, shutil.rmtree, self._scratch, ignore_errors=True)
+        cleanup.push_async_callback(off_loop, lambda: shutil.rmtree(self._scratch, ignore_errors=True))
         self._code = CodeCache(self._scratch, self._fetch_bundle)
         self._pool = Pool(math.ceil(self._cpus), self._preload, self._scratch)
         cleanup.push_async_callback(self._pool.close)

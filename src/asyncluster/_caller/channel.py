@@ -13,12 +13,12 @@ Invariants, under the lock:
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncluster import _io_thread
 from asyncluster._caller.interrupts import InterruptGuard
-from asyncluster._caller.waiters import BlockedThread, Waiter, describe
+from asyncluster._caller.waiters import FAILED, BlockedThread, Waiter, describe
 from asyncluster._wire import calls
 from asyncluster._wire.connection import READ_BYTES, Connection, snapshot
 from asyncluster._wire.frames import encode
@@ -27,6 +27,7 @@ from asyncluster._wire.messages import ActorRef
 from asyncluster.errors import ResourceError
 
 EAGER_CALLS = 4  # with more than this many pending, calls from one loop turn share writes
+_RECHECK_MILLISECONDS = 100  # how soon a blocked thread notices that a nested call took its place
 
 Reply = tuple[Waiter, int, Any, Sequence[Any]]
 
@@ -41,6 +42,8 @@ class Channel(ABC):
     def __init__(self, ref: ActorRef) -> None:
         self.ref = ref
         self._lock = threading.RLock()
+        # True in a finaliser or signal handler that has interrupted this thread's own use of the channel.
+        self._is_nested: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._connection: Connection | None = None
         self._reader: object = None
         self._pending: dict[int, Waiter] = {}
@@ -72,6 +75,8 @@ class Channel(ABC):
         blocked: tuple[str, ...] = (),
     ) -> Exception | None:
         """Send a call, or return why the actor cannot take it. Raises `ResourceError` past the limits."""
+        if self._is_nested() and operation not in (calls.CREATE, calls.STOP):
+            return self._submit_later(waiter, operation, name, payload, buffers, blocked)
         with self._lock:
             connection, pending, ref = self._connection, self._pending, self.ref
             if connection is None and (refusal := self._refusal()):
@@ -112,6 +117,34 @@ class Channel(ABC):
                 home.call_soon(connection.flush)
         return None
 
+    def _submit_later(
+        self,
+        waiter: Waiter,
+        operation: int,
+        name: str,
+        payload: object,
+        buffers: Sequence[memoryview],
+        blocked: tuple[str, ...],
+    ) -> Exception | None:
+        """A nested call may have come in the middle of a frame, so the I/O thread sends it after that."""
+        if isinstance(waiter, BlockedThread):
+            return RuntimeError(
+                f"a finaliser or signal handler made a blocking call to {describe(self.ref)} in the "
+                "middle of another call to it; use sync.wrap(actor, wait=False) there, and do not wait"
+            )
+        copies = [snapshot([buffer]) for buffer in buffers]
+
+        def submit() -> None:
+            try:
+                error = self.submit(waiter, operation, name, payload, copies, blocked)
+            except ResourceError as refusal:
+                error = refusal
+            if error:
+                waiter._deliver(FAILED, error, (), None)
+
+        _io_thread.call_soon(submit)
+        return None
+
     def _admit(self, operation: int, call_id: int, size: int) -> int:
         """Decide on a call that is near the limits. Returns how many bytes to count for it."""
         if operation in (calls.CREATE, calls.STOP, calls.PING):
@@ -149,7 +182,7 @@ class Channel(ABC):
                     while self._reader is waiter and waiter.reply is None and waiter.reading:
                         connection, poller = waiter.reading
                         if not self._linger.spin(poller.poll):
-                            guard.wait(poller.poll)
+                            guard.wait(poller.poll, _RECHECK_MILLISECONDS)
                         self._on_readable(connection, waiter)
                 finally:
                     self._stop_reading(waiter)
@@ -161,6 +194,9 @@ class Channel(ABC):
         return waiter.reply
 
     def cancel(self, waiter: Waiter) -> None:
+        if self._is_nested():
+            _io_thread.call_soon(self.cancel, waiter)
+            return
         with self._lock:
             call_id = waiter._call_id
             if self._pending.get(call_id) is not waiter:
@@ -180,9 +216,12 @@ class Channel(ABC):
     # Reading
 
     def _choose_reader(self, connection: Connection, home: object) -> None:
-        if connection.lost or isinstance(self._reader, BlockedThread):
+        if connection.lost:
             return
-        if isinstance(home, BlockedThread) and not self._pending:
+        if isinstance(self._reader, BlockedThread):
+            if self._reader.thread == threading.get_ident():  # it is further down this very stack
+                self._read_on_io_thread(connection)
+        elif isinstance(home, BlockedThread) and not self._pending:
             self._reader, home.reading = home, (connection, connection.poller(home))
         elif isinstance(home, asyncio.AbstractEventLoop) and all(
             w._home is home for w in self._pending.values()
@@ -191,6 +230,13 @@ class Channel(ABC):
             connection.watch(home, self._on_readable, connection, home)
         else:
             self._read_on_io_thread(connection)
+
+    def check_reader(self) -> None:
+        """Take over from a loop that has ended, or its calls would stay pending and keep the actor."""
+        with self._lock:
+            reader = self._reader
+            if self._connection and isinstance(reader, asyncio.AbstractEventLoop) and not reader.is_running():
+                self._read_on_io_thread(self._connection)
 
     def _read_on_io_thread(self, connection: Connection) -> None:
         loop = _io_thread.loop()

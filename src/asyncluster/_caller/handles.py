@@ -7,7 +7,7 @@ gets a handle class with a method for each of its own, which is quicker than ``_
 import asyncio
 import functools
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from asyncluster import _io_thread
 from asyncluster._caller import deadlock, link, waiters
@@ -17,7 +17,7 @@ from asyncluster._wire import messages as m
 from asyncluster.errors import SerializationError
 
 _running_loop = asyncio._get_running_loop
-_PROBES = ("__", "_ipython_", "_repr_")  # what Python and notebooks look for on any object
+_PROBES = ("__", "_ipython_", "_repr_", "getdoc")  # what Python and notebooks look for on any object
 
 
 def handle_for(ref: m.ActorRef, face: str) -> Any:
@@ -158,6 +158,9 @@ class _Member:
 
     def __repr__(self) -> str:
         return f"<attribute {self._name!r} of {self._handle!r}: await it>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"the attribute {self._name!r} has not been read")
 
     def __bool__(self) -> bool:
         raise TypeError(f"the attribute {self._name!r} is in another process; use `await actor.{self._name}`")

@@ -1,7 +1,6 @@
 """The options of `remote_class`."""
 
 import dataclasses
-import datetime
 import difflib
 import re
 from collections.abc import Callable, Mapping
@@ -79,12 +78,6 @@ def _environment(name: str, value: Any) -> dict[str, str]:
     return dict(value or {})
 
 
-def _seconds(name: str, value: Any) -> float | None:
-    if value is None or value == float("inf"):
-        return None
-    return _checks.amount(name, value.total_seconds() if isinstance(value, datetime.timedelta) else value)
-
-
 def check_name(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"an actor's {name} must be a string, not {value!r}")
@@ -106,7 +99,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_memory": lambda name, value: None if value is None else _size(name, value, _MIB),
     "env": _environment,
     "max_concurrency": _checks.count,
-    "placement_timeout": _seconds,
+    "placement_timeout": _checks.seconds,
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
     "max_pending_calls": _checks.count,

@@ -24,6 +24,7 @@ A = TypeVar("A", bound=m.Answer)
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0
+_READER_CHECK_SECONDS = 0.5
 _NEVER_CONNECTED = "this process is not connected to a cluster; call asyncluster.connect() first"
 
 
@@ -46,6 +47,7 @@ class Watcher(Protocol):
 
     worker_address: Address | None
 
+    def check_reader(self) -> None: ...
     def placed(self, message: m.Placed) -> None: ...
     def ended(self, message: m.Ended) -> None: ...
     def worker_lost(self, reason: str) -> None: ...
@@ -162,9 +164,16 @@ class Session:
                     master.send(message)
                 self._unsent.clear()
             await welcome
+            self.tasks.spawn(self._check_readers_forever())
         except ClusterError as error:
             self._close(error)
         self._settled.set()
+
+    async def _check_readers_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_READER_CHECK_SECONDS)
+            for watcher in list(self._watchers.values()):
+                watcher.check_reader()
 
     def _receive(self, message: m.Message) -> None:
         match message:

@@ -104,11 +104,11 @@ class Call(asyncio.Future[Any]):
         return True
 
     def _deliver(self, outcome: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
+        self._handle = None
         if reader is not self._home:
             with contextlib.suppress(RuntimeError):  # its loop is closed
                 self._home.call_soon_threadsafe(self._deliver, outcome, payload, buffers, self._home)
             return
-        self._handle = None
         if self.done():
             return
         if outcome == calls.PLAIN:
@@ -193,9 +193,11 @@ class CallFuture(concurrent.futures.Future[Any]):
         return True
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.done() and timeout is None:
-            _io_thread.check_may_block()
-            deadlock.check_blocking(self._ref.job_id)
+        if not self.done():
+            if timeout is None or (timeout > 0 and _io_thread.is_current()):
+                _io_thread.check_may_block()
+            if timeout is None:
+                deadlock.check_blocking(self._ref.job_id)
         error = super().exception(timeout)
         self._unseen_error = None
         return error
@@ -262,12 +264,13 @@ class CallFuture(concurrent.futures.Future[Any]):
 class BlockedThread:
     """A blocking call. Its thread reads the reply itself if it can, and decodes it in any case."""
 
-    __slots__ = ("_call_id", "_size", "arrived", "reading", "reply")
+    __slots__ = ("_call_id", "_size", "arrived", "reading", "reply", "thread")
 
     def __init__(self) -> None:
         self._call_id, self._size = -1, 0
         self.reply: tuple[int, Any, Sequence[Any]] | None = None
         self.reading: tuple[Connection, select.poll] | None = None
+        self.thread = threading.get_ident()
         self.arrived = threading.Lock()
         self.arrived.acquire()
 

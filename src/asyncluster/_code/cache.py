@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import shutil
 import tempfile
 from collections import Counter
@@ -9,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from asyncluster._code import bundle, local
+from asyncluster._tasks import off_loop
 from asyncluster._wire.messages import JobSpec
 
 MAX_IDLE_BUNDLES = 8  # kept although no job uses them
@@ -50,9 +52,9 @@ class CodeCache:
                 return
             idle = [held for held in self._unpacked if held not in self._users]
             for folder in [self._unpacked.pop(held) for held in idle[:-MAX_IDLE_BUNDLES]]:
-                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                await off_loop(functools.partial(shutil.rmtree, folder, ignore_errors=True))
             data = await self._fetch(digest)
-            self._unpacked[digest] = await asyncio.to_thread(self._write, data, digest)
+            self._unpacked[digest] = await off_loop(lambda: self._write(data, digest))
 
     def _write(self, data: bytes, digest: str) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="code-", dir=self._folder))

@@ -95,9 +95,10 @@ class Job:
             self.exited(self.code)
         elif self._deadline is None:
             # Usually it has died, and its status is on the way. If not, it is of no more use.
-            self._kill_later(None, BUSY_GRACE_SECONDS)
+            cause = "was killed for closing its link to the worker, as os.exec and os.closerange do"
+            self._deadline = FairTimer(BUSY_GRACE_SECONDS, lambda: self.kill(cause))
 
-    def _kill_later(self, cause: str | None, seconds: float) -> None:
+    def _kill_later(self, cause: str, seconds: float) -> None:
         self.cause = self.cause or cause
         if self._deadline:
             self._deadline.cancel()

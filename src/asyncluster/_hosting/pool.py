@@ -11,7 +11,7 @@ from pathlib import Path
 
 from asyncluster import _forks, _processes
 from asyncluster._hosting.job import Job, last_lines
-from asyncluster._tasks import Tasks, logger
+from asyncluster._tasks import Tasks, logger, off_loop
 from asyncluster._wire import forking, sockets
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError, ResourceError
@@ -104,7 +104,9 @@ class Pool:
         if self._failed_forks < _MAX_FAILED_FORKS:
             self._refill()
         else:
-            self._failure = f"the worker cannot fork; check its memory and `ulimit -u`{self._server_output()}"
+            self._failure = (
+                f"the worker cannot fork ({self._server_output()}); check its memory and `ulimit -u`"
+            )
         self._changed.set()
 
     def _refill(self) -> None:
@@ -160,9 +162,9 @@ class Pool:
                     ours.close()  # the fork server takes this as the end, and reaps its jobs
                     if not was_ready:
                         _processes.kill_group(process.pid)
-                    await asyncio.to_thread(process.wait)
+                    await off_loop(process.wait)
         if not was_ready:
-            raise OSError(f"it {_processes.describe_exit(process.returncode)}{self._server_output()}")
+            raise OSError(self._server_output() or f"it {_processes.describe_exit(process.returncode)}")
         logger.warning("the fork server %s; starting another", _processes.describe_exit(process.returncode))
         for job in list(self._jobs.values()):
             job.orphan()
@@ -193,5 +195,4 @@ class Pool:
         }
 
     def _server_output(self) -> str:
-        output = last_lines(str(self._scratch / "fork-server.log"))
-        return f": {output}" if output else ""
+        return last_lines(str(self._scratch / "fork-server.log"))

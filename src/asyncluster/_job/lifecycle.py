@@ -9,20 +9,23 @@ import os
 import signal
 import socket
 import sys
+from typing import TypeVar
 
 import uvloop
 
 from asyncluster import _forks, _processes
 from asyncluster._caller import deadlock, session
-from asyncluster._job import environment
+from asyncluster._job import environment, script
 from asyncluster._job.host import Ending, Host
 from asyncluster._job.rehearsal import rehearse
 from asyncluster._tasks import Tasks
-from asyncluster._wire import definitions, sockets
 from asyncluster._wire import messages as m
+from asyncluster._wire import sockets
 from asyncluster._wire.addresses import parse_address
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer
+
+T = TypeVar("T")
 
 EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is made to end
 FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
@@ -44,15 +47,11 @@ def run_job(tag: int, control: int, door: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     environment.reseed()
     loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    job = _Job(tag, _adopt(control), _adopt(door))
-    main = loop.create_task(job.run())
-    while not main.done():
-        try:
-            loop.run_forever()
-        except (SystemExit, KeyboardInterrupt) as error:  # from a task or callback of the actor's own
-            job.exit_for(error)
-    sys.exit(main.result())
+    job = _Job(tag, _adopt(control), _adopt(door), loop.create_future())
+    loop.call_soon(job.begin)  # not a task, which the actor might cancel along with its own
+    ending = job.run_until(job.ending)
+    job.run_until(loop.create_task(job.wind_down(ending)))
+    sys.exit(ending.code or 0)
 
 
 def _adopt(descriptor: int) -> socket.socket:
@@ -69,27 +68,29 @@ def _flush_open_files() -> None:
 
 
 class _Job:
-    def __init__(self, tag: int, control: socket.socket, door: socket.socket) -> None:
+    def __init__(self, tag: int, control: socket.socket, door: socket.socket, ending: asyncio.Future[Ending]):
+        self.ending = ending
         self._tag = tag
         self._control = control
         self._door = door
         self._host: Host | None = None
         self._tasks = Tasks()
 
-    async def run(self) -> int:
-        loop = asyncio.get_running_loop()
-        self._ending: asyncio.Future[Ending] = loop.create_future()
+    def begin(self) -> None:
         self._worker = Peer(self._control, self._receive, self._lose_worker)
         rehearse()
         self._worker.send(m.Ready(os.getpid()))
-        try:
-            return await self._wind_down(await self._ending)
-        finally:
-            loop.stop()
 
-    def exit_for(self, error: BaseException) -> None:
-        if self._host:
-            self._host.exit_for(error)
+    def run_until(self, future: asyncio.Future[T]) -> T:
+        loop = future.get_loop()
+        future.add_done_callback(lambda _: loop.stop())
+        while not future.done():
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:  # from a task or callback of the actor's own
+                if self._host:
+                    self._host.exit_for(error)
+        return future.result()
 
     def _receive(self, message: m.Message) -> None:
         match message:
@@ -117,7 +118,7 @@ class _Job:
         except (OSError, ValueError) as error:
             self._end(Ending(f"could not start on worker {assignment.worker_id}: {error}", code=1))
             return
-        definitions.adopt_main()
+        script.adopt()
         master = parse_address(assignment.master)
         session.inherit(session.Membership(master, assignment.token, start.spec.shipped, permanent=True))
         deadlock.hosted = deadlock.HostedActor(start.job_id, start.spec.max_concurrency)
@@ -136,10 +137,10 @@ class _Job:
         host.add_caller(name, sock)
 
     def _end(self, ending: Ending) -> None:
-        if not self._ending.done():
-            self._ending.set_result(ending)
+        if not self.ending.done():
+            self.ending.set_result(ending)
 
-    async def _wind_down(self, ending: Ending) -> int:
+    async def wind_down(self, ending: Ending) -> None:
         asyncio.get_running_loop().remove_reader(self._door.fileno())
         seconds = EXIT_GRACE_SECONDS if ending.code is None else FAILURE_GRACE_SECONDS
         self._worker.send(m.Exiting(ending.cause, seconds))
@@ -149,4 +150,3 @@ class _Job:
                 task.cancel()
             await asyncio.wait(others)
         await asyncio.get_running_loop().shutdown_asyncgens()
-        return ending.code or 0

@@ -17,6 +17,8 @@ from typing import Any
 
 import cloudpickle
 
+from asyncluster._wire import wrappers
+
 # The attribute under which a decorated class keeps the plain one.
 ORIGINAL = "__asyncluster_original__"
 
@@ -26,13 +28,14 @@ _unfilled: weakref.WeakSet[type] = weakref.WeakSet()
 _adopted_main: dict[str, Any] | None = None
 
 
-def adopt_main() -> None:
-    """From now on, enter what arrives from a script into this process's ``__main__``.
+def adopt_main() -> dict[str, Any]:
+    """From now on, enter what arrives from a script into this process's ``__main__``, and return that.
 
     Plain pickle looks there, so `multiprocessing` and `torch.save` then work in an actor too.
     """
     global _adopted_main
     _adopted_main = vars(sys.modules["__main__"])
+    return _adopted_main
 
 
 class ClassByName:
@@ -50,17 +53,19 @@ def identity(value: object) -> object:
 
 
 def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
-    """Reduce a class or a function."""
+    """Reduce a class, a function or one of `wrappers.KINDS`. NotImplemented means by name."""
     # Under spawn the script is this module, which cloudpickle takes for one that can be imported.
     if obj.__module__ == "__mp_main__" == getattr(sys.modules.get("__mp_main__"), "__name__", None):
         cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
+    if type(obj) in wrappers.KINDS or wrappers.is_dispatcher(obj):
+        return NotImplemented if _is_importable(obj) else wrappers.reduce_wrapper(obj)
     reduced = cloudpickle_reducer(obj)
     if reduced is NotImplemented or len(reduced) < 6:
         return reduced
     make, args, state, _, _, fill = reduced
     if not isinstance(obj, type):
         return make, args, (fill, state), None, None, _fill_function
-    if _is_importable_behind_decorator(obj):
+    if _is_importable(obj):
         return ClassByName(obj).__reduce__()
     class_id = _ids.setdefault(obj, secrets.token_bytes(16))
     _classes[class_id] = obj
@@ -75,15 +80,16 @@ def reduce_code(code: CodeType) -> Any:
         return NotImplemented
 
 
-def _is_importable_behind_decorator(cls: type) -> bool:
-    module = cls.__module__
+def _is_importable(definition: Any) -> bool:
+    """Whether its name leads to it, if need be through `remote_class`."""
+    module = definition.__module__
     by_value = cloudpickle.list_registry_pickle_by_value()
     if module == "__main__" or module not in sys.modules:
         return False
     if any(f"{module}.".startswith(f"{name}.") for name in by_value):
         return False
     try:
-        return _import_original(module, cls.__qualname__) is cls
+        return _import_original(module, definition.__qualname__) is definition
     except AttributeError:
         return False
 

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from asyncluster import _tensors
-from asyncluster._wire import definitions
+from asyncluster._wire import definitions, wrappers
 from asyncluster._wire.frames import MAX_BUFFERS
 from asyncluster.errors import SerializationError
 
@@ -64,9 +64,14 @@ def dumps(value: object) -> Encoded:
     try:
         pickler.dump(value)
     except Exception as error:
+        culprit = pickler.latest or type(value)
+        remedy = "send what it is made from, or give its holder a __getstate__"
+        if hasattr(culprit, "__await__"):
+            remedy = "await it, and send the result"
+        elif pickler.by_value:
+            remedy += f". If it is a global that {pickler.by_value} uses, move both into a module"
         raise SerializationError(
-            f"cannot send a value of type {type_name(pickler.latest or type(value))}: {describe(error)}; "
-            "send what it is made from, or give it a __getstate__"
+            f"cannot send a value of type {type_name(culprit)}: {describe(error)}; {remedy}"
         ) from error
     # pickle ignores what follows its end. The types are named there in case rebuilding fails.
     names = ", ".join(map(type_name, pickler.types)).encode("utf-8", "replace") if pickler.types else b""
@@ -106,6 +111,7 @@ def describe(error: BaseException) -> str:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     latest: type | None = None  # of the object that was begun last, and so is to blame for a failure
     types: tuple[type, ...] = ()
+    by_value: str | None = None  # the first class or function that was copied
     _ties: dict[object, "_TensorData"] | None = None
 
     def reducer_override(self, obj: Any) -> Any:
@@ -113,8 +119,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if obj is _rebuild_array:
             return NotImplemented
-        if kind is FunctionType or isinstance(obj, type):
-            return definitions.reduce_definition(obj, super().reducer_override)
+        if kind is FunctionType or isinstance(obj, type) or kind in wrappers.KINDS:
+            reduced = definitions.reduce_definition(obj, super().reducer_override)
+            if self.by_value is None and reduced is not NotImplemented and len(reduced) > 2:
+                self.by_value = getattr(obj, "__name__", None)
+            return reduced
         numpy = sys.modules.get("numpy")
         if numpy and kind is numpy.ndarray and obj.itemsize and not obj.dtype.hasobject:
             dtype, shape, fortran, data = _tensors.split_array(obj)
