@@ -7,6 +7,7 @@ import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
 from actors import BlockingProbe, Gate, Probe, wait_for_file
 from support import eventually, soon
@@ -253,7 +254,7 @@ async def test_a_failure_that_nobody_awaits_is_logged(logged_errors):
     actor.fail(ValueError("in a call"))
     asyncluster.sync.wrap(actor, wait=False).fail(ValueError("in a future"))
     asyncluster.remote_class(Broken)()
-    await soon(lambda: gc.collect() >= 0 and len(logged_errors) == 3)
+    await soon(lambda: len(logged_errors) == 3)
     assert all(
         f"ValueError: in {place}" in "".join(logged_errors) for place in ("a call", "a future", "the con")
     )
@@ -456,6 +457,16 @@ async def test_an_actor_that_waits_on_itself_gets_an_error():
     async def stop(self, me):
         await asyncluster.stop(me)
 
+    async def gather(self, other):
+        await asyncio.gather(other.pid())
+
+    async def notify(self, other):
+        other.note("not awaited").add_done_callback(print)
+
+    class Child:
+        def __init__(self, parent):
+            wrap(parent).pid()
+
     actor, other, narrow = Probe(), Probe(), Probe.options(max_concurrency=1)()
     for attempt in (
         lambda: actor.run(lambda me: wrap(me).add_one(1), actor),
@@ -466,6 +477,9 @@ async def test_an_actor_that_waits_on_itself_gets_an_error():
         lambda: actor.run_async(block, actor),
         lambda: actor.run(lambda a, b: wrap(b).run(lambda: wrap(a).add_one(1)), actor, other),
         lambda: actor.run(lambda a, b: wrap(b).run_async(await_call, a), actor, other),
+        lambda: actor.run(lambda a: asyncluster.sync.remote_class(Child)(a), actor),
+        lambda: actor.run(lambda me: asyncluster.sync.wait([wrap(me, wait=False).pid()]), actor),
+        lambda: actor.run(lambda a, b: wrap(b).run_async(gather, a), actor, other),
         lambda: narrow.run_async(await_call, narrow),
     ):
         with pytest.raises(RuntimeError, match="deadlock"):
@@ -473,7 +487,7 @@ async def test_an_actor_that_waits_on_itself_gets_an_error():
     with pytest.raises(RuntimeError, match="its own actor to stop"):
         await actor.run_async(stop, actor)
     assert await actor.run_async(await_call, actor) == 2
-    await actor.run(lambda me: me.note("not awaited") and None, actor)
+    await actor.run(lambda a, b: wrap(b).run_async(notify, a), actor, other)
     assert await soon(lambda: read_notes(actor)) == ["not awaited"]
 
 
@@ -511,3 +525,14 @@ async def test_common_slips_say_what_to_do():
     with pytest.raises(TypeError, match="timeout must be a number"):
         await asyncluster.wait([], timeout="1")
     await asyncluster.stop(actor)
+
+
+async def test_cancelled_calls_do_not_pile_up_in_an_actor_at_its_limit():
+    actor = await Probe.options(max_concurrency=1)()
+    job = psutil.Process(await actor.pid())
+    before, occupying = job.memory_info().rss, actor.run_async(lambda self: asyncio.sleep(300))
+    call = actor.echo(np.ones(200 << 20, "B"))
+    await soon(lambda: job.memory_info().rss > before + (190 << 20))
+    call.cancel()
+    await soon(lambda: job.memory_info().rss < before + (50 << 20))
+    occupying.cancel()

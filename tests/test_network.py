@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import random
 import signal
 import socket
@@ -78,6 +79,12 @@ async def test_callers_go_to_the_advertised_address_and_come_back_after_a_reset(
                 await call
             gate.open()
             assert await actor.notes == ["held"]  # it ran once, and was not sent again
+            lost = actor.hold(Gate(tmp_path, "never opened"))
+            await relay.reset()
+            await asyncluster.wait([lost])
+            assert isinstance(lost.exception(), ActorDiedError)
+            actor = call = lost = None
+            await soon(lambda: gc.collect() >= 0 and not master._scheduler.actors)  # it is still ours to end
         await relay.reset()
 
 

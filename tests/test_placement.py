@@ -24,7 +24,7 @@ async def test_mixed_workers_get_the_actors_that_need_them():
         options = [{}, {"resources": {"licence": 0.5}}, {"n_gpu": 2}, {"n_gpu": 0.5}, {"n_gpu": 0.5}]
         actors = await asyncio.gather(*(Probe.options(**each)() for each in options))
         workers = [plain, licensed, with_gpus, with_gpus, with_gpus]
-        assert [(await info(actor)).worker for actor in actors] == [worker._worker_id for worker in workers]
+        assert [(await info(actor)).worker for actor in actors] == [worker.worker_id for worker in workers]
         assert await asyncio.gather(*map(visible_gpus, actors)) == ["", "", "3,5", "7", "7"]
         status = await client.status()
         assert [(w.vacant_cpus, w.vacant_gpus, w.vacant_resources) for w in status.workers] == [

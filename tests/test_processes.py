@@ -290,3 +290,28 @@ def test_a_script_that_never_disconnects_leaves_nothing(tmp_path):
         everything = descendants(script.pid)
         assert script.communicate("\n")[0] == "" and script.returncode == 0
         eventually(lambda: everything and not any(map(is_running, everything)))
+
+
+async def test_a_large_reply_outlives_a_sys_exit_right_behind_it(cluster):
+    actor = Probe()
+    large, exiting = actor.run(np.ones, 1 << 20), actor.run(sys.exit)
+    assert (await large).all()
+    with pytest.raises(ActorDiedError):
+        await exiting
+
+
+async def test_a_worker_out_of_descriptors_keeps_its_actors_and_its_limits():
+    with master_process() as master, worker_process(master.address, "--cpu-num", 3) as worker:
+        async with asyncluster.connect(master.address) as client:
+            dying, living, greedy = await asyncio.gather(Probe(), Probe(), Probe.options(max_memory=200)())
+            process = psutil.Process(worker.pid)
+            limits = process.rlimit(psutil.RLIMIT_NOFILE)
+            process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+            with pytest.raises(ActorDiedError, match="exited with code 1"):
+                await dying.run(os._exit, 1)
+            await asyncio.sleep(2 * asyncluster.worker.MEMORY_CHECK_SECONDS)  # let a check run short too
+            process.rlimit(psutil.RLIMIT_NOFILE, limits)
+            assert await living.add_one(1) == await Probe().add_one(1) == 2
+            with pytest.raises(ActorDiedError, match="max_memory"):
+                await greedy.run(exec, "import time; data = b'x' * (300 << 20); time.sleep(300)")
+            assert len((await client.status()).workers) == 1

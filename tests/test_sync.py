@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 from actors import BlockingProbe, FutureProbe, Gate, Probe
-from support import eventually, is_running, read_until, run_script, started, write
+from support import eventually, is_running, read_until, run_script, soon, started, write
 
 import asyncluster
 from asyncluster import ActorDiedError, sync
@@ -166,32 +167,41 @@ def test_ctrl_c_interrupts_a_blocking_call_and_the_cluster_survives(tmp_path):
         assert read_until(script, "then (.*)")[1] == "2 3"
 
 
-def test_ctrl_c_at_any_moment_leaves_the_connection_whole(blocking_cluster):
-    actor, array = BlockingProbe(), np.arange(300_000)
-    armed, finished = threading.Event(), threading.Event()
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a press inside a finaliser
+@pytest.mark.parametrize("doing", ["blocking calls", "futures", "creating"])
+def test_ctrl_c_at_any_moment_leaves_the_cluster_and_its_connections_whole(blocking_cluster, doing):
+    actor, array, made = BlockingProbe(), np.arange(300_000), []
+    step = {
+        "blocking calls": lambda: (actor.add_one(1), actor.echo(array)),
+        "futures": lambda: made.append(sync.wrap(actor, wait=False).add_one(1)),
+        "creating": lambda: made.append(FutureProbe.options(n_cpu=4)()),  # which can only wait
+    }[doing]
+    armed, finished = [], threading.Event()
+
+    def interrupt(*_):
+        if armed:
+            armed.clear()
+            raise KeyboardInterrupt
 
     def press():
-        delays = np.random.default_rng(0).random(1000) * 0.004
-        for delay in delays:
-            armed.wait()
-            armed.clear()
-            if finished.wait(delay):
-                return
+        rng = np.random.default_rng(0)
+        while not finished.wait(rng.random() * 0.004):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    presser = threading.Thread(target=press)
+    previous, presser = signal.signal(signal.SIGINT, interrupt), threading.Thread(target=press)
     presser.start()
     try:
-        for _ in range(300):
-            with pytest.raises(KeyboardInterrupt):
-                armed.set()
-                while True:
-                    assert actor.add_one(1) == 2 and actor.echo(array)[-1] == array[-1]
+        for _ in range(150):
+            with contextlib.suppress(KeyboardInterrupt):
+                armed.append(True)
+                while armed:
+                    step()
     finally:
         finished.set()
-        armed.set()
         presser.join()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        restored = signal.signal(signal.SIGINT, previous)
+    assert restored is interrupt and np.array_equal(actor.echo(array), array)
+    assert doing != "futures" or {future.result() for future in made} == {2}
 
 
 FAMILY = """
@@ -354,3 +364,51 @@ def test_a_thread_may_connect_after_the_main_thread_has_returned(blocking_cluste
         threading.Thread(target=work).start()
     """
     assert run_script(tmp_path, source, blocking_cluster.address) == "1\n"
+
+
+def test_a_futures_callbacks_can_neither_jam_nor_end_the_io_thread(blocking_cluster, tmp_path, logged_errors):
+    actor, gate, seen = FutureProbe(), Gate(tmp_path), []
+    exiting, waiting, cancelled, last = actor.hold(gate), actor.pid(), actor.pid(), actor.add_one(1)
+    exiting.add_done_callback(sys.exit)
+    waiting.add_done_callback(lambda _: actor.pid().result(timeout=300))
+    cancelled.add_done_callback(lambda _: seen.append(sync.wait([cancelled])))
+    assert cancelled.cancel() and cancelled.cancel() and seen == [([cancelled], [])]
+    gate.open()
+    assert last.result() == sync.wrap(actor).add_one(1) == 2
+    eventually(lambda: len(logged_errors) == 2)
+    assert all("asyncluster's I/O thread" in message for message in logged_errors)
+    logged_errors.clear()
+
+
+def test_a_handle_given_to_a_forked_process_outlives_the_parents_copy(tmp_path):
+    source = """
+        import multiprocessing
+        from asyncluster import sync
+
+        def child(go, actors):
+            go.wait()
+            print(actors["only"].get("a"))
+
+        with sync.connect():
+            context, cls = multiprocessing.get_context("fork"), sync.remote_class(dict, n_cpu=0)
+            process = context.Process(target=child, args=(go := context.Event(), {"only": cls(a=1)}))
+            process.start()
+            sync.stop(cls())  # time enough for a drop to have been acted on
+            go.set()
+            process.join()
+    """
+    assert run_script(tmp_path, source) == "1\n"
+
+
+def test_a_reply_that_nobody_is_left_to_read_does_not_hold_up_stop(blocking_cluster, tmp_path):
+    async def give_up(actor, gate):
+        call = actor.run_on_self(lambda self: self.hold(gate) and np.ones(50 << 20, "B"))
+        await soon(gate.is_reached)
+        call.cancel()
+
+    source, reader, gate = BlockingProbe(), BlockingProbe(), Gate(tmp_path)
+    reader.value = sync.unwrap(source)
+    reader.run_on_self(lambda self: sync.wrap(self.value).pid() and asyncio.run(give_up(self.value, gate)))
+    gate.open()
+    sync.stop(source)
+    assert sync.info(source).cause == "was stopped"

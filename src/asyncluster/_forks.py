@@ -1,6 +1,6 @@
-"""Sockets that a forked child must not keep.
+"""What a forked child does with its parent's things.
 
-A child that held them would keep a dead parent's connections open and its ports busy.
+A child that held our sockets would keep a dead parent's connections open and its ports busy.
 """
 
 import os
@@ -12,6 +12,7 @@ import weakref
 lock = threading.RLock()
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_parents_objects: list[object] = []
 
 
 def track(sock: socket.socket) -> socket.socket:
@@ -27,6 +28,14 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     with lock:
         first, second = socket.socketpair()
         return track(first), track(second)
+
+
+def leave_alone(*objects: object) -> None:
+    """In a forked child, keep what is the parent's from ever being finalised.
+
+    Its loops share their epoll instances with the parent's, and its tasks and futures would complain.
+    """
+    _parents_objects.extend(objects)
 
 
 def _close_in_child() -> None:

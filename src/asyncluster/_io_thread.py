@@ -12,6 +12,9 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from asyncluster import _forks
+from asyncluster._tasks import logger
+
 T = TypeVar("T")
 
 _lock = threading.RLock()
@@ -20,9 +23,6 @@ _loop: asyncio.AbstractEventLoop | None = None
 # Loops that the cluster needs in order to answer; one entry for each server on them.
 serving_loops: list[asyncio.AbstractEventLoop] = []
 
-# A child shares these loops' epoll instances with its parent, so it must never finalise them.
-_inherited_loops: list[asyncio.AbstractEventLoop] = []
-
 
 def loop() -> asyncio.AbstractEventLoop:
     global _loop
@@ -30,10 +30,18 @@ def loop() -> asyncio.AbstractEventLoop:
         with _lock:
             if _loop is None:
                 created = uvloop.new_event_loop()
-                threading.Thread(target=created.run_forever, name="asyncluster-io", daemon=True).start()
+                threading.Thread(target=_run, args=[created], name="asyncluster-io", daemon=True).start()
                 serving_loops.append(created)
                 _loop = created
     return _loop
+
+
+def _run(own_loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        try:
+            own_loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            logger.exception("a future's callback cannot end the process from asyncluster's I/O thread")
 
 
 def is_current() -> bool:
@@ -83,7 +91,7 @@ def check_may_block() -> None:
 
 def _forget_in_child() -> None:
     global _lock, _loop
-    _inherited_loops.extend(serving_loops)
+    _forks.leave_alone(*serving_loops)
     serving_loops.clear()
     _lock, _loop = threading.RLock(), None
 

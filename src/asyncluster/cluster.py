@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from asyncluster import _checks, _io_thread
+from asyncluster import _checks, _forks, _io_thread
 from asyncluster._caller import session
 from asyncluster._code import bundle, collect
 from asyncluster._hosting import hardware
@@ -169,7 +169,6 @@ class _State:
 
 _state = _State()
 _client: Client | None = None
-_parents_states: list[_State] = []  # a forked child must not finalise them
 
 
 async def _connect(request: _Request) -> tuple[Client, bool]:
@@ -287,7 +286,7 @@ def _leave_nothing_behind() -> None:
 
 def _forget_in_child() -> None:
     global _state
-    _parents_states.append(_state)
+    _forks.leave_alone(_state)
     _state = _State()
 
 

@@ -25,13 +25,29 @@ from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES, CallFuture
 from asyncluster._code.collect import Patterns
 from asyncluster._service import Service
 from asyncluster.actor import original
+from asyncluster.errors import (
+    ActorDiedError,
+    AuthenticationError,
+    ClusterError,
+    NotConnectedError,
+    RemoteError,
+    ResourceError,
+    SerializationError,
+)
 from asyncluster.status import ActorInfo, ClusterStatus
 
 __all__ = [
+    "ActorDiedError",
+    "AuthenticationError",
     "BlockingHandle",
     "Client",
+    "ClusterError",
     "LocalCluster",
     "Master",
+    "NotConnectedError",
+    "RemoteError",
+    "ResourceError",
+    "SerializationError",
     "Worker",
     "connect",
     "disconnect",
@@ -167,10 +183,12 @@ def get_actor(name: str) -> Any:
 
 def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) -> tuple[list[C], list[C]]:
     """See `asyncluster.wait`. It takes the futures that ``wait=False`` gives."""
-    given = list(calls)
+    given: list[Any] = list(calls)
     for call in given:
         if not isinstance(call, CallFuture):
             raise TypeError(f"sync.wait takes the futures that remote_class(wait=False) gives, not {call!r}")
+    if timeout is None:
+        deadlock.check_waiting([call._ref.job_id for call in given if not call.done()], len(given) - count)
     return _io_thread.block(_actor.wait(given, count=count, timeout=timeout))
 
 

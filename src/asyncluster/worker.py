@@ -82,6 +82,11 @@ class Worker(Service):
         self._tasks = Tasks()
         self._cleanup = contextlib.AsyncExitStack()
 
+    @property
+    def worker_id(self) -> str:
+        """Its name in `Client.status` and in errors. Empty until it has joined."""
+        return self._worker_id
+
     # Starting and stopping
 
     async def _start(self) -> None:
@@ -234,7 +239,11 @@ class Worker(Service):
                 for hosted in self._hosted.values()
                 if hosted.job and (limit := hosted.start.spec.max_memory)
             }
-            for job, used in memory.resident_bytes(limits).items() if limits else ():
+            try:
+                usage = memory.resident_bytes(limits) if limits else {}
+            except OSError:  # no descriptor to spare just now
+                continue
+            for job, used in usage.items():
                 if used > limits[job]:
                     job.kill(
                         f"was killed for using {used / 2**20:.0f} MiB, past its max_memory of "

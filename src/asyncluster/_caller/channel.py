@@ -34,8 +34,13 @@ Reply = tuple[Waiter, int, Any, Sequence[Any]]
 
 def deliver(replies: list[Reply], reader: object) -> None:
     """Not under the lock: rebuilding a value, and a future's callbacks, run the user's code."""
-    for waiter, outcome, payload, buffers in replies:
-        waiter._deliver(outcome, payload, buffers, reader)
+    remaining = iter(replies)
+    try:
+        for waiter, outcome, payload, buffers in remaining:
+            waiter._deliver(outcome, payload, buffers, reader)
+    except BaseException:
+        deliver(list(remaining), reader)
+        raise
 
 
 class Channel(ABC):
@@ -226,8 +231,8 @@ class Channel(ABC):
         elif isinstance(home, asyncio.AbstractEventLoop) and all(
             w._home is home for w in self._pending.values()
         ):
-            self._reader = home
             connection.watch(home, self._on_readable, connection, home)
+            self._reader = home
         else:
             self._read_on_io_thread(connection)
 

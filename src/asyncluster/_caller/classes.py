@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from asyncluster import _io_thread
-from asyncluster._caller import handles, session
+from asyncluster._caller import deadlock, handles, session
 from asyncluster._caller.options import Options
 from asyncluster._caller.waiters import BLOCKING
 from asyncluster._code.local import local_code
@@ -44,11 +44,14 @@ class RemoteClass(Generic[H]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> H:
         cls, options, face = self.__asyncluster_original__, self._asyncluster_options, self._asyncluster_face
         shipped = session.current().membership.shipped
+        job_id = secrets.token_hex(16)
+        blocked: tuple[str, ...] = ()
         if face == BLOCKING:
             _io_thread.check_may_block()
+            blocked = deadlock.check_blocking(job_id)
         constructor = values.dumps(((cls, *args), kwargs))
         limits = options.max_pending_calls, options.max_pending_bytes
-        ref = m.ActorRef(secrets.token_hex(16), cls.__name__, _method_names(cls), face, *limits)
+        ref = m.ActorRef(job_id, cls.__name__, _method_names(cls), face, *limits)
         spec = m.JobSpec(
             options.n_cpu, options.max_memory, options.max_concurrency, options.env, local_code(), shipped
         )
@@ -63,13 +66,13 @@ class RemoteClass(Generic[H]):
         )
         handle: H = handles.handle_for(ref, face)
         link = handles.link_of(handle)
-        constructed = link.create(request, constructor)
-        if face == BLOCKING:
-            try:
+        try:
+            constructed = link.create(request, constructor, blocked)
+            if face == BLOCKING:
                 constructed.result()
-            except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
-                link.abandon("was ended because its creation was interrupted")
-                raise
+        except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
+            link.abandon("was ended because its creation was interrupted")
+            raise
         return handle
 
     def __repr__(self) -> str:

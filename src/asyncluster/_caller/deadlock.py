@@ -42,6 +42,14 @@ def check_blocking(job_id: str) -> tuple[str, ...]:
     return stuck
 
 
+def check_waiting(job_ids: list[str], spare: int) -> None:
+    """Before this thread blocks until all but ``spare`` of the calls to these actors have ended."""
+    stuck = check_blocking("")
+    hopeless = [job_id for job_id in job_ids if job_id in stuck]
+    if len(hopeless) > max(spare, 0):
+        raise _error(hopeless[0])
+
+
 def check_awaiting(job_id: str, waiter: asyncio.Future[Any], fail: Callable[[Exception], object]) -> None:
     """As a task awaits ``waiter``, a call to ``job_id``: ``fail`` it, now or soon, if it cannot finish."""
     if hosted is None or threading.current_thread() is not threading.main_thread():

@@ -6,17 +6,24 @@ gets a handle class with a method for each of its own, which is quicker than ``_
 
 import asyncio
 import functools
+import gc
+import itertools
+import os
+import sys
 from collections.abc import Callable, Generator, Sequence
+from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self
 
 from asyncluster import _io_thread
 from asyncluster._caller import deadlock, link, waiters
+from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, Call, CallFromActor, CallFuture
 from asyncluster._wire import calls, values
 from asyncluster._wire import messages as m
 from asyncluster.errors import SerializationError
 
 _running_loop = asyncio._get_running_loop
+_MAX_SEARCHED = 10_000
 _PROBES = ("__", "_ipython_", "_repr_", "getdoc")  # what Python and notebooks look for on any object
 
 
@@ -48,7 +55,11 @@ def send_call(
     except SerializationError as failure:
         error = failure
     else:
-        error = origin.submit(call, operation, name, payload, buffers)
+        if type(call) is not CallFuture:  # a loop takes Ctrl-C as a cancellation, between calls
+            error = origin.submit(call, operation, name, payload, buffers)
+        else:
+            with InterruptGuard():
+                error = origin.submit(call, operation, name, payload, buffers)
     if error is not None:
         call._deliver(FAILED, error, (), loop)
     return call
@@ -228,3 +239,26 @@ def _make_handle(origin: link.Link, face: str) -> Handle:
     handle = _handle_class(face, origin.ref.class_name, origin.ref.methods)()
     object.__setattr__(handle, "_asyncluster_link", origin)
     return handle
+
+
+def _keep_process_arguments() -> None:
+    """A handle given to a `multiprocessing.Process` counts as sent, as under spawn, where it is pickled.
+
+    `Process.start` drops its arguments, which would end the actor under the child's feet.
+    """
+    forker = sys._getframe().f_back
+    if forker is None or forker.f_globals.get("__name__") != "multiprocessing.popen_fork":
+        return
+    process = forker.f_locals.get("process_obj")
+    found = [getattr(process, name, None) for name in ("_target", "_args", "_kwargs")]
+    for each in itertools.islice(found, _MAX_SEARCHED):
+        if issubclass(type(each), Handle):
+            link_of(each).kept = True
+        elif (
+            type(each) in (tuple, list, set, dict, functools.partial, MethodType)
+            and len(found) < _MAX_SEARCHED
+        ):
+            found += gc.get_referents(each)
+
+
+os.register_at_fork(before=_keep_process_arguments)

@@ -6,19 +6,21 @@ face. Apart from making calls and handles, everything here runs on the I/O threa
 
 import asyncio
 import contextlib
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncluster import _io_thread
+from asyncluster import _forks, _io_thread
 from asyncluster._caller import session as sessions
 from asyncluster._caller import waiters
 from asyncluster._caller.channel import Channel, deliver
+from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.session import Session
 from asyncluster._caller.waiters import ABANDONED, FAILED, CallFuture, describe, died
-from asyncluster._tasks import patiently
+from asyncluster._tasks import patiently, wake
 from asyncluster._wire import calls, sockets, values
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address, is_loopback
@@ -32,7 +34,6 @@ MakeHandle = Callable[["Link", str], Any]
 
 _registry_lock = threading.RLock()
 _links: dict[str, "Link"] = {}
-_parents_state: list[object] = []  # a forked child must neither use nor finalise it
 
 
 def handle_for(ref: m.ActorRef, face: str, make_handle: MakeHandle) -> Any:
@@ -58,6 +59,7 @@ class Link(Channel):
         self.worker_address: Address | None = None
         self.death: m.Ended | None = None
         self._session: Session | None = None
+        self._creator: Session | None = None  # outlasts being cut off from the actor
         self._task: asyncio.Task[None] | None = None  # dialling, or waiting for a cause
         self._caller_name = b""
         self._constructor_error: Exception | None = None
@@ -74,21 +76,15 @@ class Link(Channel):
             if not self.death and _links.get(self.ref.job_id) is not self:  # it has been let go
                 return handle_for(self.ref, face, self._make_handle)
             handle = self._make_handle(self, face)
-            self._handles[face] = weakref.ref(handle, self._handle_dropped)
+            self._handles[face] = weakref.ref(handle, functools.partial(_handle_dropped, weakref.ref(self)))
             return handle
-
-    def _handle_dropped(self, _: object) -> None:
-        # The collector calls this on any thread, in the middle of anything, or as the process ends.
-        with contextlib.suppress(Exception):
-            if not self.death:
-                _io_thread.call_soon(self._let_go_if_unused)
 
     def _let_go_if_unused(self) -> None:
         job_id = self.ref.job_id
         with _registry_lock:
             if _links.get(job_id) is not self or any(known() is not None for known in self._handles.values()):
                 return
-            session = self._session
+            session = self._creator
             if session and self.constructed and not self.constructed.done():
                 if not self.kept and not self.worker_address:
                     self._ending_it = True
@@ -101,15 +97,16 @@ class Link(Channel):
 
     # Starting
 
-    def create(self, request: m.Create, constructor: values.Encoded) -> CallFuture:
+    def create(self, request: m.Create, constructor: values.Encoded, blocked: tuple[str, ...]) -> CallFuture:
         self.kept = request.detached or request.name is not None
-        with self._lock:
+        with InterruptGuard(), self._lock:
             session = sessions.current()
             session.watch(self.ref.job_id, self, request)
-            self._session = session
-            self.constructed = CallFuture(self, waiters.ASYNC, None)
+            self._session = self._creator = session
+            # No cycle, so that a failure that nobody has seen is logged when the handle goes.
+            self.constructed = CallFuture(weakref.proxy(self), waiters.ASYNC, None)
             waiter = _OwnWaiter(self._constructor_ended)
-            self.submit(waiter, calls.CREATE, "__init__", *constructor)
+            self.submit(waiter, calls.CREATE, "__init__", *constructor, blocked)
             self._constructor_id = waiter._call_id
             return self.constructed
 
@@ -263,11 +260,12 @@ class Link(Channel):
             told_otherwise = unanswered or (outcome == ABANDONED and not self._constructor_error)
             error = self._constructor_error or make_error()
             self.constructed._deliver(ABANDONED if told_otherwise else FAILED, error, (), None)
-        for waiter in unanswered:
-            waiter._deliver(outcome, make_error(), (), None)
         for mourner in mourners:
-            if not mourner.done():
-                mourner.set_result(None) if self.death else mourner.set_exception(make_error())
+            if self.death:
+                wake(mourner)
+            elif not mourner.done():
+                mourner.set_exception(make_error())
+        deliver([(waiter, outcome, make_error(), ()) for waiter in unanswered], None)
 
 
 class _OwnWaiter:
@@ -284,12 +282,19 @@ class _OwnWaiter:
         self._callback(outcome, payload, buffers)
 
 
+def _handle_dropped(known: weakref.ref[Link], _: object) -> None:
+    # The collector calls this on any thread, in the middle of anything, or as the process ends.
+    with contextlib.suppress(Exception):
+        if (link := known()) and not link.death:
+            _io_thread.call_soon(link._let_go_if_unused)
+
+
 def _start_afresh_in_child() -> None:
     """Inherited handles work, as a stranger's would: over new connections, and owning nothing."""
     global _registry_lock
     _registry_lock = threading.RLock()
     for link in list(_links.values()):
-        _parents_state.append(dict(vars(link)))
+        _forks.leave_alone(dict(vars(link)))
         link._start_afresh(link.ref)
 
 

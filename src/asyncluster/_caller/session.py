@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from asyncluster import _io_thread, _processes
+from asyncluster import _forks, _io_thread, _processes
 from asyncluster._tasks import Tasks, logger, patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import sockets
@@ -219,7 +219,6 @@ _lock = threading.RLock()
 _session: Session | None = None
 _membership: Membership | None = None
 _last_failure = _NEVER_CONNECTED
-_parents_sessions: list[Session] = []  # a forked child must not finalise their tasks
 
 
 def inherit(membership: Membership | None) -> None:
@@ -259,8 +258,7 @@ def current() -> Session:
 
 def _forget_in_child() -> None:
     global _lock, _session
-    if _session:
-        _parents_sessions.append(_session)
+    _forks.leave_alone(_session)
     _lock, _session = threading.RLock(), None
 
 

@@ -145,12 +145,19 @@ class CallFromActor(Call):
 
     def add_done_callback(self, callback: Callable[[Any], object], /, **options: Any) -> None:
         super().add_done_callback(callback, **options)  # every way of waiting comes through here
-        if not self.done():
+        if not self.done() and _wakes_a_task(callback):
             deadlock.check_awaiting(self._origin.ref.job_id, self, self._give_up)
 
     def _give_up(self, error: Exception) -> None:
         self._origin.cancel(self)
         self._deliver(FAILED, error, (), self._home)
+
+
+def _wakes_a_task(callback: Any) -> bool:
+    """Whether it is from ``await``, ``gather``, ``wait`` or their like, rather than the user's own."""
+    module = getattr(getattr(callback, "func", callback), "__module__", None) or ""
+    is_wakeup = isinstance(getattr(callback, "__self__", None), asyncio.Task)
+    return is_wakeup or module in ("asyncio.tasks", "asyncluster.actor")
 
 
 class CallFuture(concurrent.futures.Future[Any]):
@@ -162,13 +169,13 @@ class CallFuture(concurrent.futures.Future[Any]):
     _call_id = -1
     _size = 0
     _home = None
+    _unseen_error: BaseException | None = None
     _done_callbacks: list[Callable[[Any], object]]
 
     def __init__(self, origin: Origin, face: str, handle: object) -> None:
         super().__init__()
         self._origin, self._face, self._handle = origin, face, handle
         self._ref = origin.ref
-        self._unseen_error: BaseException | None = None
         self._steps: Generator[Any, None, Any] | None = None
 
     def __del__(self) -> None:
@@ -183,13 +190,13 @@ class CallFuture(concurrent.futures.Future[Any]):
         return self._origin.handle(self._face)
 
     def cancel(self) -> bool:
+        self._origin.cancel(self)
+        self._handle = None
+        if not super().cancel():
+            return False
         with self._condition:
-            if self.done():
-                return self.cancelled()
-            self._origin.cancel(self)
-            self._handle = None
-            super().cancel()
-            self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
+            if self._state == "CANCELLED":
+                self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
         return True
 
     def exception(self, timeout: float | None = None) -> BaseException | None:

@@ -1,6 +1,7 @@
 """A job, as its worker sees it: a process to talk to, hand sockets to, and end."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Job:
             self._kill_later(request.cause, BUSY_GRACE_SECONDS)
 
     def kill(self, cause: str | None = None) -> None:
-        """Kill the job's process group. The rest of its descendants follow in `exited`."""
+        """Kill the job's process group. The rest of its descendants follow when it has exited."""
         self.cause = self.cause or cause
         if self.pid and not self.ended.is_set():
             _processes.kill_group(self.pid)
@@ -71,8 +72,10 @@ class Job:
         self.control.read()  # its last words may say why
         if self.ended.is_set():
             return
-        self.kill()
-        _processes.kill_tagged(self.tag.__eq__)
+        if code is None:  # else the fork server has seen to this
+            self.kill()
+            with contextlib.suppress(OSError):  # no descriptor to spare; it sweeps when the worker ends
+                _processes.kill_tagged(self.tag.__eq__)
         self.control.close()
         self._door.close()
         if self._deadline:

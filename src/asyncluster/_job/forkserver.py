@@ -94,6 +94,7 @@ def _report_exits(worker: socket.socket, children: dict[int, int]) -> None:
             return
         if tag := children.pop(pid, None):
             _processes.kill_group(pid)
+            _processes.kill_tagged(tag.__eq__)
             worker.sendall(forking.REPORT.pack(tag, os.waitstatus_to_exitcode(status)))
 
 

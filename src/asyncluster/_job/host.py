@@ -25,6 +25,8 @@ from asyncluster._wire import calls, failures, values
 
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
+_PURGE_SECONDS = 0.02
+_LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
 
 _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
 _ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING})
@@ -61,6 +63,7 @@ class Host:
         self._tasks = Tasks()
         self._instance: Any = None
         self._exit_context: Callable[[], object] | None = None
+        self._purge_timer: asyncio.TimerHandle | None = None
         self._paused = False
         self._open = False  # to calls: from the end of the constructor until the actor's end begins
         self._stopping = False  # what is queued still runs, and nothing more is taken
@@ -115,12 +118,22 @@ class Host:
         caller, (operation, call_id, *_), _ = request
         if operation == calls.CANCEL:
             caller.cancel(call_id)
+            if not self._purge_timer:
+                self._purge_timer = self._loop.call_later(_PURGE_SECONDS, self._purge_cancelled)
         elif operation == calls.CREATE:
             self._loop.call_soon(self._construct, request, context=self._context)
         elif operation != calls.STOP:
             caller.reply(call_id, calls.REFUSED, None)
         elif not self._stopping:
             self._queue.append(request)
+
+    def _purge_cancelled(self) -> None:
+        """Free the arguments of cancelled calls that are still queued: their callers no longer count them."""
+        self._purge_timer = None
+        for queue in (self._queue, *(caller.parked for caller in self._callers.values())):
+            kept = [request for request in queue if not request[0].take_cancelled(request[1][1])]
+            queue.clear()
+            queue.extend(kept)
 
     # Running
 
@@ -352,10 +365,21 @@ class Host:
         self._ending, self._open = True, False
         self._queue.clear()
         self._flush()
-        if ending.code is None:
-            self._loop.call_soon(self._tasks.spawn, self._end_gracefully(ending))
-        else:
+        end = self._end_gracefully if ending.code is None else self._end_after_failure
+        self._loop.call_soon(self._tasks.spawn, end(ending))
+
+    async def _end_after_failure(self, ending: Ending) -> None:
+        try:
+            await asyncio.wait_for(self._deliver_replies(), _LAST_REPLIES_SECONDS)
+        except TimeoutError:
+            pass
+        finally:
             self._on_end(ending)
+
+    async def _deliver_replies(self) -> None:
+        """Exiting would take with it the replies that the callers' kernels do not have yet."""
+        while not all(caller.connection.is_delivered() for caller in self._callers.values()):
+            await asyncio.sleep(SLICE_SECONDS)
 
     async def _end_gracefully(self, ending: Ending) -> None:
         if running := list(self._actor.tasks):
@@ -373,8 +397,6 @@ class Host:
                 ending = Ending(
                     f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
                 )
-        # Exiting would take with it the replies that the callers' kernels do not have yet.
-        while not all(caller.connection.is_delivered() for caller in self._callers.values()):
-            await asyncio.sleep(SLICE_SECONDS)
+        await self._deliver_replies()
         self._instance = self._exit_context = None
         self._on_end(ending)

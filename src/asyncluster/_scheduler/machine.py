@@ -98,7 +98,8 @@ class Scheduler:
     def code_in_use(self) -> set[str | None]:
         """Return the digests of the bundles that a worker may yet ask for."""
         shipped = (actor.request.spec.shipped for actor in self.actors.values())
-        return {client.digest for client in self.clients.values()} | {code.digest for code in shipped if code}
+        offered = {digest for client in self.clients.values() for digest in client.digests}
+        return offered | {code.digest for code in shipped if code}
 
     # Joining and leaving
 
@@ -112,7 +113,7 @@ class Scheduler:
             )
             self._send(peer, m.Goodbye(reason, deliberate=False))
         elif isinstance(hello, m.ClientHello):
-            self.clients[peer] = ClientRecord(peer, hello.client, hello.digest)
+            self.clients[peer] = ClientRecord(peer, hello.client, [hello.digest])
             self._send(peer, m.Welcome(hello.client.client_id))
         else:
             worker_id = f"{hello.hostname}-{next(self._worker_numbers)}"
@@ -189,7 +190,7 @@ class Scheduler:
                 )
                 self._send(client.peer, report)
             case m.CodeOffer(digest):
-                client.digest = digest
+                client.digests = [client.digests[-1], digest]
             case m.Leave():
                 self._end_owned(client, "was ended because its creator disconnected")
                 client.leaving = True

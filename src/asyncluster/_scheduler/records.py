@@ -41,7 +41,7 @@ class WorkerRecord:
 class ClientRecord:
     peer: int
     info: ClientInfo
-    digest: str | None
+    digests: list[str | None]  # its latest bundle, and the one before, which it uses until that is here
     leaving: bool = False
     owned: dict[str, ActorRecord] = field(default_factory=dict)  # the actors that end with it
     watched: set[str] = field(default_factory=set)
@@ -68,7 +68,7 @@ class ActorRecord:
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):
             return None
-        return Placed(self.job_id, self.worker.worker_id, self.worker.hello.host, self.worker.hello.port)
+        return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port)
 
     def info(self) -> ActorInfo:
         living = "alive" if self.constructed else "starting" if self.worker else "pending"

@@ -33,6 +33,7 @@ MAX_HELD_FRAMES = 64
 MAX_HOLD_SECONDS = 0.002
 _MAX_VECTORS = 512
 _FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+_FLAGS_ONCE = (_FLAGS,)
 
 
 class Connection:
@@ -65,33 +66,43 @@ class Connection:
     # Sending
 
     def send(self, head: bytes, buffers: Sequence[memoryview] = ()) -> None:
-        """Write a frame. If the peer is gone it is dropped, and `receive` will say so."""
+        """Write a frame. If the peer is gone it is dropped, and `receive` will say so.
+
+        An exception from a signal handler leaves the stream whole if there are no buffers, and
+        otherwise breaks the connection: nothing may follow half a frame.
+        """
         with self._lock:
-            if self._held:
-                self._held.append(head)
-                head = b"".join(self._held)
-                self._held.clear()
-            if self._outbox:
-                self._queue([snapshot([memoryview(head), *buffers])])
+            if buffers or self._outbox:
+                self._send_views(deque([memoryview(b"".join([*self._held, head])), *buffers]))
                 return
+            data = b"".join([*self._held, head]) if self._held else head
+            sent: list[int] = []
             try:
-                if buffers:
-                    views = deque([memoryview(head), *buffers])
-                    self._write(views)
-                else:
-                    try:
-                        sent = self.socket.send(head, _FLAGS)
-                    except BlockingIOError:
-                        sent = 0
-                    if sent == len(head):
-                        return
-                    views = deque([memoryview(head)[sent:]])
-                if views:
-                    self._queue([snapshot(views)])
-            except BaseException as error:
-                self._break()  # nothing may follow half a frame
-                if not (isinstance(error, OSError) and error.errno):
+                self._held = []
+                # A handler can raise between a call and the storing of its result, but not within this.
+                sent.extend(map(self.socket.send, (data,), _FLAGS_ONCE))
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                if not error.errno:  # a handler's TimeoutError
                     raise
+                data = b""
+                self._break()
+            finally:
+                if (size := sent[0] if sent else 0) < len(data):
+                    self._queue([memoryview(data)[size:]])
+
+    def _send_views(self, views: deque[memoryview]) -> None:
+        try:
+            self._held = []
+            if not self._outbox:
+                self._write(views)
+            if views:
+                self._queue([snapshot(views)])
+        except BaseException as error:
+            self._break()
+            if not (isinstance(error, OSError) and error.errno):
+                raise
 
     def send_owned(self, frames: Sequence[memoryview]) -> None:
         """Write frames whose memory nobody will change, and which therefore need no copy."""
@@ -116,7 +127,7 @@ class Connection:
         """Write what `hold` kept back."""
         with self._lock:
             if self._held:
-                self.send(self._held.pop())
+                self.send(b"")
 
     def is_delivered(self) -> bool:
         """Whether the peer's kernel has everything that was sent, or never will have."""

@@ -196,7 +196,6 @@ class Placed(Message):
     """The actor takes calls at ``host`` and ``port``. An empty host means the master's."""
 
     job_id: str
-    worker_id: str
     host: str
     port: int
 

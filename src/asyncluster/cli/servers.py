@@ -112,7 +112,7 @@ def worker(address: str, cpu_num: float | None, token_file: Path | None, **worke
 
     async def serve() -> None:
         async with server:
-            click.echo(f"Worker {server._worker_id} has joined the master at {address}.")
+            click.echo(f"Worker {server.worker_id} has joined the master at {address}.")
             await server.serve_forever()
 
     _serve_until_signalled(serve())
