@@ -30,7 +30,7 @@ async def soon(condition, *, seconds=20):
     async with asyncio.timeout(seconds):
         while True:
             result = condition()
-            if result := (await result if inspect.iscoroutine(result) else result):
+            if result := (await result if inspect.isawaitable(result) else result):
                 return result
             await asyncio.sleep(0.01)
 

@@ -110,6 +110,8 @@ async def test_a_graceful_end_exits_the_context_runs_atexit_and_flushes_files(cl
             self.file.write("entered ")
 
         async def __aexit__(self, *exc_info):
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
             await asyncio.sleep(0)
             self.file.write("exited ")
 
@@ -230,3 +232,31 @@ async def test_info_and_status_describe_an_actor(cluster):
         assert log.read() == "out\nerr\n"
     with pytest.raises(AttributeError):
         status.total_cpus = 1
+
+
+async def test_a_task_started_on_entering_runs_between_calls_and_a_hung_entry_can_be_ended(cluster):
+    class Ticker:
+        def __init__(self, hang):
+            self.hang, self.ticks = hang, 0
+
+        async def __aenter__(self):
+            self.task = asyncio.create_task(self.tick())
+            if self.hang:
+                await self.task
+
+        async def __aexit__(self, *exc_info):
+            pass
+
+        async def tick(self):
+            while True:
+                self.ticks += 1
+                await asyncio.sleep(0.001)
+
+        def has_ticked(self):
+            return self.ticks > 5
+
+    ticker, hung = (asyncluster.remote_class(Ticker)(hang) for hang in (False, True))
+    await soon(ticker.has_ticked)
+    await asyncluster.disconnect()
+    with pytest.raises(ActorDiedError, match="its creator disconnected"):
+        await hung

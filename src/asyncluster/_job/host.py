@@ -7,12 +7,10 @@ before the next call starts.
 
 import asyncio
 import contextvars
-import functools
-import inspect
 import os
 import socket
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from types import BuiltinMethodType, MethodType, ModuleType
@@ -26,7 +24,6 @@ from asyncluster._wire import calls, failures, values
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
 _PURGE_SECONDS = 0.02
-_LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
 
 _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
 _ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING})
@@ -48,34 +45,36 @@ def _is_bound_method(value: Any) -> bool:
 
 
 class Host:
-    def __init__(self, class_name: str, worker_id: str, actor: HostedActor, on_end: Callable[[Ending], None]):
-        self._class_name = class_name
-        self._place = f"on worker {worker_id}"
-        self._actor = actor
-        self._on_end = on_end
+    """``creation`` gets the request to construct the actor, and ``ending`` the first reason to end it."""
+
+    def __init__(self, class_name: str, worker_id: str, actor: HostedActor) -> None:
         self._loop = asyncio.get_running_loop()
+        self.creation: asyncio.Future[Request] = self._loop.create_future()
+        self.ending: asyncio.Future[Ending] = self._loop.create_future()
+        self.instance: Any = None
+        self.actor = actor
+        self.place = f"on worker {worker_id}"
+        self.context = contextvars.Context()  # one for all calls, as for a local object
+        self.stop_requests: list[Request] = []
+        self._class_name = class_name
         self._pid = os.getpid()
-        self._context = contextvars.Context()  # one for all calls, as for a local object
         self._callers: dict[bytes, Caller] = {}
         self._queue: deque[Request] = deque()
         self._holding: list[Caller] = []
         self._quick: dict[str, bool] = {}
         self._tasks = Tasks()
-        self._instance: Any = None
-        self._exit_context: Callable[[], object] | None = None
         self._purge_timer: asyncio.TimerHandle | None = None
+        self._created = False
         self._paused = False
         self._open = False  # to calls: from the end of the constructor until the actor's end begins
         self._stopping = False  # what is queued still runs, and nothing more is taken
-        self._stop_requests: list[Request] = []
-        self._ending = False
 
     # Input
 
     def add_caller(self, name: bytes, sock: socket.socket) -> None:
         caller = self._callers[name] = Caller(name, sock)
         caller.connection.on_broken = lambda: self._loop.call_soon_threadsafe(self._read_all, caller)
-        caller.connection.watch(self._loop, self._context.run, self._on_readable, caller)
+        caller.connection.watch(self._loop, self.context.run, self._on_readable, caller)
 
     def cancel_for(self, name: bytes, call_id: int) -> None:
         if caller := self._callers.get(name):
@@ -88,7 +87,7 @@ class Host:
             self._run_queue()
         if caller.replies == replies:  # no write has been there to notice a reset
             self._read_all(caller)
-        elif not (self._paused or self._actor.tasks):
+        elif not (self._paused or self.actor.tasks):
             caller.linger()
 
     def _read_all(self, caller: Caller) -> None:
@@ -120,8 +119,9 @@ class Host:
             caller.cancel(call_id)
             if not self._purge_timer:
                 self._purge_timer = self._loop.call_later(_PURGE_SECONDS, self._purge_cancelled)
-        elif operation == calls.CREATE:
-            self._loop.call_soon(self._construct, request, context=self._context)
+        elif operation == calls.CREATE and not self._created:
+            self._created = True
+            self.creation.set_result(request)
         elif operation != calls.STOP:
             caller.reply(call_id, calls.REFUSED, None)
         elif not self._stopping:
@@ -138,7 +138,7 @@ class Host:
     # Running
 
     def _run_queue(self) -> None:
-        queue, actor, quick = self._queue, self._actor, self._quick
+        queue, actor, quick = self._queue, self.actor, self._quick
         begun = previous = monotonic()
         _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
         try:
@@ -155,14 +155,14 @@ class Host:
                 actor.blocked_callers = blocked
                 try:
                     if operation == _CALL and type(payload) is tuple:
-                        result = getattr(self._instance, name)(*payload)
+                        result = getattr(self.instance, name)(*payload)
                     elif operation == calls.STOP:
                         self._begin_stop(request)
                         continue
                     else:
                         result = self._perform(operation, name, payload, buffers)
                 except BaseException as error:
-                    self._fail(request, error)
+                    self.fail(request, error)
                 else:
                     if not _is_plain(result):
                         if self._return_object(request, result):
@@ -202,14 +202,12 @@ class Host:
         if operation == calls.PING:
             return None
         if operation == calls.GET:
-            return getattr(self._instance, name)
-        args, kwargs = (
-            (payload, {}) if type(payload) is tuple else values.loads(payload, buffers, self._place)
-        )
+            return getattr(self.instance, name)
+        args, kwargs = (payload, {}) if type(payload) is tuple else values.loads(payload, buffers, self.place)
         if operation == calls.SET:
-            setattr(self._instance, name, *args)
+            setattr(self.instance, name, *args)
             return None
-        return getattr(self._instance, name)(*args, **kwargs)
+        return getattr(self.instance, name)(*args, **kwargs)
 
     def _pause(self) -> None:
         """Go on after the loop has polled its sockets: that happens between these two turns."""
@@ -219,7 +217,7 @@ class Host:
 
     def _resume(self) -> None:
         self._paused = False
-        self._context.run(self._run_queue)
+        self.context.run(self._run_queue)
 
     def _unpark(self, caller: Caller) -> None:
         self._queue.extendleft(reversed(caller.parked))
@@ -234,7 +232,7 @@ class Host:
                 result = await coroutine
             except BaseException as error:
                 if self._open or not isinstance(error, asyncio.CancelledError):
-                    self._fail(request, error)
+                    self.fail(request, error)
             else:
                 self._succeed(request, result)
 
@@ -243,11 +241,11 @@ class Host:
                 coroutine.cancel()
             else:
                 coroutine.close()  # in case it was cancelled before it began
-            del caller.tasks[call_id], self._actor.tasks[task]
+            del caller.tasks[call_id], self.actor.tasks[task]
             self._pause()
 
         task = caller.tasks[call_id] = self._tasks.spawn(run())
-        self._actor.tasks[task] = blocked
+        self.actor.tasks[task] = blocked
         task.add_done_callback(forget)
         self._pause()  # it must begin before the next call does
 
@@ -261,14 +259,14 @@ class Host:
             else:
                 caller.reply(call_id, calls.PICKLED, *values.dumps(result))
         except Exception as error:
-            self._fail(request, error)
+            self.fail(request, error)
 
-    def _fail(self, request: Request, error: BaseException) -> None:
+    def fail(self, request: Request, error: BaseException) -> None:
         caller, (_, call_id, name, *_), _ = request
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
         else:
-            origin = f"{self._class_name}.{name} {self._place} (pid {self._pid})"
+            origin = f"{self._class_name}.{name} {self.place} (pid {self._pid})"
             caller.reply(call_id, calls.RAISED, *failures.encode_failure(error, origin))
 
     def _flush(self) -> None:
@@ -276,69 +274,16 @@ class Host:
             caller.connection.flush()
         self._holding.clear()
 
-    # The beginning and the end
+    # Opening and closing
 
-    def _construct(self, request: Request) -> None:
-        caller, (_, call_id, _, payload, blocked), buffers = request
-
-        def build() -> object:
-            (cls, *args), kwargs = values.loads(payload, buffers, self._place)
-            self._instance = instance = cls(*args, **kwargs)
-            for enter, leave in ("__aenter__", "__aexit__"), ("__enter__", "__exit__"):
-                if hasattr(type(instance), enter) and hasattr(type(instance), leave):
-                    self._exit_context = functools.partial(getattr(instance, leave), None, None, None)
-                    entered = getattr(instance, enter)()
-                    return entered if enter == "__aenter__" else None
-            return None
-
-        def built(error: BaseException | None) -> None:
-            if error is None:
-                caller.reply(call_id, calls.PLAIN, None)
-                self._open = not self._ending
-                self._pause()
-            else:
-                self._exit_context = None
-                self._fail(request, error)
-                self.abandon(Ending(f"failed in its constructor:\n{failures.format_failure(error)}", code=1))
-
-        if not self._ending:
-            self._run_hook(build, blocked, built)
-
-    def _run_hook(
-        self,
-        hook: Callable[[], object],
-        blocked: tuple[str, ...],
-        then: Callable[[BaseException | None], None],
-    ) -> None:
-        """Run ``hook`` as a plain method is run, await what it returns if that is not None, and go on."""
-
-        async def finish(awaitable: Awaitable[object]) -> None:
-            try:
-                await awaitable
-            except BaseException as error:
-                then(error)
-            else:
-                then(None)
-
-        self._actor.blocked_callers = blocked
-        _set_running_loop(None)
-        try:
-            try:
-                outcome = hook()
-            finally:
-                _set_running_loop(self._loop)
-                self._actor.blocked_callers = None
-        except BaseException as error:
-            then(error)
-        else:
-            if inspect.iscoroutine(outcome):
-                self._actor.tasks[task := self._tasks.spawn(finish(outcome))] = blocked
-                task.add_done_callback(self._actor.tasks.pop)
-            else:
-                then(None)
+    def open(self) -> None:
+        """Begin to run calls on ``instance``."""
+        del self.creation  # and with it the constructor's arguments
+        self._open = not self.ending.done()
+        self._pause()
 
     def _begin_stop(self, request: Request) -> None:
-        self._stop_requests.append(request)
+        self.stop_requests.append(request)
         if not self._stopping:
             for caller in list(self._callers.values()):
                 self._read(caller, True)
@@ -346,7 +291,7 @@ class Host:
 
     def _finish_stop(self) -> None:
         if not any(caller.parked for caller in self._callers.values()):
-            self.abandon(Ending("was stopped"))
+            self.end(Ending("was stopped"))
 
     def exit_for(self, error: BaseException) -> None:
         """End as a script would on ``error``: a `SystemExit`, or anything uncaught in a forked child."""
@@ -356,47 +301,15 @@ class Host:
             os.write(2, f"{status}\n".encode(errors="replace"))
         if os.getpid() != self._pid:
             os._exit(code)  # the loop and the sockets are the job's
-        self.abandon(Ending(f"exited with code {code} (sys.exit was called)", code))
+        self.end(Ending(f"exited with code {code} (sys.exit was called)", code))
 
-    def abandon(self, ending: Ending) -> None:
-        """End without running what is still queued."""
-        if self._ending:
-            return
-        self._ending, self._open = True, False
-        self._queue.clear()
-        self._flush()
-        end = self._end_gracefully if ending.code is None else self._end_after_failure
-        self._loop.call_soon(self._tasks.spawn, end(ending))
+    def end(self, ending: Ending) -> None:
+        """Start no more calls."""
+        if not self.ending.done():
+            self.ending.set_result(ending)
+            self._open = False
+            self._queue.clear()
+            self._flush()
 
-    async def _end_after_failure(self, ending: Ending) -> None:
-        try:
-            await asyncio.wait_for(self._deliver_replies(), _LAST_REPLIES_SECONDS)
-        except TimeoutError:
-            pass
-        finally:
-            self._on_end(ending)
-
-    async def _deliver_replies(self) -> None:
-        """Exiting would take with it the replies that the callers' kernels do not have yet."""
-        while not all(caller.connection.is_delivered() for caller in self._callers.values()):
-            await asyncio.sleep(SLICE_SECONDS)
-
-    async def _end_gracefully(self, ending: Ending) -> None:
-        if running := list(self._actor.tasks):
-            for task in running:
-                task.cancel()
-            await asyncio.wait(running)
-        if self._exit_context:
-            left: asyncio.Future[BaseException | None] = self._loop.create_future()
-            self._loop.call_soon(
-                self._run_hook, self._exit_context, (), left.set_result, context=self._context
-            )
-            if error := await left:
-                for request in self._stop_requests:
-                    self._fail(request, error)
-                ending = Ending(
-                    f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
-                )
-        await self._deliver_replies()
-        self._instance = self._exit_context = None
-        self._on_end(ending)
+    def has_delivered(self) -> bool:
+        return all(caller.connection.is_delivered() for caller in self._callers.values())

@@ -1,34 +1,35 @@
-"""A job from fork to exit: its worker's orders, the callers at its door, and how it ends."""
+"""A job from fork to exit: waiting, constructing its actor, serving it, and ending.
+
+The steps are plain code that runs the loop, rather than a task. So the constructor and ``__exit__``
+find no loop running, and an actor that cancels every task cannot cancel its own life.
+"""
 
 import asyncio
 import atexit
 import contextlib
+import functools
 import gc
+import inspect
 import io
-import os
+import math
 import signal
-import socket
 import sys
-from typing import TypeVar
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
 
 import uvloop
 
-from asyncluster import _forks, _processes
-from asyncluster._caller import deadlock, session
-from asyncluster._job import environment, script
+from asyncluster import _processes
+from asyncluster._job import environment
 from asyncluster._job.host import Ending, Host
+from asyncluster._job.orders import Orders
 from asyncluster._job.rehearsal import rehearse
-from asyncluster._tasks import Tasks
-from asyncluster._wire import messages as m
-from asyncluster._wire import sockets
-from asyncluster._wire.addresses import parse_address
-from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
+from asyncluster._tasks import wake
+from asyncluster._wire import calls, failures, values
 
-T = TypeVar("T")
-
-EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is made to end
-FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
+_LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
+_POLL_SECONDS = 0.001
 
 
 def warm_up() -> None:
@@ -38,7 +39,7 @@ def warm_up() -> None:
     atexit.register(_flush_open_files)
 
 
-def run_job(tag: int, control: int, door: int) -> None:
+def run_job(tag: int, control: int, door: int) -> NoReturn:
     """Host one actor. Ends by raising `SystemExit`, so that the interpreter shuts down as usual."""
     _processes.tag_self(tag)
     # A signal ends a job by name, at once, unless the actor installs a handler.
@@ -46,17 +47,14 @@ def run_job(tag: int, control: int, door: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     environment.reseed()
+    rehearse()
     loop = uvloop.new_event_loop()
-    job = _Job(tag, _adopt(control), _adopt(door), loop.create_future())
-    loop.call_soon(job.begin)  # not a task, which the actor might cancel along with its own
-    ending = job.run_until(job.ending)
-    job.run_until(loop.create_task(job.wind_down(ending)))
+    orders = Orders(loop, tag, control, door)
+    life = _Life(loop, loop.run_until_complete(orders.host))
+    ending = life.live()
+    orders.announce_exit(ending)
+    life.clear_loop()
     sys.exit(ending.code or 0)
-
-
-def _adopt(descriptor: int) -> socket.socket:
-    os.set_inheritable(descriptor, False)
-    return _forks.track(socket.socket(fileno=descriptor))
 
 
 def _flush_open_files() -> None:
@@ -67,86 +65,100 @@ def _flush_open_files() -> None:
                 candidate.flush()
 
 
-class _Job:
-    def __init__(self, tag: int, control: socket.socket, door: socket.socket, ending: asyncio.Future[Ending]):
-        self.ending = ending
-        self._tag = tag
-        self._control = control
-        self._door = door
-        self._host: Host | None = None
-        self._tasks = Tasks()
+class _Life:
+    def __init__(self, loop: asyncio.AbstractEventLoop, host: Host) -> None:
+        self._loop = loop
+        self._host = host
+        self._leave_context: Callable[[], object] | None = None
 
-    def begin(self) -> None:
-        self._worker = Peer(self._control, self._receive, self._lose_worker)
-        rehearse()
-        self._worker.send(m.Ready(os.getpid()))
+    def live(self) -> Ending:
+        host = self._host
+        self._run_until(host.creation, host.ending)
+        if not host.ending.done():
+            self._construct()
+        self._run_until(host.ending)
+        ending = host.ending.result()
+        if ending.code is None:
+            self._cancel(host.actor.tasks)
+            ending = self._leave(ending)
+        # Exiting would take with it the replies that the callers' kernels do not have yet.
+        deadline = time.monotonic() + (math.inf if ending.code is None else _LAST_REPLIES_SECONDS)
+        while not host.has_delivered() and time.monotonic() < deadline:
+            self._loop.call_later(_POLL_SECONDS, wake, pause := self._loop.create_future())
+            self._run_until(pause)
+        return ending
 
-    def run_until(self, future: asyncio.Future[T]) -> T:
-        loop = future.get_loop()
-        future.add_done_callback(lambda _: loop.stop())
-        while not future.done():
-            try:
-                loop.run_forever()
-            except (SystemExit, KeyboardInterrupt) as error:  # from a task or callback of the actor's own
-                if self._host:
-                    self._host.exit_for(error)
-        return future.result()
+    def clear_loop(self) -> None:
+        """As `asyncio.run` would, so that the ``finally`` blocks of the actor's own tasks run."""
+        self._cancel(asyncio.all_tasks(self._loop))
+        self._run_until(self._loop.create_task(self._loop.shutdown_asyncgens()))
+        self._host.instance = self._leave_context = None  # its __del__ runs while modules are whole
 
-    def _receive(self, message: m.Message) -> None:
-        match message:
-            case m.Assignment():
-                self._worker.send(m.Accepted())
-                self._accept(message)
-            case m.Cancel(_, caller, call_id) if self._host:
-                self._host.cancel_for(caller, call_id)
-            case m.End(_, cause):
-                self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
-                if self._host:
-                    self._host.abandon(Ending(cause))
-            case _:
-                raise ProtocolError(f"the worker sent {type(message).__name__}")
+    def _construct(self) -> None:
+        host = self._host
+        caller, (_, call_id, _, payload, blocked), buffers = request = host.creation.result()
 
-    def _lose_worker(self, goodbye: m.Goodbye) -> None:
-        # The fork server does this too, but it may have been killed along with the worker.
-        _processes.kill_tagged(self._tag.__eq__)
-        _processes.kill_group(os.getpid())
+        def build() -> None:
+            (cls, *args), kwargs = values.loads(payload, buffers, host.place)
+            host.instance = cls(*args, **kwargs)
 
-    def _accept(self, assignment: m.Assignment) -> None:
-        start = assignment.start
         try:
-            environment.prepare(assignment)
-        except (OSError, ValueError) as error:
-            self._end(Ending(f"could not start on worker {assignment.worker_id}: {error}", code=1))
-            return
-        script.adopt()
-        master = parse_address(assignment.master)
-        session.inherit(session.Membership(master, assignment.token, start.spec.shipped, permanent=True))
-        deadlock.hosted = deadlock.HostedActor(start.job_id, start.spec.max_concurrency)
-        self._host = Host(start.class_name, assignment.worker_id, deadlock.hosted, self._end)
-        asyncio.get_running_loop().add_reader(self._door.fileno(), self._open_door, self._host, assignment)
+            self._call(build, blocked)
+            kind = type(host.instance)
+            for enter, leave in ("__aenter__", "__aexit__"), ("__enter__", "__exit__"):
+                if hasattr(kind, enter) and hasattr(kind, leave):
+                    self._call(getattr(host.instance, enter), blocked, host.ending)
+                    self._leave_context = functools.partial(getattr(host.instance, leave), None, None, None)
+                    break
+        except BaseException as error:
+            if not host.ending.done():
+                host.fail(request, error)
+                host.end(Ending(f"failed in its constructor:\n{failures.format_failure(error)}", code=1))
+        else:
+            caller.reply(call_id, calls.PLAIN, None)
+            host.open()
 
-    def _open_door(self, host: Host, assignment: m.Assignment) -> None:
-        with contextlib.suppress(BlockingIOError), _forks.lock:
-            for descriptor in socket.recv_fds(self._door, 1, 1)[1]:
-                sock = _adopt(descriptor)
-                self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
+    def _leave(self, ending: Ending) -> Ending:
+        try:
+            if self._leave_context:
+                self._call(self._leave_context, ())
+        except BaseException as error:
+            for request in self._host.stop_requests:
+                self._host.fail(request, error)
+            return Ending(f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}")
+        return ending
 
-    async def _greet(self, sock: socket.socket, host: Host, assignment: m.Assignment) -> None:
-        name = await sockets.authenticate(sock, assignment.token, assignment.start.job_id)
-        sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
-        host.add_caller(name, sock)
+    def _call(
+        self, hook: Callable[[], object], blocked: tuple[str, ...], *unless: asyncio.Future[Any]
+    ) -> None:
+        """Run ``hook`` as a method is run. If it is async, ``unless`` ending first cancels it."""
+        actor, context = self._host.actor, self._host.context
+        actor.blocked_callers = blocked
+        try:
+            outcome = context.run(hook)
+        finally:
+            actor.blocked_callers = None
+        if inspect.iscoroutine(outcome):
+            task = self._loop.create_task(outcome, context=context)
+            actor.tasks[task] = blocked
+            self._run_until(task, *unless)
+            self._cancel([task])
+            del actor.tasks[task]
+            task.result()
 
-    def _end(self, ending: Ending) -> None:
-        if not self.ending.done():
-            self.ending.set_result(ending)
+    def _cancel(self, tasks: Collection[asyncio.Task[Any]]) -> None:
+        for task in (running := list(tasks)):
+            task.cancel()
+        for task in running:
+            self._run_until(task)
 
-    async def wind_down(self, ending: Ending) -> None:
-        asyncio.get_running_loop().remove_reader(self._door.fileno())
-        seconds = EXIT_GRACE_SECONDS if ending.code is None else FAILURE_GRACE_SECONDS
-        self._worker.send(m.Exiting(ending.cause, seconds))
-        # As `asyncio.run` would, so that the `finally` blocks of the actor's own tasks run.
-        if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in others:
-                task.cancel()
-            await asyncio.wait(others)
-        await asyncio.get_running_loop().shutdown_asyncgens()
+    def _run_until(self, *futures: asyncio.Future[Any]) -> None:
+        """Run the loop until one of ``futures`` has ended."""
+        for future in futures:
+            if not future.done():
+                future.add_done_callback(lambda _: self._loop.stop())
+        while not any(future.done() for future in futures):
+            try:
+                self._loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:  # from a task or callback of the actor's own
+                self._host.exit_for(error)
