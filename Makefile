@@ -10,6 +10,7 @@ demo: $(VENV)/.has-package
 	$(BIN)/asyncluster demo
 
 test: $(VENV)/.has-$(EXTRAS)
+	$(BIN)/python -m compileall -q src  # hundreds of processes import it
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-$(EXTRAS)

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.linger import Linger
@@ -37,10 +36,6 @@ class Caller:
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
         self.connection.send(encode((outcome, call_id, payload), buffers), buffers)
         self.replies += 1
-
-    def hold_reply(self, call_id: int, plain_result: object) -> bool:
-        """Reply along with the next replies. True if a flush is now owed."""
-        return self.connection.hold(encode((calls.PLAIN, call_id, plain_result)))
 
     def cancel(self, call_id: int) -> None:
         if call_id > self.last_started:

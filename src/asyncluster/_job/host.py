@@ -20,6 +20,7 @@ from asyncluster._caller.deadlock import HostedActor
 from asyncluster._job.caller import Caller, Request
 from asyncluster._tasks import Tasks
 from asyncluster._wire import calls, failures, values
+from asyncluster._wire.frames import encode
 
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
@@ -169,7 +170,7 @@ class Host:
                             break
                     elif not queue:
                         caller.reply(call_id, _PLAIN, result)
-                    elif caller.hold_reply(call_id, result):
+                    elif caller.connection.hold(encode((_PLAIN, call_id, result))):
                         self._holding.append(caller)
                 now = monotonic()
                 quick[name] = now - previous < QUICK_SECONDS

@@ -72,13 +72,16 @@ class Connection:
         otherwise breaks the connection: nothing may follow half a frame.
         """
         with self._lock:
-            if buffers or self._outbox:
-                self._send_views(deque([memoryview(b"".join([*self._held, head])), *buffers]))
-                return
-            data = b"".join([*self._held, head]) if self._held else head
+            data = head
             sent: list[int] = []
+            if self._held:
+                count = len(self._held)  # `hold` may add more meanwhile
+                data = b"".join([*self._held[:count], head])
+                del self._held[:count]
+            if buffers or self._outbox:
+                self._send_views(deque([memoryview(data), *buffers]))
+                return
             try:
-                self._held = []
                 # A handler can raise between a call and the storing of its result, but not within this.
                 sent.extend(map(self.socket.send, (data,), _FLAGS_ONCE))
             except BlockingIOError:
@@ -94,7 +97,6 @@ class Connection:
 
     def _send_views(self, views: deque[memoryview]) -> None:
         try:
-            self._held = []
             if not self._outbox:
                 self._write(views)
             if views:
@@ -111,17 +113,19 @@ class Connection:
             self._queue(frames)
 
     def hold(self, head: bytes) -> bool:
-        """Keep a frame back to share a write with the next ones. True if it is the first held."""
-        with self._lock:
-            held = self._held
-            if len(held) >= MAX_HELD_FRAMES:
-                self.send(head)
-                return False
-            held.append(head)
-            if not self._timer_set:
-                self._timer_set = True
-                _io_thread.call_soon(_io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
-            return len(held) == 1
+        """Keep a frame back to share a write with the next ones. True if it is the first held.
+
+        It takes no lock, and so is for one thread at a time.
+        """
+        held = self._held
+        held.append(head)
+        if not self._timer_set:
+            self._timer_set = True
+            _io_thread.call_soon(_io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
+        count = len(held)
+        if count >= MAX_HELD_FRAMES:
+            self.flush()
+        return count == 1
 
     def flush(self) -> None:
         """Write what `hold` kept back."""

@@ -9,6 +9,7 @@ import functools
 import sys
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
 from asyncluster._wire.frames import ProtocolError, encode_records
@@ -16,7 +17,7 @@ from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-_KINDS: dict[str, type["Message"]] = {}
+_KINDS: dict[str, Any] = {}
 
 
 @typing.dataclass_transform(frozen_default=True)
@@ -293,27 +294,31 @@ def encode_message(message: Message) -> bytes:
 def decode_message(body: Any) -> Message:
     try:
         name, fields = body
-        return typing.cast(Message, _checked(_KINDS[name], fields))
+        return typing.cast(Message, _reader(_KINDS[name])(fields))
     except (KeyError, TypeError, ValueError) as error:
         raise ProtocolError(f"a malformed control message arrived: {error!r}") from None
 
 
-def _checked(kind: Any, value: Any) -> Any:
-    """Return ``value`` as the annotation ``kind`` describes it, or raise `TypeError`."""
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:  # only ever `X | None`
-        return None if value is None else _checked(arguments[0], value)
-    if origin is tuple and type(value) is tuple:
-        return tuple(_checked(arguments[0], item) for item in value)
-    if origin is dict and type(value) is dict:
-        return {_checked(arguments[0], key): _checked(arguments[1], item) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and type(value) is dict:
-        return kind(**{name: _checked(field, value[name]) for name, field in _fields(kind) if name in value})
-    raise TypeError(f"expected {kind}, got {type(value).__name__}")
-
-
 @functools.cache
-def _fields(kind: Any) -> list[tuple[str, Any]]:
-    return [(field.name, field.type) for field in dataclasses.fields(kind)]
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Return a function that gives its argument as the annotation ``kind`` describes it, or raises."""
+    origin = typing.get_origin(kind)
+    inner = [_reader(argument) for argument in typing.get_args(kind)]
+    if origin is types.UnionType:  # only ever `X | None`
+        return lambda value: None if value is None else inner[0](value)
+    if origin is tuple:
+        return lambda value: tuple(map(inner[0], _exactly(tuple, value)))
+    if origin is dict:
+        return lambda value: {inner[0](key): inner[1](item) for key, item in _exactly(dict, value).items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda value: kind(
+            **{name: fields[name](item) for name, item in _exactly(dict, value).items() if name in fields}
+        )
+    return functools.partial(_exactly, kind)
+
+
+def _exactly(kind: type, value: Any) -> Any:
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
+    return value
