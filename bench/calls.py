@@ -1,6 +1,6 @@
 """Time one runtime's calls, and print the rates as JSON: `python calls.py RUNTIME`.
 
-Where a runtime has two idioms for a row, both are timed and the better one counts.
+The rates are grouped by idiom: where it is not plain which is a runtime's best, each is timed.
 """
 
 import asyncio
@@ -8,11 +8,22 @@ import json
 import sys
 
 import uvloop
-from workloads import Work, blocking_rate, measure, time_new_actors
+from workloads import Work, await_each, blocking_rate, measure, time_new_actors
 
 
-def best(*results):
-    return {row: max(result[row] for result in results if row in result) for row in set().union(*results)}
+def measure_methods(actor, collect):
+    """`collect` is given a list of calls, and returns an awaitable of their results."""
+    return measure(
+        add_one=actor.add_one,
+        add_many=lambda values: collect([actor.add_one(value) for value in values]),
+        last=actor.last,
+        rollout=actor.rollout,
+        set_weights=actor.set_weights,
+    )
+
+
+def gather(calls):
+    return asyncio.gather(*calls)
 
 
 def ours():
@@ -26,18 +37,17 @@ def ours():
         assert await actor.add_one(1) == 2
         return lambda: asyncluster.kill(actor)
 
-    async def main():
-        actor = await remote()
-        return await measure(
-            add_one=actor.add_one,
-            add_many=lambda values: asyncio.gather(*map(actor.add_one, values)),
-            last=actor.last,
-            rollout=actor.rollout,
-            set_weights=actor.set_weights,
-        ) | {"new_actor": await time_new_actors(first_result, 30)}
+    async def main(collect):
+        async with remote() as actor:
+            return await measure_methods(actor, collect)
 
     with sync.connect(cpu_num=4):
-        return asyncluster.run(main()) | {"blocking": blocking_rate(sync.wrap(remote)().add_one)}
+        return {
+            "gather": asyncluster.run(main(gather)),
+            "await each": asyncluster.run(main(await_each)),
+            "sync": {"blocking": blocking_rate(sync.wrap(remote)().add_one)},
+            "new": {"new_actor": asyncluster.run(time_new_actors(first_result, 30))},
+        }
 
 
 def ray():
@@ -69,13 +79,13 @@ def ray():
         )
 
     try:
-        return best(
-            uvloop.run(idiom(lambda reference: reference, lambda references: asyncio.gather(*references))),
-            uvloop.run(idiom(get, get)),
-            {"blocking": blocking_rate(lambda value: ray.get(actor.add_one.remote(value)))},
+        return {
+            "await": uvloop.run(idiom(lambda reference: reference, gather)),
+            "ray.get": uvloop.run(idiom(get, get)),
+            "sync": {"blocking": blocking_rate(lambda value: ray.get(actor.add_one.remote(value)))},
             # Ray keeps as many idle processes as it has CPUs, so only the first few actors start warm.
-            {"new_actor": uvloop.run(time_new_actors(first_result, 3))},
-        )
+            "new": {"new_actor": uvloop.run(time_new_actors(first_result, 3))},
+        }
     finally:
         ray.shutdown()
 
@@ -84,19 +94,14 @@ def xoscar():
     import xoscar as xo
     from xoscar_actor import XoscarWork
 
-    async def main(address):
-        async with await xo.create_actor_pool(address=address, n_process=1, use_uvloop=True) as pool:
+    async def main(use_uvloop):
+        async with await xo.create_actor_pool(
+            address="127.0.0.1", n_process=1, use_uvloop=use_uvloop
+        ) as pool:
             (process,) = pool.sub_processes
-            actor = await xo.create_actor(XoscarWork, address=process, uid="work")
-            return await measure(
-                add_one=actor.add_one,
-                add_many=lambda values: asyncio.gather(*map(actor.add_one, values)),
-                last=actor.last,
-                rollout=actor.rollout,
-                set_weights=actor.set_weights,
-            )
+            return await measure_methods(await xo.create_actor(XoscarWork, address=process), gather)
 
-    return uvloop.run(main("127.0.0.1"))
+    return {"asyncio": asyncio.run(main(False)), "uvloop": uvloop.run(main(True))}
 
 
 def dask():
@@ -109,23 +114,12 @@ def dask():
             LocalCluster(asynchronous=True, **options) as cluster,
             Client(cluster, asynchronous=True) as client,
         ):
-            actor = await client.submit(Work, actor=True)
+            return await measure_methods(await client.submit(Work, actor=True), await_each)
 
-            async def add_many(values):
-                return [await call for call in [actor.add_one(value) for value in values]]
-
-            return await measure(
-                add_one=actor.add_one,
-                add_many=add_many,
-                last=actor.last,
-                rollout=actor.rollout,
-                set_weights=actor.set_weights,
-            )
-
-    result = uvloop.run(main())
+    results = {"asyncio": asyncio.run(main()), "uvloop": uvloop.run(main())}
     with LocalCluster(**options) as cluster, Client(cluster) as client:
         actor = client.submit(Work, actor=True).result()
-        return result | {"blocking": blocking_rate(lambda value: actor.add_one(value).result())}
+        return results | {"sync": {"blocking": blocking_rate(lambda value: actor.add_one(value).result())}}
 
 
 def pyro5():
@@ -143,13 +137,13 @@ def pyro5():
     ours, theirs = context.Pipe()
     server = context.Process(target=serve, args=(theirs,), daemon=True)
     server.start()
-    uri, results = ours.recv(), []
+    uri, results = ours.recv(), {}
     for serializer in ("marshal", "msgpack"):  # its default, serpent, is slower than either
         with Pyro5.api.Proxy(uri) as proxy:
             proxy._pyroSerializer = serializer
-            results.append({"blocking": blocking_rate(proxy.add_one)})
+            results[serializer] = {"blocking": blocking_rate(proxy.add_one)}
     server.kill()
-    return best(*results)
+    return results
 
 
 RUNTIMES = {"asyncluster": ours, "Ray": ray, "xoscar": xoscar, "Dask": dask, "Pyro5": pyro5}

@@ -56,13 +56,17 @@ def print_table(samples, runtimes):
     print(f"| workload | {' | '.join(runtimes)} | against the best peer | range | goal |")
     print("|---|" + "--:|" * (len(runtimes) + 3))
     for key, row in ROWS.items():
-        measured = {runtime: samples[key, runtime] for runtime in runtimes if samples[key, runtime]}
+        power = -1 if row.lower_is_better else 1
+        measured = {  # each runtime in the idiom that has its best median
+            runtime: max(idioms.values(), key=lambda values: statistics.median(values) ** power)
+            for runtime in runtimes
+            if (idioms := samples[key, runtime])
+        }
         medians = {runtime: statistics.median(values) for runtime, values in measured.items()}
         cells = [format(medians[runtime], row.format) if runtime in medians else "" for runtime in runtimes]
         peers = [runtime for runtime in medians if runtime != OURS]
         ratio = spread = ""
         if peers:
-            power = -1 if row.lower_is_better else 1
             peer = max(peers, key=lambda runtime: medians[runtime] ** power)
             rounds = [(a / b) ** power for a, b in zip(measured[OURS], measured[peer], strict=True)]
             ratio = f"**{(medians[OURS] / medians[peer]) ** power:.1f}x**"
@@ -73,18 +77,25 @@ def print_table(samples, runtimes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="*", choices=list(PACKAGES)[1:], default=list(PACKAGES)[1:])
     arguments = parser.parse_args()
     runtimes = [OURS, *arguments.peers]
-    samples = defaultdict(list)
+    samples = defaultdict(lambda: defaultdict(list))
     for number in range(1, arguments.rounds + 1):
         for runtime in runtimes:
             print(f"round {number} of {arguments.rounds}: {runtime}", file=sys.stderr)
             for script in ["calls.py"] if runtime == "Pyro5" else ["calls.py", "startup.py"]:
-                for key, value in run_once(script, runtime).items():
-                    samples[key, runtime].append(value)
+                for idiom, results in run_once(script, runtime).items():
+                    for key, value in results.items():
+                        samples[key, runtime][idiom].append(value)
     print_table(samples, runtimes)
+    idioms = (
+        f"{runtime} {idiom} {statistics.median(values):,.0f}"
+        for runtime in runtimes
+        for idiom, values in samples["in_flight", runtime].items()
+    )
+    print(f"\nCalls in flight, by idiom: {'; '.join(idioms)}.")
     versions = ", ".join(f"{runtime} {version(PACKAGES[runtime])}" for runtime in runtimes)
     print(f"\nMedians of {arguments.rounds} rounds. Python {platform.python_version()}, {versions}.")
 

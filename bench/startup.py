@@ -90,4 +90,4 @@ async def dask(began):
 RUNTIMES = {"asyncluster": ours, "Ray": ray, "xoscar": xoscar, "Dask": dask}
 
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run(RUNTIMES[sys.argv[1]](time.perf_counter()))))
+    print(json.dumps({"local cluster": asyncio.run(RUNTIMES[sys.argv[1]](time.perf_counter()))}))

@@ -71,6 +71,11 @@ def blocking_rate(add_one):
     return count / elapsed
 
 
+async def await_each(calls):
+    """For runtimes whose calls are sent when made, and so need no `gather` to be in flight together."""
+    return [await call for call in calls]
+
+
 async def measure(*, add_one, add_many, last, rollout, set_weights):
     """Time the awaited rows. Each argument makes one call (`add_many`: a batch) in a runtime's idiom."""
     array, weights, rewards = make_array(), make_weights(), make_rollout()["rewards"]
