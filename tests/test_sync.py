@@ -412,3 +412,13 @@ def test_a_reply_that_nobody_is_left_to_read_does_not_hold_up_stop(blocking_clus
     gate.open()
     sync.stop(source)
     assert sync.info(source).cause == "was stopped"
+
+
+def test_a_call_nested_in_the_use_of_another_actor_is_an_error_and_not_a_deadlock(blocking_cluster):
+    first, second = BlockingProbe(), BlockingProbe()
+    with first._asyncluster_link._lock:  # as when a finaliser runs in the middle of a call to it
+        sync.wrap(first, wait=False).pid()  # which gives the I/O thread a reason to wait for that lock
+        for attempt in (lambda: sync.info(second), lambda: FutureProbe().pid().result(), BlockingProbe):
+            with pytest.raises(RuntimeError, match="in the middle of another call"):
+                attempt()
+    assert first.add_one(1) == second.add_one(1) == 2

@@ -4,9 +4,14 @@ It talks to the master, opens connections, and moves the bytes that a busy threa
 Small calls do not pass through it. It starts on first use, and afresh in a forked child.
 """
 
+from __future__ import annotations
+
 import asyncio
+import concurrent.futures
+import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -17,6 +22,9 @@ from asyncluster._tasks import logger
 
 T = TypeVar("T")
 
+_NESTING_CHECK_SECONDS = 0.25
+
+_shared_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 _loop: asyncio.AbstractEventLoop | None = None
 
@@ -68,9 +76,40 @@ def block(coroutine: Coroutine[Any, Any, T]) -> T:
         raise
     future = asyncio.run_coroutine_threadsafe(coroutine, loop())
     try:
+        wait_for(future)
         return future.result()
     finally:
         future.cancel()
+
+
+def shared_lock() -> threading.RLock:
+    """Return a lock for state that this thread shares with the user's."""
+    lock = threading.RLock()
+    _shared_locks[id(lock)] = lock
+    return lock
+
+
+def wait_until(arrives: Callable[[float], object]) -> None:
+    """Repeat ``arrives(timeout)``, a wait that may depend on this thread, until it returns true."""
+    while not arrives(_NESTING_CHECK_SECONDS):
+        if any((lock := known()) and lock._is_owned() for known in _shared_locks.valuerefs()):
+            raise nested_call_error()
+
+
+def wait_for(future: concurrent.futures.Future[Any]) -> None:
+    def ends(timeout: float) -> bool:
+        with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+            concurrent.futures.Future.exception(future, timeout)  # an override would come back here
+        return future.done()
+
+    wait_until(ends)
+
+
+def nested_call_error() -> RuntimeError:
+    return RuntimeError(
+        "a finaliser or signal handler made a blocking call in the middle of another call, and could never "
+        "be answered; use sync.wrap(actor, wait=False) there, and do not wait for the result"
+    )
 
 
 def check_may_block() -> None:
@@ -93,6 +132,7 @@ def _forget_in_child() -> None:
     global _lock, _loop
     _forks.leave_alone(*serving_loops)
     serving_loops.clear()
+    _shared_locks.clear()
     _lock, _loop = threading.RLock(), None
 
 

@@ -46,7 +46,7 @@ def deliver(replies: list[Reply], reader: object) -> None:
 class Channel(ABC):
     def __init__(self, ref: ActorRef) -> None:
         self.ref = ref
-        self._lock = threading.RLock()
+        self._lock = _io_thread.shared_lock()
         # True in a finaliser or signal handler that has interrupted this thread's own use of the channel.
         self._is_nested: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._connection: Connection | None = None
@@ -133,10 +133,7 @@ class Channel(ABC):
     ) -> Exception | None:
         """A nested call may have come in the middle of a frame, so the I/O thread sends it after that."""
         if isinstance(waiter, BlockedThread):
-            return RuntimeError(
-                f"a finaliser or signal handler made a blocking call to {describe(self.ref)} in the "
-                "middle of another call to it; use sync.wrap(actor, wait=False) there, and do not wait"
-            )
+            return _io_thread.nested_call_error()
         copies = [snapshot([buffer]) for buffer in buffers]
 
         def submit() -> None:
@@ -192,7 +189,7 @@ class Channel(ABC):
                 finally:
                     self._stop_reading(waiter)
             while waiter.reply is None:
-                waiter.arrived.acquire()
+                _io_thread.wait_until(lambda timeout: waiter.arrived.acquire(timeout=timeout))
         except BaseException:
             self.cancel(waiter)
             raise

@@ -6,9 +6,7 @@ face. Apart from making calls and handles, everything here runs on the I/O threa
 
 import asyncio
 import contextlib
-import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +30,7 @@ _MASTER_SECONDS = 10.0
 
 MakeHandle = Callable[["Link", str], Any]
 
-_registry_lock = threading.RLock()
+_registry_lock = _io_thread.shared_lock()
 _links: dict[str, "Link"] = {}
 
 
@@ -76,13 +74,22 @@ class Link(Channel):
             if not self.death and _links.get(self.ref.job_id) is not self:  # it has been let go
                 return handle_for(self.ref, face, self._make_handle)
             handle = self._make_handle(self, face)
-            self._handles[face] = weakref.ref(handle, functools.partial(_handle_dropped, weakref.ref(self)))
+            self._handles[face] = weakref.ref(handle, self._handle_dropped)
             return handle
+
+    def _handle_dropped(self, _: object) -> None:
+        # The collector calls this on any thread, in the middle of anything, or as the process ends.
+        with contextlib.suppress(Exception):
+            _io_thread.call_soon(self._let_go_if_unused)
 
     def _let_go_if_unused(self) -> None:
         job_id = self.ref.job_id
         with _registry_lock:
-            if _links.get(job_id) is not self or any(known() is not None for known in self._handles.values()):
+            if any(known() is not None for known in self._handles.values()):
+                return
+            if _links.get(job_id) is not self:
+                if self.constructed:
+                    self.constructed._log_if_unseen()
                 return
             session = self._creator
             if session and self.constructed and not self.constructed.done():
@@ -103,8 +110,7 @@ class Link(Channel):
             session = sessions.current()
             session.watch(self.ref.job_id, self, request)
             self._session = self._creator = session
-            # No cycle, so that a failure that nobody has seen is logged when the handle goes.
-            self.constructed = CallFuture(weakref.proxy(self), waiters.ASYNC, None)
+            self.constructed = CallFuture(self, waiters.ASYNC, None)
             waiter = _OwnWaiter(self._constructor_ended)
             self.submit(waiter, calls.CREATE, "__init__", *constructor, blocked)
             self._constructor_id = waiter._call_id
@@ -232,6 +238,7 @@ class Link(Channel):
                 del _links[self.ref.job_id]
             self.death = message
         self._reset(lambda: self._error_for(message))
+        self._let_go_if_unused()
 
     def _error_for(self, death: m.Ended) -> Exception:
         if death.kind == "died":
@@ -282,17 +289,10 @@ class _OwnWaiter:
         self._callback(outcome, payload, buffers)
 
 
-def _handle_dropped(known: weakref.ref[Link], _: object) -> None:
-    # The collector calls this on any thread, in the middle of anything, or as the process ends.
-    with contextlib.suppress(Exception):
-        if (link := known()) and not link.death:
-            _io_thread.call_soon(link._let_go_if_unused)
-
-
 def _start_afresh_in_child() -> None:
     """Inherited handles work, as a stranger's would: over new connections, and owning nothing."""
     global _registry_lock
-    _registry_lock = threading.RLock()
+    _registry_lock = _io_thread.shared_lock()
     for link in list(_links.values()):
         _forks.leave_alone(dict(vars(link)))
         link._start_afresh(link.ref)

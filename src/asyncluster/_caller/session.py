@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import sys
-import threading
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -65,7 +64,7 @@ class Session:
         self.abandoned_calls = 0
         self.failure: ClusterError | None = None
         self._patience = patience
-        self._lock = threading.RLock()
+        self._lock = _io_thread.shared_lock()
         self._master: Peer | None = None
         self._unsent: list[m.Message] = []
         self._watchers: dict[str, Watcher] = {}
@@ -215,7 +214,7 @@ class Session:
             watcher.session_closed("this process disconnected" if self.leaving else str(failure))
 
 
-_lock = threading.RLock()
+_lock = _io_thread.shared_lock()
 _session: Session | None = None
 _membership: Membership | None = None
 _last_failure = _NEVER_CONNECTED
@@ -259,7 +258,7 @@ def current() -> Session:
 def _forget_in_child() -> None:
     global _lock, _session
     _forks.leave_alone(_session)
-    _lock, _session = threading.RLock(), None
+    _lock, _session = _io_thread.shared_lock(), None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -178,11 +178,12 @@ class CallFuture(concurrent.futures.Future[Any]):
         self._ref = origin.ref
         self._steps: Generator[Any, None, Any] | None = None
 
-    def __del__(self) -> None:
-        if self._unseen_error is not None:
-            logger.error(
-                "nobody waited for this failure of %s", describe(self._ref), exc_info=self._unseen_error
-            )
+    def _log_if_unseen(self) -> None:
+        error, self._unseen_error = self._unseen_error, None
+        if error is not None:
+            logger.error("nobody waited for this failure of %s", describe(self._ref), exc_info=error)
+
+    __del__ = _log_if_unseen
 
     @property
     def actor(self) -> Any:
@@ -205,6 +206,7 @@ class CallFuture(concurrent.futures.Future[Any]):
                 _io_thread.check_may_block()
             if timeout is None:
                 deadlock.check_blocking(self._ref.job_id)
+                _io_thread.wait_for(self)
         error = super().exception(timeout)
         self._unseen_error = None
         return error

@@ -51,7 +51,7 @@ class Connection:
         self.unsent = 0
         self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
-        self._lock = lock or threading.RLock()
+        self._lock = lock or _io_thread.shared_lock()
         self._parser = Parser(max_buffer_bytes)
         self._held: list[bytes] = []
         self._outbox: deque[memoryview] = deque()
