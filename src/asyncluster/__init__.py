@@ -19,7 +19,9 @@
 `asyncluster.sync` has the same names, blocking.
 """
 
-from asyncluster import sync
+from typing import TYPE_CHECKING
+
+from asyncluster import _lazy, sync
 from asyncluster._caller.handles import ActorHandle
 from asyncluster._caller.waiters import Call
 from asyncluster.actor import get_actor, info, kill, original, remote_class, set_attr, stop, wait
@@ -29,16 +31,24 @@ from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
     ClusterError,
+    CorruptObjectError,
     NotConnectedError,
     RemoteError,
     ResourceError,
     SerializationError,
+    StoreError,
+    UnknownObjectError,
 )
 from asyncluster.master import Master
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, WorkerInfo
 from asyncluster.worker import Worker
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from asyncluster.store import SHA1Store
+else:
+    __getattr__ = _lazy.attributes(__name__, SHA1Store="asyncluster.store")
 
 __all__ = [
     "ActorDiedError",
@@ -50,12 +60,16 @@ __all__ = [
     "ClientInfo",
     "ClusterError",
     "ClusterStatus",
+    "CorruptObjectError",
     "LocalCluster",
     "Master",
     "NotConnectedError",
     "RemoteError",
     "ResourceError",
+    "SHA1Store",
     "SerializationError",
+    "StoreError",
+    "UnknownObjectError",
     "Worker",
     "WorkerInfo",
     "connect",

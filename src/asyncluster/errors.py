@@ -8,7 +8,10 @@
     ├── ResourceError          no room for an actor, or a limit was passed
     ├── SerializationError     a value could not be sent or rebuilt
     ├── AuthenticationError    the two ends hold different tokens
-    └── NotConnectedError      there is no cluster to talk to
+    ├── NotConnectedError      there is no cluster to talk to
+    └── StoreError             the store cannot do what was asked
+        ├── UnknownObjectError     no object has that SHA-1 or name; also a ValueError
+        └── CorruptObjectError     stored data is damaged
 
 A method's own exception is raised as its own type, outside this tree.
 """
@@ -53,3 +56,15 @@ class AuthenticationError(ClusterError):
 
 class NotConnectedError(ClusterError):
     """This process has no cluster: it never connected, was refused, or lost the master."""
+
+
+class StoreError(ClusterError):
+    """The store cannot do what was asked, and is as it was before."""
+
+
+class UnknownObjectError(StoreError, ValueError):
+    """No object in the store has that SHA-1 or name."""
+
+
+class CorruptObjectError(StoreError):
+    """Stored data is missing, or does not match its hash. Adding the content again heals it."""

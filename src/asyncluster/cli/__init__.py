@@ -1,15 +1,37 @@
 """The ``asyncluster`` command."""
 
+import importlib
 from typing import Any
 
 import click
 
 import asyncluster
-from asyncluster.cli import admin, demo, servers
 from asyncluster.errors import ClusterError
+
+# The module that defines each command. It is loaded only when needed, so that every command starts quickly.
+_MODULES = {
+    "demo": "demo",
+    "master": "servers",
+    "status": "admin",
+    "stop": "admin",
+    "store": "store",
+    "token": "admin",
+    "worker": "servers",
+}
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name
+        )
+        return command
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -25,7 +47,3 @@ class _Commands(click.Group):
 @click.version_option(asyncluster.__version__, prog_name="asyncluster")
 def main() -> None:
     """Run Python objects on many cores and machines."""
-
-
-for _command in (servers.master, servers.worker, admin.status, admin.stop, admin.token, demo.demo):
-    main.add_command(_command)

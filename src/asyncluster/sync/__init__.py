@@ -14,9 +14,9 @@
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
-from asyncluster import _io_thread, client, cluster, master, worker
+from asyncluster import _io_thread, _lazy, client, cluster, master, worker
 from asyncluster import actor as _actor
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.classes import RemoteClass, decorate
@@ -29,12 +29,20 @@ from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
     ClusterError,
+    CorruptObjectError,
     NotConnectedError,
     RemoteError,
     ResourceError,
     SerializationError,
+    StoreError,
+    UnknownObjectError,
 )
 from asyncluster.status import ActorInfo, ClusterStatus
+
+if TYPE_CHECKING:
+    from asyncluster.sync.store import SHA1Store
+else:
+    __getattr__ = _lazy.attributes(__name__, SHA1Store="asyncluster.sync.store")
 
 __all__ = [
     "ActorDiedError",
@@ -42,12 +50,16 @@ __all__ = [
     "BlockingHandle",
     "Client",
     "ClusterError",
+    "CorruptObjectError",
     "LocalCluster",
     "Master",
     "NotConnectedError",
     "RemoteError",
     "ResourceError",
+    "SHA1Store",
     "SerializationError",
+    "StoreError",
+    "UnknownObjectError",
     "Worker",
     "connect",
     "disconnect",
