@@ -16,6 +16,7 @@ from time import monotonic
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, cast
 
+from asyncluster._activity import CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._job.caller import Caller, Request
 from asyncluster._tasks import Tasks
@@ -54,6 +55,7 @@ class Host:
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
         self.instance: Any = None
         self.actor = actor
+        self.activity = Activity()
         self.place = f"on worker {worker_id}"
         self.context = contextvars.Context()  # one for all calls, as for a local object
         self.stop_requests: list[Request] = []
@@ -64,6 +66,7 @@ class Host:
         self._holding: list[Caller] = []
         self._quick: dict[str, bool] = {}
         self._tasks = Tasks()
+        self._task_starts: dict[asyncio.Task[None], tuple[str, float]] = {}  # oldest first
         self._purge_timer: asyncio.TimerHandle | None = None
         self._created = False
         self._paused = False
@@ -140,7 +143,9 @@ class Host:
 
     def _run_queue(self) -> None:
         queue, actor, quick = self._queue, self.actor, self._quick
+        activity, cells = self.activity, self.activity.cells
         begun = previous = monotonic()
+        finished = 0
         _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
         try:
             while queue and self._open and len(actor.tasks) < actor.max_concurrency:
@@ -154,6 +159,9 @@ class Host:
                 if self._holding and not quick.get(name):
                     self._flush()
                 actor.blocked_callers = blocked
+                if name != activity.method:
+                    activity.name(name)
+                cells[SINCE] = previous
                 try:
                     if operation == _CALL and type(payload) is tuple:
                         result = getattr(self.instance, name)(*payload)
@@ -175,16 +183,25 @@ class Host:
                 now = monotonic()
                 quick[name] = now - previous < QUICK_SECONDS
                 previous = now
+                finished += 1
                 if now - begun > SLICE_SECONDS:
                     self._pause()
                     break
         finally:
             _set_running_loop(self._loop)
             actor.blocked_callers = None
+            cells[CALLS] += finished
+            cells[SECONDS] += previous - begun
+            cells[SINCE] = self._name_oldest_task() if actor.tasks else 0.0
         if self._holding:
             self._flush()
         if self._stopping and self._open and not (queue or actor.tasks):
             self._finish_stop()
+
+    def _name_oldest_task(self) -> float:
+        name, since = next(iter(self._task_starts.values()), (self.activity.method, monotonic()))
+        self.activity.name(name)
+        return since
 
     def _return_object(self, request: Request, result: object) -> bool:
         """Reply with ``result``, or else start it as a task and return True."""
@@ -226,7 +243,8 @@ class Host:
         self._pause()
 
     def _start_task(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
-        caller, (_, call_id, _, _, blocked), _ = request
+        caller, (_, call_id, name, _, blocked), _ = request
+        cells = self.activity.cells
 
         async def run() -> None:
             try:
@@ -243,10 +261,15 @@ class Host:
             else:
                 coroutine.close()  # in case it was cancelled before it began
             del caller.tasks[call_id], self.actor.tasks[task]
+            cells[CALLS] += 1
+            cells[SECONDS] += monotonic() - self._task_starts.pop(task)[1]
+            cells[TASKS] = len(self._task_starts)
             self._pause()
 
         task = caller.tasks[call_id] = self._tasks.spawn(run())
         self.actor.tasks[task] = blocked
+        self._task_starts[task] = name, monotonic()
+        cells[TASKS] = len(self._task_starts)
         task.add_done_callback(forget)
         self._pause()  # it must begin before the next call does
 
@@ -267,6 +290,7 @@ class Host:
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
         else:
+            self.activity.cells[ERRORS] += 1
             origin = f"{self._class_name}.{name} {self.place} (pid {self._pid})"
             caller.reply(call_id, calls.RAISED, *failures.encode_failure(error, origin))
 

@@ -102,6 +102,7 @@ class _Life:
             (cls, *args), kwargs = values.loads(payload, buffers, host.place)
             host.instance = cls(*args, **kwargs)
 
+        host.activity.begin("__init__")
         try:
             self._call(build, blocked)
             kind = type(host.instance)
