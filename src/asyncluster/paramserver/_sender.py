@@ -1,0 +1,217 @@
+"""`send`: checking a request, splitting it over servers, and making one outcome of their answers."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+from asyncluster import _checks, _io_thread
+from asyncluster._wire.failures import decode_failure
+from asyncluster.errors import NotConnectedError
+from asyncluster.paramserver import _named, _protocol
+from asyncluster.paramserver._links import LOST, Answer, Link, link_to
+from asyncluster.paramserver._protocol import DROPPED, FAILURE, GOODBYE, REQUEST, RESULT, WITHDRAW
+
+CONFIRM_SECONDS = 1.0  # for a server to say whether it had used gradients that are being withdrawn
+
+
+async def send(
+    endpoints: str | Iterable[str],
+    values: _named.Named | None = None,
+    get: Iterable[str] | None = None,
+    *,
+    timeout: float | timedelta | None = None,
+    token: str | None = None,
+) -> dict[str, Any]:
+    """Send ``values`` by name to a tensor server, and return the names in ``get``, by default all.
+
+    To a server with an optimizer, the values are gradients, and the result is the parameters after
+    the step. With no values it only reads. Given several endpoints, each name goes to the server
+    that holds it. Cancelling, or passing ``timeout`` seconds, withdraws what has not been used yet.
+    """
+    with Errand(endpoints, values, get, timeout, token) as errand:
+        await _io_thread.run(errand.connect())
+        errand.post()
+        await _io_thread.run(errand.collect())
+        return errand.result()
+
+
+@dataclass
+class _Part:
+    """One server's share of a send."""
+
+    link: Link
+    number: int
+    answer: asyncio.Future[Answer]
+    sent: bool = False
+
+    def kind(self) -> int | None:
+        return self.answer.result()[0] if self.answer.done() else None
+
+    def withdraw(self) -> None:
+        if self.sent and not self.answer.done():
+            self.link.line.send(WITHDRAW, self.number)
+
+
+class Errand:
+    """One send, in either face. The coroutines run on the I/O thread.
+
+    The rest runs on the sender's thread, which owns the values and their CUDA stream, and where
+    their size holds nobody else up.
+    """
+
+    def __init__(self, endpoints: Any, values: Any, get: Any, timeout: Any, token: str | None) -> None:
+        several = isinstance(endpoints, Iterable) and not isinstance(endpoints, str | bytes)
+        self._addresses = list(map(_protocol.parse_endpoint, endpoints if several else [endpoints]))
+        if not self._addresses or len(set(self._addresses)) < len(self._addresses):
+            raise ValueError(f"send needs one endpoint or several different ones, not {endpoints!r}")
+        self._values = {} if values is None else _named.as_dict("values", values)
+        self._get = None if get is None else _as_names(get)
+        self._timeout = _checks.seconds("timeout", timeout)
+        self._began = time.monotonic()
+        self._token = _protocol.choose_token(token)
+        self._parts: list[_Part] = []
+        self._trains = False
+        self._failed: _Part | None = None  # the first to do so
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exc_info: object) -> None:
+        if kind or not all(part.sent for part in self._parts):
+            for part in self._parts:
+                part.withdraw()
+            _io_thread.call_soon(self._forget)
+
+    def _forget(self) -> None:
+        for part in self._parts:
+            part.link.forget(part.number)
+
+    def _seconds_left(self) -> float | None:
+        return None if self._timeout is None else max(0, self._began + self._timeout - time.monotonic())
+
+    async def connect(self) -> None:
+        for address in self._addresses:
+            try:
+                async with asyncio.timeout(self._seconds_left()):
+                    link = await link_to(address, self._token)
+            except TimeoutError:
+                raise TimeoutError(
+                    f"cannot reach {address} in {self._timeout:g} s; nothing was sent"
+                ) from None
+            self._parts.append(_Part(link, *link.expect()))
+
+    def check_may_block(self) -> None:
+        if any(part.link.home == _protocol.this_thread() for part in self._parts):
+            raise RuntimeError(
+                "a blocking send was made on the thread that runs its server, and could never be "
+                "answered; await asyncluster.paramserver.send, or move the call into asyncio.to_thread"
+            )
+
+    def post(self) -> None:
+        """Send every part, having checked all of them: a mistake reaches no server."""
+        shares = [
+            (part, get, (None, ()) if values is None else _named.encode(values))
+            for part, values, get in self._split()
+        ]
+        if any(part.answer.done() for part, *_ in shares):  # a server has gone already
+            return
+        who = f"process {os.getpid()} on {socket.gethostname()}"
+        for part, get, (payload, buffers) in shares:
+            part.sent = True
+            part.link.line.send(REQUEST, part.number, get, who, payload, buffers=buffers)
+
+    def _split(self) -> list[tuple[_Part, dict[str, Any] | None, tuple[str, ...] | None]]:
+        owners: dict[str, _Part] = {}
+        for part in self._parts:
+            if part.link.specs is None:
+                if len(self._parts) > 1:
+                    raise ValueError(
+                        f"{part.link.address} runs a function and holds no names; send to it alone"
+                    )
+                return [(part, self._values, self._get)]
+            if not owners.keys().isdisjoint(part.link.specs):
+                name = next(name for name in part.link.specs if name in owners)
+                raise ValueError(
+                    f"both {owners[name].link.address} and {part.link.address} hold {name!r}; "
+                    "give each parameter to one server"
+                )
+            owners.update(dict.fromkeys(part.link.specs, part))
+        holder = f"the tensor server at {' with '.join(map(str, self._addresses))}"
+        _named.check_names([*self._values, *(self._get or ())], owners, holder)
+        self._trains = bool(self._values)
+        shares: list[tuple[_Part, dict[str, Any] | None, tuple[str, ...] | None]] = []
+        for part in self._parts:
+            specs = part.link.specs or {}
+            get = None if self._get is None else tuple(name for name in self._get if name in specs)
+            # A server for which there are no gradients is sent none, as its round needs this sender too.
+            gradients = {
+                name: _named.fit_gradient(name, gradient, specs[name])
+                for name, gradient in self._values.items()
+                if gradient is not None and name in specs
+            }
+            shares.append((part, gradients if self._trains else None, get))
+        return shares
+
+    async def collect(self) -> None:
+        """Wait for every result, the first failure or the timeout."""
+        while True:
+            self._failed = next((part for part in self._parts if part.kind() not in (None, RESULT)), None)
+            pending = [part.answer for part in self._parts if part.sent and not part.answer.done()]
+            if not pending:
+                return
+            if self._failed:
+                break
+            left = self._seconds_left()
+            if not (await asyncio.wait(pending, timeout=left, return_when=asyncio.FIRST_COMPLETED))[0]:
+                break
+        if self._trains:
+            for part in self._parts:
+                part.withdraw()
+            await asyncio.wait(pending, timeout=CONFIRM_SECONDS)
+
+    def result(self) -> dict[str, Any]:
+        if unfinished := [part for part in self._parts if part.kind() != RESULT]:
+            error = self._error(self._failed or unfinished[0])
+            if self._trains and len(self._parts) > 1:
+                for part in self._parts:
+                    error.add_note(f"{part.link.address}: {_fate(part)}")
+            raise error
+        found: dict[str, Any] = {}
+        for part in self._parts:
+            found |= _named.decode(*part.answer.result()[1:], "in this process")
+        return found if self._get is None else {name: found[name] for name in self._get}
+
+    def _error(self, part: _Part) -> Exception:
+        server = f"the tensor server at {part.link.address}"
+        fate = f"; {_fate(part)}" if self._trains else ""
+        kind, content, buffers = part.answer.result() if part.answer.done() else (None, (), ())
+        if kind == FAILURE:
+            return decode_failure(content, buffers, awaited=True)
+        if kind == GOODBYE:
+            return NotConnectedError(f"{server} shut down before it could answer{fate}")
+        if kind == LOST:
+            return NotConnectedError(f"lost {server}: {content}{fate}")
+        if kind == DROPPED:
+            return TimeoutError(f"timed out waiting for {server}: {content}{fate}")
+        return TimeoutError(f"{server} did not answer in {self._timeout:g} s{fate}")
+
+
+def _fate(part: _Part) -> str:
+    kind = part.kind()
+    if not part.sent or kind in (DROPPED, GOODBYE):
+        return "the gradients were not applied"
+    if kind == RESULT:
+        return "the gradients were applied"
+    return "the step failed" if kind == FAILURE else "the gradients may have been applied"
+
+
+def _as_names(get: Any) -> tuple[str, ...]:
+    names = tuple(get) if isinstance(get, Iterable) and not isinstance(get, str) else (get,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"get must be a list of names, not {get!r}")
+    return names

@@ -1,0 +1,168 @@
+"""The server's port, its connections and its life cycle."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from asyncluster import _checks, _io_thread, _processes
+from asyncluster._service import Service
+from asyncluster._wire import handshake, sockets
+from asyncluster._wire.addresses import reachable_here
+from asyncluster._wire.frames import ProtocolError, encode
+from asyncluster.paramserver import _named, _protocol
+from asyncluster.paramserver._handlers import Function, Handler, Request, Rounds
+from asyncluster.paramserver._parameters import Parameters
+from asyncluster.paramserver._protocol import GOODBYE, HELLO, REQUEST, WITHDRAW, Line
+
+STALL_SECONDS = 10.0  # at shutdown, a sender that takes none of its replies for this long is left
+_DELIVERY_CHECK_SECONDS = 0.002
+
+
+def listen_and_serve(
+    endpoint: str,
+    function: Callable[[dict[str, Any]], Any] | None = None,
+    *,
+    params: _named.Named | None = None,
+    optimizer: Callable[[list[Any]], Any] | None = None,
+    fan_in: int = 1,
+    timeout: float | timedelta | None = None,
+    token: str | None = None,
+) -> "Server":
+    """Serve at ``endpoint``, a ``HOST:PORT``, for the length of an ``async with`` block.
+
+    Either ``function``, plain or async, turns the dict of each `send` into the dict that it returns.
+    Or ``optimizer(list of parameters)`` makes what trains a copy of ``params``: one step on the mean
+    of every ``fan_in`` sends. A round that is not full after ``timeout`` seconds fails its senders.
+    """
+    fan_in, seconds = _checks.count("fan_in", fan_in), _checks.seconds("timeout", timeout)
+    if function is None:
+        if params is None or optimizer is None:
+            raise TypeError("listen_and_serve needs a function, or both params= and optimizer=")
+        parameters = Parameters(params, optimizer)
+        return Server(endpoint, token, Rounds(parameters, fan_in, seconds), parameters)
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}; did you mean params=?")
+    if params is not None or optimizer is not None or fan_in != 1 or seconds is not None:
+        raise TypeError("params, optimizer, fan_in and timeout are for a server without a function")
+    return Server(endpoint, token, Function(function), None)
+
+
+class Server(Service):
+    """What `listen_and_serve` gives. Its properties and plain methods work from any thread."""
+
+    def __init__(self, endpoint: str, token: str | None, handler: Handler, parameters: Parameters | None):
+        super().__init__()
+        self._bind_address = _protocol.parse_endpoint(endpoint)
+        self._token = _protocol.choose_token(token)
+        self._handler = handler
+        self._parameters = parameters
+        self._listener: sockets.Listener | None = None
+        self._lines: set[Line] = set()
+        self._closing = False
+
+    @property
+    def address(self) -> str:
+        """``host:port`` at which this machine reaches the server."""
+        if not self._listener:
+            raise RuntimeError("the server has no address yet; enter it with `async with` or `with` first")
+        return str(reachable_here(self._listener.address))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the parameters, taken between steps."""
+        return self._trained().snapshot()
+
+    @property
+    def steps(self) -> int:
+        """How many steps the optimizer has taken."""
+        return self._trained().steps
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer itself, for a learning-rate schedule."""
+        return self._trained().optimizer
+
+    @property
+    def waiting(self) -> list[str]:
+        """The senders whose gradients wait for the next step, each as its process id and host."""
+        return self._handler.waiting if isinstance(self._handler, Rounds) else []
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of ``params``, ``steps`` and the optimizer's state, taken between steps."""
+        return self._trained().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
+        self._trained().load_state_dict(state)
+
+    def _trained(self) -> Parameters:
+        if not self._parameters:
+            raise AttributeError("a server that runs a function has no parameters or optimizer")
+        return self._parameters
+
+    async def _start(self) -> None:
+        _processes.raise_descriptor_limit()
+        self._loop = asyncio.get_running_loop()
+        specs = self._parameters.specs if self._parameters else None
+        self._hello = encode((HELLO, _protocol.this_thread(), specs))
+        # Shielded, so that `_stop` always finds the listener that it has to close.
+        self._listening = asyncio.create_task(_io_thread.run(self._listen()))
+        await asyncio.shield(self._listening)
+
+    async def _listen(self) -> None:
+        """Senders are let in on the I/O thread, so that a long step is not taken for a dead server."""
+        self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
+        self._handler.origin = f"the tensor server at {self.address}"
+
+    async def _greet(self, sock: socket.socket, route: str | None) -> None:
+        if route != _protocol.ROUTE:
+            raise handshake.no_such_job()
+        await sockets.authenticate(sock, self._token, route)
+        await asyncio.get_running_loop().sock_sendall(sock, self._hello)
+        self._loop.call_soon_threadsafe(self._adopt, sock)
+
+    def _adopt(self, sock: socket.socket) -> None:
+        self._lines.add(Line(sock, self._receive, self._forget))
+
+    def _receive(self, line: Line, message: tuple[Any, ...], buffers: Sequence[Any]) -> None:
+        match message:
+            case (kind, int(number), tuple() | None as get, str(who), payload) if kind == REQUEST:
+                if not self._closing:
+                    self._handler.take(Request(line, number, get, who), payload, buffers)
+            case (kind, int(number)) if kind == WITHDRAW:
+                self._handler.withdraw(line, number)
+            case _:
+                raise ProtocolError("an unexpected message arrived")
+
+    def _forget(self, line: Line) -> None:
+        self._lines.discard(line)
+        self._handler.withdraw_all(line)
+
+    async def _stop(self) -> None:
+        try:
+            await asyncio.wait([self._listening])
+            if self._listener:
+                await _io_thread.run(self._listener.close())
+            for line in list(self._lines):
+                line.read()
+            self._closing = True
+            await self._handler.finish()
+            for line in self._lines:
+                line.send(GOODBYE)
+            await self._deliver()
+        finally:
+            for line in list(self._lines):
+                line.close()
+
+    async def _deliver(self) -> None:
+        """Wait until the replies have left, since closing would discard them."""
+        unsent, deadline = -1, 0.0
+        while late := [line.connection for line in self._lines if not line.connection.is_delivered()]:
+            if unsent != (unsent := sum(connection.unsent for connection in late)):
+                deadline = time.monotonic() + STALL_SECONDS
+            elif time.monotonic() > deadline:
+                return
+            await asyncio.sleep(_DELIVERY_CHECK_SECONDS)
