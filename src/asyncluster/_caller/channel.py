@@ -20,8 +20,8 @@ from asyncluster import _io_thread
 from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.waiters import FAILED, BlockedThread, Waiter, describe
 from asyncluster._wire import calls
-from asyncluster._wire.connection import READ_BYTES, Connection, snapshot
-from asyncluster._wire.frames import encode
+from asyncluster._wire.connection import READ_BYTES, Connection
+from asyncluster._wire.frames import encode, snapshot
 from asyncluster._wire.linger import Linger
 from asyncluster._wire.messages import ActorRef
 from asyncluster.errors import ResourceError

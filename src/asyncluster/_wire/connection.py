@@ -24,8 +24,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from asyncluster import _io_thread
-from asyncluster._tensors import allocate
-from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError, consume
+from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError, consume, snapshot
+from asyncluster._wire.shared import Broadcast, Inlet, Outlet
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
@@ -52,7 +52,8 @@ class Connection:
         self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
         self._lock = lock or _io_thread.shared_lock()
-        self._parser = Parser(max_buffer_bytes)
+        self._inlet, self._outlet = Inlet(), Outlet()
+        self._parser = Parser(max_buffer_bytes, self._inlet if max_buffer_bytes else None)
         self._held: list[bytes] = []
         self._outbox: deque[memoryview] = deque()
         self._timer_set = False
@@ -73,13 +74,16 @@ class Connection:
         """
         with self._lock:
             data = head
+            if buffers:
+                note, buffers = self._outlet.divert(buffers)
+                data = note + head
             sent: list[int] = []
             if self._held:
                 count = len(self._held)  # `hold` may add more meanwhile
-                data = b"".join([*self._held[:count], head])
+                data = b"".join([*self._held[:count], data])
                 del self._held[:count]
             if buffers or self._outbox:
-                self._send_views(deque([memoryview(data), *buffers]))
+                self._send_views(data, buffers)
                 return
             try:
                 # A handler can raise between a call and the storing of its result, but not within this.
@@ -95,11 +99,15 @@ class Connection:
                 if (size := sent[0] if sent else 0) < len(data):
                     self._queue([memoryview(data)[size:]])
 
-    def _send_views(self, views: deque[memoryview]) -> None:
+    def _send_views(self, head: bytes, buffers: Sequence[memoryview]) -> None:
         try:
-            if not self._outbox:
-                self._write(views)
-            if views:
+            views = deque([memoryview(head), *buffers])
+            sent = 0 if self._outbox else self._write(views)
+            if views and isinstance(buffers, Broadcast):
+                views = deque([memoryview(head), buffers.frozen])
+                consume(views, sent)
+                self._queue(views)
+            elif views:
                 self._queue([snapshot(views)])
         except BaseException as error:
             self._break()
@@ -111,6 +119,13 @@ class Connection:
         with self._lock:
             self.flush()
             self._queue(frames)
+
+    def shares_memory(self) -> bool:
+        """Whether large buffers go through shared memory. Asking also offers it to the peer."""
+        with self._lock:
+            if offer := self._outlet.offer():
+                self.send(offer)
+            return self._outlet.is_open
 
     def hold(self, head: bytes) -> bool:
         """Keep a frame back to share a write with the next ones. True if it is the first held.
@@ -273,6 +288,7 @@ class Connection:
             self._closed = True
             self.lost = self.lost or "the connection was closed"
             self._abort()
+            self._outlet.close()
             for watcher in list(self._watchers):
                 if watcher is asyncio._get_running_loop():
                     self.unwatch(watcher)
@@ -290,16 +306,4 @@ class Connection:
     def _release(self) -> None:
         if self._closed and not self._watchers and not self._writing:
             self.socket.close()
-
-
-def snapshot(views: Sequence[memoryview]) -> memoryview:
-    """Return the bytes of ``views`` as they are now, in one piece."""
-    size = sum(map(len, views))
-    if size <= MAX_TURN_BYTES:
-        return memoryview(b"".join(views))
-    # numpy asks for huge pages, which makes filling fresh memory several times faster.
-    copy, position = allocate(size).data, 0
-    for view in views:
-        copy[position : position + len(view)] = view
-        position += len(view)
-    return copy
+            self._inlet.close()

@@ -5,6 +5,9 @@
     frame = array                    or
             bin, array, buffers      the bin holds the buffers' sizes, each a little-endian u64
 
+Between frames may stand *notes*, msgpack extensions that concern shared memory: an `OFFER` of it, or
+the `PLACE` in it of the next buffers, which then do not follow their frame.
+
 msgpack delimits itself, so a run of small frames is parsed without a step in Python for a length
 prefix. A stream that breaks the rules is never resynchronised: its connection is closed.
 """
@@ -13,7 +16,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 
@@ -23,12 +26,20 @@ MAX_BODY_BYTES = 128 << 20
 MAX_ITEMS = 1 << 18  # of one array or map
 MAX_BUFFERS = 1 << 16
 MAX_BUFFER_BYTES = 1 << 40  # all the buffers of one frame together
+_HUGE_BYTES = 64 << 20
+
+OFFER, PLACE = 1, 2
 
 Frame = tuple[tuple[Any, ...], Sequence[Any]]  # the array and the filled buffers
 
 
 class ProtocolError(Exception):
     """The peer sent something that the protocol does not allow."""
+
+
+class SharedMemory(Protocol):
+    def accept(self, offer: bytes) -> None: ...
+    def take(self, place: bytes, sizes: Sequence[int]) -> list[Any]: ...
 
 
 class _Packer(threading.local):
@@ -57,6 +68,11 @@ def encode_records(message: tuple[Any, ...]) -> bytes:
     return body
 
 
+def encode_note(code: int, data: bytes) -> bytes:
+    note: bytes = _packer.pack(msgpack.ExtType(code, data))
+    return note
+
+
 class Parser:
     """Turns a byte stream into frames.
 
@@ -64,7 +80,9 @@ class Parser:
     straight into them and call `advance`, which saves the copy that `feed` would make.
     """
 
-    def __init__(self, max_buffer_bytes: int = MAX_BUFFER_BYTES) -> None:
+    def __init__(self, max_buffer_bytes: int = MAX_BUFFER_BYTES, shared: SharedMemory | None = None) -> None:
+        self._shared = shared
+        self._place: bytes | None = None
         self.targets: deque[memoryview] = deque()
         self._max_buffer_bytes = max_buffer_bytes
         self._unpacker = msgpack.Unpacker(
@@ -91,7 +109,7 @@ class Parser:
                     frames.append((message, ()))
                 else:
                     self._begin_buffers(message, frames)
-        except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        except (ValueError, TypeError, OverflowError, struct.error, msgpack.UnpackException) as error:
             raise ProtocolError(f"a frame is not msgpack within the limits: {error!r}") from None
         if message is None:
             self._unfinished += len(data)
@@ -113,8 +131,16 @@ class Parser:
             self._sizes = sizes = struct.unpack(f"<{len(message) // 8}Q", message)
             if not 0 < len(sizes) <= MAX_BUFFERS or 0 in sizes or sum(sizes) > self._max_buffer_bytes:
                 raise ProtocolError(f"a frame declares {len(sizes)} buffers of {sum(sizes)} bytes")
+        elif not sizes and type(message) is msgpack.ExtType and self._shared and message.code == OFFER:
+            self._shared.accept(message.data)
+        elif not sizes and type(message) is msgpack.ExtType and self._shared and message.code == PLACE:
+            self._place = message.data
         elif sizes and type(message) is tuple:
+            place, self._place = self._place, None
             try:
+                if place is not None and self._shared:
+                    frames.append((message, self._shared.take(place, sizes)))
+                    return
                 # One allocation each, so that keeping one array does not keep the whole frame.
                 buffers = list(map(allocate, sizes))
             except MemoryError:
@@ -145,3 +171,16 @@ def consume(views: deque[memoryview], size: int) -> None:
             return
         views.popleft()
         size -= first
+
+
+def snapshot(views: Sequence[memoryview]) -> memoryview:
+    """Return the bytes of ``views`` as they are now, in one piece."""
+    size = sum(map(len, views))
+    if size <= _HUGE_BYTES:
+        return memoryview(b"".join(views))
+    # numpy asks for huge pages, which makes filling fresh memory several times faster.
+    copy, position = allocate(size).data, 0
+    for view in views:
+        copy[position : position + len(view)] = view
+        position += len(view)
+    return copy
