@@ -24,7 +24,7 @@ def own_settings(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.setattr("tempfile.tempdir", None)
-        for name in ("ASYNCLUSTER_ADDRESS", "ASYNCLUSTER_TOKEN", "CUDA_VISIBLE_DEVICES"):
+        for name in ("ASYNCLUSTER_ADDRESS", "ASYNCLUSTER_ECHO", "ASYNCLUSTER_TOKEN", "CUDA_VISIBLE_DEVICES"):
             patch.delenv(name, raising=False)
         _io_thread.block(asyncio.sleep(0))  # the I/O thread lasts as long as the process
         gc.collect()
@@ -91,7 +91,17 @@ def pytest_runtest_call(item):
 
 def _serves_a_fixture(task):
     """A `cluster` fixture's servers outlive the test's body, and check themselves as they stop."""
-    return task.get_coro().__qualname__.startswith(("Worker.", "Listener.", "Pool.", "Master."))
+    owner = task.get_coro().__qualname__.partition(".")[0]
+    return owner in (
+        "Worker",
+        "Listener",
+        "Pool",
+        "Master",
+        "Inspector",
+        "Observer",
+        "HttpPort",
+        "RequestHandler",
+    )
 
 
 @pytest.fixture

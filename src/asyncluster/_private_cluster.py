@@ -60,7 +60,7 @@ async def _serve(channel: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGINT, lambda: None)
     loop.add_signal_handler(signal.SIGTERM, channel.shutdown, socket.SHUT_RD)
     try:
-        async with Master(0, token=settings["token"]) as master:
+        async with Master(0, monitor_port=0, token=settings["token"]) as master:
             master._scheduler.fixed = True
             worker = Worker(master.address, settings["cpu_num"], token=settings["token"])
             worker._ration_cpus = settings["cpu_num"] is not None

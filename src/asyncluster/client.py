@@ -1,6 +1,6 @@
 """A process's link to a cluster."""
 
-from asyncluster import _io_thread
+from asyncluster import _http, _io_thread
 from asyncluster._caller import session
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError
@@ -25,6 +25,17 @@ class Client:
     def client_id(self) -> str:
         """This process's id in the cluster."""
         return self._session().client_id
+
+    @property
+    def monitor_url(self) -> str | None:
+        """``http://host:port`` of the master's monitor, or None if it has none."""
+        port = self._session().monitor_port
+        return _http.url(self._membership.address._replace(port=port)) if port else None
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """`monitor_url` with the view token, for a browser."""
+        return _http.dashboard_url(self.monitor_url, self._membership.token)
 
     async def status(self) -> ClusterStatus:
         """Return a frozen snapshot of the cluster."""

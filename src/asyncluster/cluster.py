@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from asyncluster import _checks, _forks, _io_thread
+from asyncluster._caller import echo as echoing
 from asyncluster._caller import session
 from asyncluster._code import bundle, collect
 from asyncluster._hosting import hardware
@@ -38,6 +39,7 @@ def connect(
     *,
     files: collect.Patterns = (),
     cpu_num: float | None = None,
+    echo: bool | None = None,
     token: str | None = None,
 ) -> "Connecting":
     """Join a cluster, and give the `Client`. Await it, or use ``async with`` to disconnect on leaving.
@@ -48,7 +50,11 @@ def connect(
 
     The project's modules, and the files, folders and globs in ``files``, go to the workers that
     cannot see them. Connecting again gives the same client, and ships them afresh.
+
+    What this process's actors print also appears on its own standard output, unless ``echo`` is
+    False, or is not given and ``$ASYNCLUSTER_ECHO`` is 0.
     """
+    echoing.is_wanted(echo)
     if cpu_num is not None:
         cpu_num = _checks.amount("cpu_num", cpu_num)
         if address is not None:
@@ -57,7 +63,9 @@ def connect(
             )
     patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
     return Connecting(
-        _Request(None if address is None else addresses.parse_address(address), patterns, cpu_num, token)
+        _Request(
+            None if address is None else addresses.parse_address(address), patterns, cpu_num, token, echo
+        )
     )
 
 
@@ -72,6 +80,7 @@ class _Request:
     files: list[str | os.PathLike[str]]
     cpu_num: float | None
     token: str | None
+    echo: bool | None
     embedded: bool = False
 
 
@@ -101,11 +110,14 @@ class LocalCluster(Service):
 
     Use it with ``async with``. ``cpu_num`` and ``resources`` are per worker; by default the workers
     share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster acts only while its
-    loop runs, so a blocking call from that loop's thread is a `RuntimeError`.
+    loop runs, so a blocking call from that loop's thread is a `RuntimeError`. ``echo`` is as for
+    `connect`. ``dashboard_url`` is ``monitor_url`` with the view token, for a browser.
     """
 
     address: str
     client: Client
+    monitor_url: str
+    dashboard_url: str
 
     def __init__(
         self,
@@ -115,6 +127,8 @@ class LocalCluster(Service):
         gpus: str | Iterable[int | str] | None = None,
         resources: Mapping[str, float] | None = None,
         preload: str | Iterable[str] = (),
+        monitor_port: int = 0,
+        echo: bool | None = None,
         token: str | None = None,
     ) -> None:
         super().__init__()
@@ -127,12 +141,15 @@ class LocalCluster(Service):
         self._gpus = hardware.find_gpus(gpus)
         self._resources = _checks.resources(resources)
         self._preload = [preload] if isinstance(preload, str) else list(preload)
+        self._echo = echoing.is_wanted(echo)
         self._token = _token_for_own_cluster(token)
+        self._master = Master(0, monitor_port=monitor_port or 0, token=self._token)
         self._cleanup = contextlib.AsyncExitStack()
 
     async def _start(self) -> None:
-        self._master = await self._cleanup.enter_async_context(Master(0, token=self._token))
+        await self._cleanup.enter_async_context(self._master)
         self.address = self._master.address
+        self.monitor_url, self.dashboard_url = str(self._master.monitor_url), str(self._master.dashboard_url)
         self._master._scheduler.fixed = True
         self._workers = [
             Worker(
@@ -149,7 +166,9 @@ class LocalCluster(Service):
         for outcome in await asyncio.gather(*starts, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
-        request = _Request(addresses.parse_address(self.address), [], None, self._token, embedded=True)
+        request = _Request(
+            addresses.parse_address(self.address), [], None, self._token, self._echo, embedded=True
+        )
         self.client = await self._cleanup.enter_async_context(Connecting(request))
 
     async def _stop(self) -> None:
@@ -185,6 +204,8 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 session.start(membership, sockets.HANDSHAKE_SECONDS)
             elif request.cpu_num is not None:
                 logger.warning("asyncluster: cpu_num is ignored, as this process is connected already")
+            if is_new or request.echo is not None:
+                membership.echo = echoing.is_wanted(request.echo)
             current = session.current()
             await current.joined()
             # An actor passes on the code that it came with.
@@ -282,6 +303,8 @@ async def _stop_private_cluster() -> None:
 def _leave_nothing_behind() -> None:
     if _state.private:
         _io_thread.block(_disconnect(None))
+    elif current := session.active():
+        _io_thread.block(current.flush_output())
 
 
 def _forget_in_child() -> None:

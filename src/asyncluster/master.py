@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import itertools
 import socket
 import time
 
-from asyncluster import _processes
+from asyncluster import _http, _processes
+from asyncluster._overview import Observer
 from asyncluster._scheduler import Disconnected, Event, Scheduler, Tick
 from asyncluster._service import Service
 from asyncluster._tasks import Tasks, logger, patiently
-from asyncluster._wire import handshake, sockets
+from asyncluster._wire import handshake, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
 from asyncluster._wire.peer import Peer
@@ -26,16 +28,25 @@ _SELF = 0  # the peer that ticks come from
 class Master(Service):
     """Places actors on workers and keeps the registry. Use it with ``async with``.
 
-    Port 0 picks a free one. Leaving the block stops the whole cluster.
+    Port 0 picks a free one. Leaving the block stops the whole cluster. With a ``monitor_port``, it
+    also serves the dashboard and the metrics.
     """
 
     def __init__(
-        self, port: int = DEFAULT_PORT, *, host: str = "127.0.0.1", token: str | None = None
+        self,
+        port: int = DEFAULT_PORT,
+        *,
+        host: str = "127.0.0.1",
+        monitor_port: int | None = None,
+        token: str | None = None,
     ) -> None:
         super().__init__()
         self._bind_address = parse_listen_address(host, port)
+        self._monitor_address = None if monitor_port is None else parse_listen_address(host, monitor_port)
+        self._monitor: _http.HttpPort | None = None
         self._token = find_token(token)
         self._scheduler = Scheduler(m.PYTHON_VERSION)
+        self._observer = Observer(self._scheduler, lambda: self._now)
         self._listener: sockets.Listener | None = None
         self._peers: dict[int, Peer] = {}
         self._peer_numbers = itertools.count(_SELF + 1)
@@ -52,15 +63,32 @@ class Master(Service):
             raise RuntimeError("the Master has no address yet; enter it with `async with` first")
         return str(reachable_here(self._listener.address))
 
+    @property
+    def monitor_url(self) -> str | None:
+        """``http://host:port`` at which this machine reaches the monitor, if one is running."""
+        return _http.url(reachable_here(self._monitor.address)) if self._monitor else None
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """`monitor_url` with the view token, for a browser."""
+        return _http.dashboard_url(self.monitor_url, self._token)
+
     async def _start(self) -> None:
         _processes.raise_descriptor_limit()
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
+        if self._monitor_address:
+            here = reachable_here(self._listener.address)
+            self._monitor = await _http.HttpPort.open(
+                self._monitor_address, "asyncluster.monitor", here, self._token
+            )
         self._tasks.spawn(self._tick_forever())
 
     async def _stop(self) -> None:
         if not self._listener:
             return
         scheduler = self._scheduler
+        if self._monitor:
+            await self._monitor.close()
         await self._listener.close()
         self._apply(_SELF, m.Shutdown())
         await self._wait_until_empty(scheduler.actors)
@@ -94,6 +122,11 @@ class Master(Service):
     def _receive(self, number: int, message: m.Message) -> None:
         peer = self._peers[number]
         match message:
+            case m.Heartbeat(usage):
+                self._apply(number, message)
+                self._observer.heard(number, usage)
+            case observing.Inquiry():
+                self._tasks.spawn(self._observer.answer(peer, message))
             case m.CodeOffer(digest):
                 self._apply(number, message)
                 peer.send(m.CodeReceipt(held=digest in self._bundles))
@@ -119,6 +152,8 @@ class Master(Service):
         self._now += min(self._clock - previous, _MAX_COUNTED_PAUSE)
         for target, message in self._scheduler.handle(number, event, self._now):
             if peer := self._peers.get(target):
+                if isinstance(message, m.Welcome) and self._monitor:
+                    message = dataclasses.replace(message, monitor_port=self._monitor.address.port)
                 peer.send(message)
                 if isinstance(message, m.Goodbye):
                     self._peers.pop(target).close()

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
-    """A worker. ``vacant_cpus`` is never negative, even where CPUs are not rationed."""
+    """A worker. ``vacant_cpus`` is never negative, even where CPUs are not rationed.
+
+    One that is ``draining`` takes no more actors.
+    """
 
     worker_id: str
     hostname: str
@@ -17,6 +20,7 @@ class WorkerInfo:
     vacant_gpus: float
     resources: dict[str, float]
     vacant_resources: dict[str, float]
+    draining: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +38,10 @@ class ActorInfo:
     """An actor.
 
     ``state`` is ``"pending"`` (waiting for a worker), ``"starting"`` (until its constructor has
-    returned), ``"alive"`` or ``"dead"``. ``worker`` is a `WorkerInfo.worker_id`. ``log_path`` is
-    the file on that worker that takes the actor's output. ``cause`` says why it is dead.
+    returned), ``"alive"``, ``"restarting"`` or ``"dead"``. ``worker`` is a `WorkerInfo.worker_id`.
+    ``log_path`` is the file on that worker that takes the actor's output; ``log_url`` gives its last
+    lines and ``download_url`` all of it. ``cause`` says why it is dead, and ``restart_cause`` why it
+    was last restarted.
     """
 
     job_id: str
@@ -50,6 +56,10 @@ class ActorInfo:
     detached: bool
     log_path: str | None
     cause: str | None
+    restarts: int = 0
+    restart_cause: str | None = None
+    log_url: str | None = None
+    download_url: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

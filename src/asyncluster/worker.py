@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncluster import _checks, _processes
+from asyncluster import _checks, _http, _processes
 from asyncluster._code.cache import CodeCache
-from asyncluster._hosting import hardware, memory
+from asyncluster._hosting import hardware, logs, memory
+from asyncluster._hosting.inspector import Inspector
 from asyncluster._hosting.job import Job, last_lines
 from asyncluster._hosting.pool import Pool
 from asyncluster._service import Service
@@ -44,7 +45,9 @@ class Worker(Service):
     defaults to ``$CUDA_VISIBLE_DEVICES`` or else all that NVML finds. ``resources`` are amounts of
     whatever else actors may ask for. Callers come to ``host`` (by default the interface that
     reaches the master) and ``port``, or are sent to ``advertise``, a host or ``host:port``.
-    Actors' output goes to files in ``log_dir``, by default a folder that goes with the worker.
+    Actors' output goes to files in ``log_dir``, by default a folder that goes with the worker,
+    and is served over HTTP on ``log_server_port``. The oldest of it is dropped past ``max_log_bytes``
+    for one actor or ``max_total_log_bytes`` for all.
     The modules in ``preload`` are imported once, ahead of all actors.
     """
 
@@ -58,7 +61,10 @@ class Worker(Service):
         host: str | None = None,
         advertise: str | None = None,
         port: int = 0,
+        log_server_port: int = 0,
         log_dir: str | os.PathLike[str] | None = None,
+        max_log_bytes: int | str = logs.MAX_LOG_BYTES,
+        max_total_log_bytes: int | str = logs.MAX_TOTAL_LOG_BYTES,
         preload: str | Iterable[str] = (),
         token: str | None = None,
     ) -> None:
@@ -72,6 +78,11 @@ class Worker(Service):
         self._host_given = bool(host)
         self._advertise = addresses.parse_address(advertise, default_port=0) if advertise else None
         self._log_dir = Path(log_dir).absolute() if log_dir else None
+        self._log_server_port = addresses.parse_listen_address("127.0.0.1", log_server_port).port
+        self._log_limits = (
+            logs.check_limit("max_log_bytes", max_log_bytes),
+            logs.check_limit("max_total_log_bytes", max_total_log_bytes),
+        )
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         if not all(isinstance(name, str) for name in self._preload):
             raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
@@ -113,13 +124,25 @@ class Worker(Service):
         cleanup.push_async_callback(listener.close)
         self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
         cleanup.push_async_callback(off_loop, lambda: shutil.rmtree(self._scratch, ignore_errors=True))
+        self._inspector = Inspector(
+            self._scratch, logs.Logs(self._log_dir or self._scratch, *self._log_limits)
+        )
+        cleanup.push_async_callback(self._inspector.close)
+        log_server = await _http.HttpPort.open(
+            listener.address._replace(port=self._log_server_port),
+            "asyncluster.logserver",
+            self._inspector.logs,
+        )
+        cleanup.push_async_callback(log_server.close)
         self._code = CodeCache(self._scratch, self._fetch_bundle)
         self._pool = Pool(math.ceil(self._cpus), self._preload, self._scratch)
         cleanup.push_async_callback(self._pool.close)
         await self._pool.start()
         cleanup.push_async_callback(self._tasks.close)
         cleanup.push_async_callback(self._end_actors)
-        await self._join(self._public_address(listener.address, own_ip))
+        public = self._public_address(listener.address, own_ip)
+        log_host = public.host or _http.public_host(listener.address.host)
+        await self._join(public, _http.url(log_server.address._replace(host=log_host)))
         self._tasks.spawn(self._beat_forever())
         self._tasks.spawn(self._check_memory_forever())
 
@@ -131,7 +154,7 @@ class Worker(Service):
             return bound._replace(host="" if addresses.is_loopback(own_ip) else own_ip)
         return bound
 
-    async def _join(self, address: addresses.Address) -> None:
+    async def _join(self, address: addresses.Address, log_server_url: str) -> None:
         hello = m.WorkerHello(
             python=m.PYTHON_VERSION,
             hostname=socket.gethostname(),
@@ -142,6 +165,7 @@ class Worker(Service):
             ration_cpus=self._ration_cpus,
             gpus=self._gpus,
             resources=self._resources,
+            log_server_url=log_server_url,
         )
         try:
             welcome = await patiently(sockets.HANDSHAKE_SECONDS, self._master.ask(hello, m.Welcome))
@@ -149,6 +173,7 @@ class Worker(Service):
             reason = str(error) or "no answer came"
             raise NotConnectedError(f"cannot join the master at {self._master_address}: {reason}") from None
         self._worker_id = welcome.peer_id
+        self._inspector.start_over()
 
     async def _stop(self) -> None:
         await self._cleanup.aclose()
@@ -187,7 +212,7 @@ class Worker(Service):
 
     async def _beat_forever(self) -> None:
         while not self._master.goodbye:
-            self._master.send(m.Heartbeat())
+            self._master.send(m.Heartbeat(self._inspector.usage()))
             await asyncio.sleep(HEARTBEAT_SECONDS)
         self._lose_master(self._master.goodbye)
 
@@ -202,26 +227,31 @@ class Worker(Service):
     async def _host(self, job_id: str) -> None:
         """See an actor from its start to its end, and leave the cause of that in its record."""
         hosted = self._hosted[job_id]
-        log_path = str((self._log_dir or self._scratch) / f"{job_id}.log")
         try:
-            async with self._code.provide(hosted.start.spec) as (cwd, import_paths):
-                master = str(self._master_address)
-                job = hosted.job = await self._pool.assign(
-                    m.Assignment(
-                        hosted.start, self._worker_id, master, self._token, cwd, import_paths, log_path
+            with self._inspector.watching(job_id) as (log_path, stem):
+                async with self._code.provide(hosted.start.spec) as (cwd, import_paths):
+                    master = str(self._master_address)
+                    job = hosted.job = await self._pool.assign(
+                        m.Assignment(
+                            hosted.start,
+                            self._worker_id,
+                            master,
+                            self._token,
+                            cwd,
+                            import_paths,
+                            log_path,
+                            stem,
+                        )
                     )
-                )
-                self._master.send(m.Started(job_id, job.pid or 0, log_path))
-                await job.ended.wait()
+                    self._inspector.started(job_id, job)
+                    self._master.send(m.Started(job_id, job.pid or 0, log_path))
+                    await job.ended.wait()
         except (ClusterError, OSError, ValueError) as error:
             hosted.cause = f"could not start on worker {self._worker_id}: {error}"
             return
         hosted.cause = job.cause or _processes.describe_exit(job.code)
         if output := last_lines(log_path):
             hosted.cause += f"\nIts last output:\n{output}"
-        elif not self._log_dir:
-            with contextlib.suppress(OSError):
-                os.remove(log_path)
 
     def _end_actor(self, request: m.End) -> None:
         hosted = self._hosted.get(request.job_id)
@@ -255,15 +285,21 @@ class Worker(Service):
     async def _greet(self, sock: socket.socket, job_id: str | None) -> None:
         if job_id is None:
             await sockets.authenticate(sock, self._token)
-            caller: Peer = Peer(sock, self._pass_on, lambda _: self._callers.discard(caller))
+            caller: Peer = Peer(
+                sock, lambda message: self._hear(caller, message), lambda _: self._forget(caller)
+            )
             self._callers.add(caller)
         elif (hosted := self._hosted.get(job_id)) and hosted.job:
             await hosted.job.hand_over(sock)
         else:
             raise handshake.no_such_job()
 
-    def _pass_on(self, message: m.Message) -> None:
+    def _forget(self, caller: Peer) -> None:
+        self._callers.discard(caller)
+        self._inspector.forget(caller)
+
+    def _hear(self, caller: Peer, message: m.Message) -> None:
         if not isinstance(message, m.Cancel):
-            raise ProtocolError(f"a caller sent {type(message).__name__}")
-        if (hosted := self._hosted.get(message.job_id)) and hosted.job:
+            self._inspector.receive(caller, message)
+        elif (hosted := self._hosted.get(message.job_id)) and hosted.job:
             hosted.job.control.send(message)

@@ -2,20 +2,15 @@
 
 import dataclasses
 import difflib
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from asyncluster import _checks
+from asyncluster._sizes import parse_size
 
 MAX_NAME_LENGTH = 256
 
 _MIB = 1 << 20
-_UNITS = {"b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,19 +38,6 @@ class Options:
         return dataclasses.replace(
             self, **{name: _READERS[name](name, value) for name, value in given.items()}
         )
-
-
-def _size(name: str, value: Any, unit: int) -> int:
-    """Read a number of ``unit``, or a string such as "2GiB"."""
-    if isinstance(value, str):
-        match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]*)\s*", value.lower())
-        if not match or (match[2] and match[2] not in _UNITS):
-            raise ValueError(f"{name} must be a size such as '512MiB' or '2GB', not {value!r}")
-        value, unit = float(match[1]), _UNITS.get(match[2], unit)
-    size = int(_checks.amount(name, value) * unit)
-    if not 0 < size < 1 << 63:
-        raise ValueError(f"{name} must be more than 0 and less than 8 EiB, not {size} bytes")
-    return size
 
 
 def _gpus(name: str, value: Any) -> float:
@@ -96,12 +78,12 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "n_cpu": _checks.amount,
     "n_gpu": _gpus,
     "resources": lambda _, value: _checks.resources(value),
-    "max_memory": lambda name, value: None if value is None else _size(name, value, _MIB),
+    "max_memory": lambda name, value: None if value is None else parse_size(name, value, _MIB),
     "env": _environment,
     "max_concurrency": _checks.count,
     "placement_timeout": _checks.seconds,
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
     "max_pending_calls": _checks.count,
-    "max_pending_bytes": lambda name, value: _size(name, value, 1),
+    "max_pending_bytes": parse_size,
 }

@@ -1,18 +1,21 @@
 """This process's connection to the master, kept on the I/O thread, and how children inherit it."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import secrets
 import socket
 import sys
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from asyncluster import _forks, _io_thread, _processes
+from asyncluster._caller import echo
 from asyncluster._tasks import Tasks, logger, patiently
 from asyncluster._wire import messages as m
-from asyncluster._wire import sockets
+from asyncluster._wire import observing, sockets
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer
@@ -23,6 +26,7 @@ A = TypeVar("A", bound=m.Answer)
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0
+FLUSH_SECONDS = 2.0
 _READER_CHECK_SECONDS = 0.5
 _NEVER_CONNECTED = "this process is not connected to a cluster; call asyncluster.connect() first"
 
@@ -36,6 +40,7 @@ class Membership:
     shipped: m.ShippedCode | None = None
     ships: bool = True  # false for a cluster that a script started, where every worker sees its files
     permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
+    echo: bool = True
 
     def __repr__(self) -> str:
         return f"<membership of {self.address}>"
@@ -46,6 +51,8 @@ class Watcher(Protocol):
 
     worker_address: Address | None
 
+    @property
+    def _pending(self) -> Sized: ...
     def check_reader(self) -> None: ...
     def placed(self, message: m.Placed) -> None: ...
     def ended(self, message: m.Ended) -> None: ...
@@ -63,12 +70,16 @@ class Session:
         self.leaving = False
         self.abandoned_calls = 0
         self.failure: ClusterError | None = None
+        self.monitor_port: int | None = None
         self._patience = patience
         self._lock = _io_thread.shared_lock()
         self._master: Peer | None = None
         self._unsent: list[m.Message] = []
         self._watchers: dict[str, Watcher] = {}
         self._workers: dict[Address, asyncio.Task[Peer | None]] = {}
+        self._labels: dict[str, str] = {}  # of the actors that this process created
+        self._echoing: set[Address] = set()  # the workers that have been asked for output
+        self._backlogs: dict[tuple[Address, str], int] = {}  # as the workers last heard them
         self._settled = asyncio.Event()  # joined, or failed to
         _io_thread.call_soon(lambda: self.tasks.spawn(self._join()))
 
@@ -84,12 +95,15 @@ class Session:
             if self.failure:
                 raise NotConnectedError(str(self.failure))
             self._watchers[job_id] = watcher
+            if isinstance(request, m.Create):
+                self._labels[job_id] = echo.label(request)
             self.send(request)
 
     def unwatch(self, job_id: str, watcher: Watcher) -> None:
         with self._lock:
             if self._watchers.get(job_id) is watcher:
                 del self._watchers[job_id]
+                self._labels.pop(job_id, None)
                 self.send(m.Unwatch(job_id))
 
     async def joined(self) -> Peer:
@@ -108,6 +122,7 @@ class Session:
             if self._master:
                 self._master.send(m.Leave())
                 await patiently(LEAVE_SECONDS, self._master.wait_closed())
+                await self.flush_output()
         except TimeoutError:
             pass  # hanging up ends them too
         finally:
@@ -118,8 +133,20 @@ class Session:
                 "disconnected with %d calls unfinished; await or cancel them first", self.abandoned_calls
             )
 
+    async def flush_output(self) -> None:
+        """Show what this process's actors have printed so far."""
+
+        async def flush(dialling: asyncio.Task[Peer | None]) -> None:
+            if worker := await asyncio.shield(dialling):
+                await worker.ask(observing.Flush(), observing.Flushed)
+
+        with contextlib.suppress(TimeoutError):
+            flushes = [flush(task) for address, task in self._workers.items() if address in self._echoing]
+            await patiently(FLUSH_SECONDS, asyncio.gather(*flushes, return_exceptions=True))
+            await patiently(FLUSH_SECONDS, echo.shown())
+
     # Workers. A data connection cannot tell a busy job from a vanished host, since neither reads.
-    # So each worker gets one connection that stays idle, where the kernel's keep-alive can.
+    # So each worker gets one connection that is always read, where the kernel's keep-alive can.
 
     def watch_worker(self, address: Address) -> None:
         if address not in self._workers:
@@ -135,10 +162,40 @@ class Session:
         except ClusterError as error:
             self._lose_worker(address, str(error))
             return None
-        return Peer(sock, on_lost=lambda goodbye: self._lose_worker(address, goodbye.reason))
+        return Peer(sock, self._hear_worker, lambda goodbye: self._lose_worker(address, goodbye.reason))
+
+    def _hear_worker(self, message: m.Message) -> None:
+        if not isinstance(message, observing.Output):
+            raise ProtocolError(f"a worker sent {type(message).__name__}")
+        if self.membership.echo:
+            echo.show(message)
+
+    def _ask_for_output(self, job_id: str, address: Address | None) -> None:
+        # A child of an actor has the actor's log for its output, and nowhere to relay to.
+        wanted = self.membership.echo and (echo.relay or not self.membership.permanent)
+        if wanted and address and (label := self._labels.get(job_id)):
+            self._echoing.add(address)
+            self.tasks.spawn(self.tell_worker(address, observing.Follow(job_id, label)))
+
+    def _report_backlogs(self) -> None:
+        """A busy job reads nothing, so only its callers know how many calls are waiting for it."""
+        told, self._backlogs = (
+            self._backlogs,
+            {
+                (watcher.worker_address, job_id): count
+                for job_id, watcher in list(self._watchers.items())
+                if (count := len(watcher._pending)) and watcher.worker_address
+            },
+        )
+        news: dict[Address, dict[str, int]] = {}
+        for (address, job_id), _ in told.items() ^ self._backlogs.items():
+            news.setdefault(address, {})[job_id] = self._backlogs.get((address, job_id), 0)
+        for address, calls in news.items():
+            self.tasks.spawn(self.tell_worker(address, observing.Backlog(calls)))
 
     def _lose_worker(self, address: Address, reason: str) -> None:
         self._workers.pop(address, None)
+        self._echoing.discard(address)
         for watcher in list(self._watchers.values()):
             if watcher.worker_address == address:
                 watcher.worker_lost(reason)
@@ -162,7 +219,7 @@ class Session:
                 for message in self._unsent:
                     master.send(message)
                 self._unsent.clear()
-            await welcome
+            self.monitor_port = (await welcome).monitor_port
             self.tasks.spawn(self._check_readers_forever())
         except ClusterError as error:
             self._close(error)
@@ -173,13 +230,16 @@ class Session:
             await asyncio.sleep(_READER_CHECK_SECONDS)
             for watcher in list(self._watchers.values()):
                 watcher.check_reader()
+            self._report_backlogs()
 
     def _receive(self, message: m.Message) -> None:
         match message:
             case m.Placed(job_id):
                 if watcher := self._watchers.get(job_id):
                     watcher.placed(message)
+                    self._ask_for_output(job_id, watcher.worker_address)
             case m.Ended(job_id):
+                self._labels.pop(job_id, None)
                 if watcher := self._watchers.pop(job_id, None):
                     watcher.ended(message)
             case m.Notice(text):
@@ -188,9 +248,11 @@ class Session:
                 raise ProtocolError(f"the master sent {type(message).__name__}")
 
     def _lose_master(self, goodbye: m.Goodbye) -> None:
+        if self.leaving:
+            return  # `leave` closes the rest, once it has the last output
         what = "lost" if self._settled.is_set() else "cannot join"
         reason = f"{what} the master at {self.membership.address}: {goodbye.reason}"
-        self._close(NotConnectedError(_NEVER_CONNECTED if self.leaving else reason))
+        self._close(NotConnectedError(reason))
 
     def _close(self, failure: ClusterError) -> None:
         global _session, _last_failure

@@ -10,6 +10,7 @@ from asyncluster import _processes
 from asyncluster._tasks import FairTimer
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.observing import Output
 from asyncluster._wire.peer import Peer
 
 BUSY_GRACE_SECONDS = 1.0  # for a job that is asked to end to finish its running method
@@ -30,6 +31,7 @@ class Job:
         self.cause: str | None = None
         self.ended = asyncio.Event()
         self.control = Peer(control, self._receive, self._hung_up)
+        self.on_output: Callable[[Output], object] = lambda _: None  # from the actors that it created
         self._door = door
         self._on_change = on_change
         self._orphaned = False
@@ -90,6 +92,8 @@ class Job:
                 self._on_change()
             case m.Exiting(cause, seconds):
                 self._kill_later(cause, seconds)
+            case Output():
+                self.on_output(message)
             case _:
                 raise ProtocolError(f"a job sent {type(message).__name__}")
 

@@ -6,12 +6,12 @@ import os
 import socket
 
 from asyncluster import _forks, _processes
-from asyncluster._caller import deadlock, session
-from asyncluster._job import environment, script
+from asyncluster._caller import deadlock, echo, session
+from asyncluster._job import environment, inspection, script
 from asyncluster._job.host import Ending, Host
 from asyncluster._tasks import Tasks
 from asyncluster._wire import messages as m
-from asyncluster._wire import sockets
+from asyncluster._wire import observing, sockets
 from asyncluster._wire.addresses import parse_address
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer
@@ -29,6 +29,7 @@ class Orders:
         self._tag = tag
         self._door = _adopt(door)
         self._tasks = Tasks()
+        inspection.ignore_stack_signal()
         loop.call_soon(self._report, _adopt(control))
 
     def announce_exit(self, ending: Ending) -> None:
@@ -50,6 +51,8 @@ class Orders:
             case m.End(_, cause):
                 self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
                 self.host.result().end(Ending(cause))
+            case observing.StackQuery():
+                self._worker.send(observing.Stack(inspection.describe_awaits(self.host.result().actor.tasks)))
             case _:
                 raise ProtocolError(f"the worker sent {type(message).__name__}")
 
@@ -63,6 +66,7 @@ class Orders:
         start = assignment.start
         deadlock.hosted = deadlock.HostedActor(start.job_id, start.spec.max_concurrency)
         host = Host(start.class_name, assignment.worker_id, deadlock.hosted)
+        host.activity = inspection.expose(assignment.stem)
         self.host.set_result(host)
         try:
             environment.prepare(assignment)
@@ -70,6 +74,7 @@ class Orders:
             host.end(Ending(f"could not start on worker {assignment.worker_id}: {error}", code=1))
             return
         script.adopt()
+        echo.relay = self._worker.send
         master = parse_address(assignment.master)
         session.inherit(session.Membership(master, assignment.token, start.spec.shipped, permanent=True))
         self._loop.add_reader(self._door.fileno(), self._open_door, host, assignment)

@@ -19,7 +19,7 @@ def rehearse() -> None:
     spec = m.JobSpec(1.0, None, 1, {}, m.LocalCode("", (), ""), None)
     parsed: list[frames.Frame] = []
     frames.Parser().feed(
-        m.encode_message(m.Assignment(m.Start("", "", spec, ()), "", "", "", "", (), "")), parsed
+        m.encode_message(m.Assignment(m.Start("", "", spec, ()), "", "", "", "", (), "", "")), parsed
     )
     m.decode_message(parsed[0][0])
     importlib.invalidate_caches()

@@ -49,10 +49,10 @@ class Scheduler:
         self.workers: dict[int, WorkerRecord] = {}
         self.clients: dict[int, ClientRecord] = {}
         self.actors: dict[str, ActorRecord] = {}
+        self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
         self.waiting = placement.Waiting()
         self._python = python
         self._names: dict[str, ActorRecord] = {}
-        self._ended: OrderedDict[str, ActorRecord] = OrderedDict()
         self._watchers: dict[str, dict[ClientRecord, float]] = {}  # and since when
         self._serials = itertools.count()
         self._worker_numbers = itertools.count(1)
@@ -215,7 +215,7 @@ class Scheduler:
             cause = f"cannot have the name {name!r}, which is taken; use get_actor, or stop that actor first"
             self._finish(actor, cause, "name taken")
         elif self.fixed and not any(worker.capacity.could_hold(demand) for worker in self.workers.values()):
-            self._finish(actor, f"can never be placed: {self._explain(actor)}", "unplaced")
+            self._finish(actor, f"can never be placed: {self.explain(actor)}", "unplaced")
         else:
             self._may_place = True
             if name is not None:
@@ -243,7 +243,7 @@ class Scheduler:
 
     def _finish(self, actor: ActorRecord, cause: str, kind: str = "died") -> None:
         job_id = actor.job_id
-        actor.ended = m.Ended(job_id, cause, kind)
+        actor.ended, actor.ended_at = m.Ended(job_id, cause, kind), self._now
         self._may_place = True
         if actor.worker:
             actor.worker.capacity.release(actor.demand, actor.gpus)
@@ -252,9 +252,9 @@ class Scheduler:
             self.waiting.remove(actor)
         if self._names.get(name := actor.request.name or "") is actor:
             del self._names[name]
-        self._ended[job_id] = self.actors.pop(job_id)
-        if len(self._ended) > MAX_ENDED_ACTORS:
-            self._ended.popitem(last=False)
+        self.ended[job_id] = self.actors.pop(job_id)
+        if len(self.ended) > MAX_ENDED_ACTORS:
+            self.ended.popitem(last=False)
         for client in list(self._watchers.get(job_id, ())):
             self._send(client.peer, actor.ended)
             self._unwatch(client, job_id)
@@ -262,7 +262,7 @@ class Scheduler:
         self._see_off(actor.creator)
 
     def _find(self, job_id: str) -> ActorRecord | None:
-        return self.actors.get(job_id) or self._ended.get(job_id)
+        return self.actors.get(job_id) or self.ended.get(job_id)
 
     def _watch(self, client: ClientRecord, job_id: str) -> None:
         actor = self._find(job_id)
@@ -290,10 +290,10 @@ class Scheduler:
         for actor in self.waiting:
             waited, limit = self._now - actor.created, actor.request.placement_timeout
             if limit is not None and waited >= limit:
-                self._finish(actor, f"found no worker within {limit:g} s: {self._explain(actor)}", "unplaced")
+                self._finish(actor, f"found no worker within {limit:g} s: {self.explain(actor)}", "unplaced")
             elif waited >= EXPLAIN_AFTER and self._may_tell(actor.creator, actor.demand, EXPLAIN_EVERY):
                 text = f"{actor.request.ref.class_name} has waited {waited:.0f} s for a worker"
-                self._send(actor.creator.peer, m.Notice(f"{text}: {self._explain(actor)}"))
+                self._send(actor.creator.peer, m.Notice(f"{text}: {self.explain(actor)}"))
         for job_id in self._watchers.keys() - self.actors.keys():
             for client, since in list(self._watchers[job_id].items()):
                 if self._now - since >= UNKNOWN_ACTOR_TIMEOUT:
@@ -301,7 +301,7 @@ class Scheduler:
                     self._send(client.peer, m.Ended(job_id, cause))
                     self._unwatch(client, job_id)
 
-    def _explain(self, actor: ActorRecord) -> str:
+    def explain(self, actor: ActorRecord) -> str:
         return placement.explain(actor.demand, [w for w in self.workers.values() if not w.leaving])
 
     def _may_tell(self, client: ClientRecord, topic: object, interval: float) -> bool:

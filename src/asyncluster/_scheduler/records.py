@@ -34,6 +34,7 @@ class WorkerRecord:
             vacant_gpus=free.pop(GPU, 0.0),
             resources=total,
             vacant_resources=free,
+            draining=self.leaving,
         )
 
 
@@ -60,10 +61,25 @@ class ActorRecord:
     started: Started | None = None
     constructed: bool = False
     ended: Ended | None = None
+    ended_at: float = 0.0
+    restarts: int = 0
+    restart_cause: str | None = None
 
     @property
     def job_id(self) -> str:
         return self.request.ref.job_id
+
+    @property
+    def state(self) -> str:
+        return (
+            "dead"
+            if self.ended
+            else "alive"
+            if self.constructed
+            else "starting"
+            if self.worker
+            else "pending"
+        )
 
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):
@@ -71,13 +87,13 @@ class ActorRecord:
         return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port)
 
     def info(self) -> ActorInfo:
-        living = "alive" if self.constructed else "starting" if self.worker else "pending"
+        logs = self.worker.hello.log_server_url if self.worker and self.started else None
         return ActorInfo(
             job_id=self.job_id,
             class_name=self.request.ref.class_name,
             name=self.request.name,
             client_id=self.creator.info.client_id,
-            state="dead" if self.ended else living,
+            state=self.state,
             worker=self.worker.worker_id if self.worker else None,
             pid=self.started.pid if self.started else None,
             n_cpu=self.request.spec.n_cpu,
@@ -85,4 +101,8 @@ class ActorRecord:
             detached=self.request.detached,
             log_path=self.started.log_path if self.started else None,
             cause=self.ended.cause if self.ended else None,
+            restarts=self.restarts,
+            restart_cause=self.restart_cause,
+            log_url=logs and f"{logs}/get-log?job_id={self.job_id}",
+            download_url=logs and f"{logs}/download-log?job_id={self.job_id}",
         )

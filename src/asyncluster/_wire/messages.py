@@ -77,9 +77,10 @@ class JobSpec(Message):
 
 
 class Welcome(Answer):
-    """The peer has joined, under this id."""
+    """The peer has joined, under this id. The master's monitor, if it has one, is on the master's host."""
 
     peer_id: str
+    monitor_port: int | None = None
 
 
 class Goodbye(Message):
@@ -228,10 +229,13 @@ class WorkerHello(Message):
     ration_cpus: bool
     gpus: tuple[str, ...]
     resources: dict[str, float]
+    log_server_url: str | None = None
 
 
 class Heartbeat(Message):
-    pass
+    """`observing` describes ``usage``, which is no business of the scheduler's."""
+
+    usage: bytes = b""
 
 
 class Start(Message):
@@ -257,7 +261,7 @@ class Ready(Message):
 
 
 class Assignment(Message):
-    """Answered by `Accepted`, before any user code runs."""
+    """Answered by `Accepted`, before any user code runs. The job's own files begin with ``stem``."""
 
     start: Start
     worker_id: str
@@ -266,6 +270,7 @@ class Assignment(Message):
     cwd: str
     import_paths: tuple[str, ...]
     log_path: str
+    stem: str
 
 
 class Accepted(Answer):

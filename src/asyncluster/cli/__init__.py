@@ -11,7 +11,10 @@ from asyncluster.errors import ClusterError
 # The module that defines each command. It is loaded only when needed, so that every command starts quickly.
 _MODULES = {
     "demo": "demo",
+    "logs": "inspection",
     "master": "servers",
+    "monitor": "servers",
+    "stack": "inspection",
     "status": "admin",
     "stop": "admin",
     "store": "store",

@@ -1,4 +1,4 @@
-"""``asyncluster master`` and ``asyncluster worker``."""
+"""``asyncluster master``, ``worker`` and ``monitor``."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import logging
 import os
 import shlex
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Callable, Coroutine
@@ -16,11 +15,18 @@ from typing import Any
 import click
 
 import asyncluster
-from asyncluster._wire import addresses
+from asyncluster import _http
+from asyncluster._hosting import logs
+from asyncluster._wire import addresses, sockets, tokens
 from asyncluster.cli import options
 
 _CPUS = click.FloatRange(min=0)
 _PORT = click.IntRange(0, 65535)
+_MONITOR_PORT = 8011
+
+_listening_host = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Where to listen; 0.0.0.0 for everywhere."
+)
 
 
 def _read_resources(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, float]:
@@ -38,6 +44,21 @@ def _read_resources(ctx: click.Context, param: click.Parameter, texts: tuple[str
 
 def _worker_options(command: options.F) -> options.F:
     for option in (
+        click.option(
+            "--max-total-log-bytes",
+            metavar="SIZE",
+            help=f"Output to keep of all actors.  [default: {logs.MAX_TOTAL_LOG_BYTES}]",
+        ),
+        click.option(
+            "--max-log-bytes",
+            metavar="SIZE",
+            help=f"Output to keep of each actor.  [default: {logs.MAX_LOG_BYTES}]",
+        ),
+        click.option(
+            "--log-server-port",
+            type=_PORT,
+            help="Serve actors' output over HTTP here.  [default: a free one]",
+        ),
         click.option(
             "--log-dir", type=click.Path(path_type=Path), help="Keep actors' output in this folder."
         ),
@@ -63,28 +84,34 @@ def _make_worker(
     address: str, cpu_num: float | None, preload: tuple[str, ...], **rest: Any
 ) -> asyncluster.Worker:
     modules = [name.strip() for text in preload for name in text.split(",") if name.strip()]
-    return asyncluster.Worker(address, cpu_num, preload=modules, **rest)
+    given = {name: value for name, value in rest.items() if value is not None}
+    return asyncluster.Worker(address, cpu_num, preload=modules, **given)
 
 
 @click.command()
 @click.option(
     "--port", type=_PORT, default=addresses.DEFAULT_PORT, show_default=True, help="0 picks a free one."
 )
-@click.option(
-    "--host", default="127.0.0.1", show_default=True, help="Where to listen; 0.0.0.0 for everywhere."
-)
+@_listening_host
+@click.option("--monitor-port", type=_PORT, help="Also serve the dashboard and metrics; 0 picks a free port.")
 @click.option("--cpu-num", type=_CPUS, metavar="N", help="Also run a worker here, with this many CPUs.")
 @_worker_options
 @click.option("--detach", is_flag=True, help="Go to the background once it is ready.")
 @options.token_file
 def master(
-    port: int, host: str, cpu_num: float | None, detach: bool, token_file: Path | None, **worker_options: Any
+    port: int,
+    host: str,
+    monitor_port: int | None,
+    cpu_num: float | None,
+    detach: bool,
+    token_file: Path | None,
+    **worker_options: Any,
 ) -> None:
     """Run a master, which places actors on the workers that join it."""
-    if cpu_num is None and any(worker_options.values()):
-        raise click.UsageError("--gpus, --resources, --preload and --log-dir are for a worker; add --cpu-num")
+    if cpu_num is None and (name := next((name for name, value in worker_options.items() if value), None)):
+        raise click.UsageError(f"--{name.replace('_', '-')} is for a worker; add --cpu-num")
     token = options.read_token(token_file)
-    server = asyncluster.Master(port, host=host, token=token)
+    server = asyncluster.Master(port, host=host, monitor_port=monitor_port, token=token)
     announce = _go_to_background() if detach else click.echo
 
     async def serve() -> None:
@@ -92,7 +119,7 @@ def master(
             if cpu_num is not None:
                 worker = _make_worker(server.address, cpu_num, host=host, token=token, **worker_options)
                 await stack.enter_async_context(worker)
-            announce(_instructions(host, server.address, token_file))
+            announce(_instructions(host, server, token_file))
             await server.serve_forever()
 
     _serve_until_signalled(serve())
@@ -118,12 +145,41 @@ def worker(address: str, cpu_num: float | None, token_file: Path | None, **worke
     _serve_until_signalled(serve())
 
 
-def _instructions(host: str, address: str, token_file: Path | None) -> str:
-    local = addresses.parse_address(address)
-    everywhere = addresses.is_wildcard(addresses.parse_address(host).host)
-    shown = (
-        str(local._replace(host=_outside_ip(ipv6=":" in local.host) or local.host)) if everywhere else address
-    )
+@click.command()
+@options.address("The master.", options.LOCAL_MASTER)
+@click.option("--port", type=_PORT, default=_MONITOR_PORT, show_default=True, help="0 picks a free one.")
+@_listening_host
+@options.token_file
+def monitor(address: str, port: int, host: str, token_file: Path | None) -> None:
+    """Serve a cluster's dashboard and metrics from a process of their own."""
+    token = tokens.find_token(options.read_token(token_file))
+    master_address = addresses.parse_address(address)
+
+    async def serve() -> None:
+        (await sockets.dial_master(master_address, token)).close()  # a mistake is best heard of now
+        server = await _http.HttpPort.open(
+            addresses.parse_listen_address(host, port), "asyncluster.monitor", master_address, token
+        )
+        try:
+            url = _http.url(server.address._replace(host=_http.public_host(server.address.host)))
+            click.echo(
+                f"Monitoring the cluster at {address}.\n  Dashboard: {_http.dashboard_url(url, token)}"
+            )
+            await asyncio.Event().wait()
+        finally:
+            await server.close()
+
+    _serve_until_signalled(serve())
+
+
+def _instructions(host: str, server: asyncluster.Master, token_file: Path | None) -> str:
+    local, bound = addresses.parse_address(server.address), addresses.parse_address(host).host
+    everywhere = addresses.is_wildcard(bound)
+    public = local._replace(host=_http.public_host(bound)) if everywhere else local
+    shown, dashboard = str(public), ""
+    if server._monitor:
+        url = _http.url(public._replace(port=server._monitor.address.port))
+        dashboard = f"  Dashboard:      {_http.dashboard_url(url, server._token)}\n"
     flags = shlex.join(["--address", shown, *(["--token-file", str(token_file)] if token_file else [])])
     if addresses.is_loopback(local.host) and not everywhere:
         note = "Only this machine can reach it; start it with --host 0.0.0.0 to let others in."
@@ -134,25 +190,9 @@ def _instructions(host: str, address: str, token_file: Path | None) -> str:
         f"The master is listening on {shown}.\n"
         f"  Join a worker:  asyncluster worker {flags}\n"
         f"  Use it:         export ASYNCLUSTER_ADDRESS={shlex.quote(shown)}\n"
+        f"{dashboard}"
         f"  Stop it:        asyncluster stop {flags}\n{note}"
     )
-
-
-def _outside_ip(*, ipv6: bool) -> str | None:
-    """This machine's likeliest address for others, found without a resolver or a packet."""
-    import psutil
-
-    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    candidates = [
-        (name.startswith(("docker", "br-", "virbr", "veth", "cni")), entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if name in up
-        and entry.family == (socket.AF_INET6 if ipv6 else socket.AF_INET)
-        and not addresses.is_loopback(entry.address)
-        and not entry.address.startswith(("fe80", "169.254."))
-    ]
-    return min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
 def _serve_until_signalled(serving: Coroutine[Any, Any, None]) -> None:

@@ -1,0 +1,66 @@
+"""HTTP ports that cost nothing until used: aiohttp takes longer to import than a cluster to start."""
+
+import hmac
+import importlib
+import socket
+from typing import Self
+
+from asyncluster._tasks import Tasks, off_loop
+from asyncluster._wire import addresses, sockets
+
+
+class HttpPort:
+    """Listens at once, and runs ``module.serve(socket, *arguments)`` when the first visitor is waiting."""
+
+    def __init__(self, sock: socket.socket, module: str, *arguments: object) -> None:
+        self.address = addresses.Address(*sock.getsockname()[:2])
+        self._socket = sock
+        self._tasks = Tasks()
+        self._tasks.spawn(self._serve(module, arguments))
+
+    @classmethod
+    async def open(cls, address: addresses.Address, module: str, *arguments: object) -> Self:
+        return cls(await sockets.bind(address), module, *arguments)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self._socket.close()
+
+    async def _serve(self, module: str, arguments: tuple[object, ...]) -> None:
+        await sockets.wait_until_ready(self._socket)
+        server = await off_loop(lambda: importlib.import_module(module))
+        await server.serve(self._socket, *arguments)
+
+
+def url(address: addresses.Address) -> str:
+    return "http://" + str(address).replace("%", "%25")
+
+
+def view_token(token: str) -> str:
+    """Return the token that opens the monitor. The cluster's own cannot be worked out from it."""
+    return hmac.new(token.encode(errors="surrogatepass"), b"asyncluster view", "sha256").hexdigest()[:32]
+
+
+def dashboard_url(monitor_url: str | None, token: str) -> str | None:
+    return monitor_url and f"{monitor_url}/?token={view_token(token)}"
+
+
+def public_host(host: str) -> str:
+    """Return ``host``, or for a wildcard this machine's likeliest address, found without a resolver."""
+    if not addresses.is_wildcard(host):
+        return host
+    import psutil
+
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    candidates = [
+        (name.startswith(("docker", "br-", "virbr", "veth", "cni")), entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up
+        and entry.family == (socket.AF_INET6 if ":" in host else socket.AF_INET)
+        and not addresses.is_loopback(entry.address)
+        and not entry.address.startswith(("fe80", "169.254."))
+    ]
+    if not candidates:
+        return addresses.reachable_here(addresses.Address(host, 0)).host
+    return min(candidates, key=lambda candidate: candidate[0])[1]

@@ -1,0 +1,240 @@
+"""A worker's log server, and the way that it and the monitor serve HTTP. A job's id is the key to its log."""
+
+import asyncio
+import codecs
+import contextlib
+import functools
+import json
+import logging
+import re
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from asyncluster import _forks
+from asyncluster._hosting.logs import Logs
+from asyncluster._inquiries import ReadLog, find_tail, read_range
+from asyncluster._tasks import FairTimer, logger, off_loop
+from asyncluster._wire import sockets
+from asyncluster.errors import ClusterError
+
+DEFAULT_LINES = 500
+MAX_LINES = 1_000_000
+MAX_TAIL_BYTES = 4 << 20
+MAX_CONNECTIONS = 512
+SILENCE_SECONDS = 10.0  # for a new connection to make its request
+STALL_SECONDS = 60.0  # for a reader to take the next piece of an answer
+_POLL_SECONDS = 0.1
+_PING_SECONDS = 15.0
+_EVENT_BYTES = 128 << 10
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+OpenLog = Callable[[str], contextlib.AbstractAsyncContextManager[ReadLog]]
+
+# What a visitor gets wrong is answered, and is not worth a traceback in the output of somebody's script.
+_logger = logging.getLogger("asyncluster.http")
+_logger.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
+
+
+async def serve(sock: socket.socket, logs: Logs) -> None:
+    routes = LogRoutes(lambda job_id: contextlib.nullcontext(functools.partial(logs.read, job_id)))
+    await serve_routes(
+        sock,
+        [
+            web.get("/get-log", routes.tail),
+            web.get("/download-log", routes.download, allow_head=False),
+            web.get("/stream-log", routes.stream, allow_head=False),
+        ],
+    )
+
+
+def refusal(message: str, kind: type[web.HTTPError] = web.HTTPBadRequest, **options: Any) -> web.HTTPError:
+    return kind(text=json.dumps({"message": message}), content_type="application/json", **options)
+
+
+def unknown_job() -> web.HTTPError:
+    return refusal("no log is kept here for that job_id: the job ran elsewhere, or its log was dropped")
+
+
+class LogRoutes:
+    """With ``thin``, a stream skips ahead rather than fall behind a flood, as a page would have it."""
+
+    def __init__(self, open_log: OpenLog, *, thin: bool = False) -> None:
+        self._open_log = open_log
+        self._thin = thin
+
+    async def tail(self, request: web.Request) -> web.Response:
+        async with self._log(request) as read:
+            start, end = await find_tail(read, _lines(request), MAX_TAIL_BYTES)
+            data = b"".join([part async for part in read_range(read, start, end)])
+        message = f"cut to its last {MAX_TAIL_BYTES >> 20} MiB" if end - start == MAX_TAIL_BYTES else "ok"
+        text = await off_loop(
+            lambda: json.dumps({"message": message, "log": data.decode("utf-8", "replace")})
+        )
+        return web.json_response(text=text)
+
+    async def download(self, request: web.Request) -> web.StreamResponse:
+        async with self._log(request) as read:
+            state = await read(0, 0)
+            response = await _begin(request, "text/plain", f"{request.query['job_id']}.log")
+            async for data in read_range(read, state.start, state.end):
+                await _write(response, data)
+        return response
+
+    async def stream(self, request: web.Request) -> web.StreamResponse:
+        """Each event's data is JSON, since the format has no way to carry a carriage return."""
+        async with self._log(request) as read:
+            if re.fullmatch("[0-9]{1,18}", resume := request.headers.get("Last-Event-ID", "")):
+                offset = int(resume)
+            else:
+                offset, _ = await find_tail(
+                    read, _lines(request), 8 * _EVENT_BYTES if self._thin else MAX_TAIL_BYTES
+                )
+            response = await _begin(request, "text/event-stream")
+            async for event in self._events(read, offset):
+                await _write(response, event.encode())
+        return response
+
+    async def _events(self, read: ReadLog, offset: int) -> AsyncIterator[str]:
+        decoder, idle = codecs.getincrementaldecoder("utf-8")("replace"), 0.0
+        while (piece := await read(offset, _EVENT_BYTES)).known:
+            if self._thin and piece.end - piece.offset > 8 * _EVENT_BYTES:
+                piece = await read(piece.end - _EVENT_BYTES // 4, _EVENT_BYTES)
+            if piece.offset > offset:
+                decoder.reset()
+                yield f"event: gap\ndata: {piece.offset - offset}\n\n"
+            offset = piece.offset + len(piece.data)
+            is_last = not piece.live and not piece.data
+            if text := decoder.decode(piece.data, is_last):
+                yield f"id: {offset - len(decoder.getstate()[0])}\ndata: {json.dumps(text)}\n\n"
+            if is_last:
+                break
+            if self._thin or not piece.data:
+                await asyncio.sleep(_POLL_SECONDS)
+            idle = 0.0 if text else idle + _POLL_SECONDS
+            if idle > _PING_SECONDS:  # proxies close a connection that stays silent
+                idle = 0.0
+                yield ": still here\n\n"
+        yield "event: end\ndata: null\n\n"
+
+    @contextlib.asynccontextmanager
+    async def _log(self, request: web.Request) -> AsyncIterator[ReadLog]:
+        if not re.fullmatch("[0-9a-f]{32}", job_id := request.query.get("job_id", "")):
+            raise refusal("give job_id, the 32 hex digits that info(actor) and /get-jobs report")
+        async with self._open_log(job_id) as read:
+            if not (await read(0, 0)).known:
+                raise unknown_job()
+            yield read
+
+
+def _lines(request: web.Request) -> int:
+    text = request.query.get("lines", str(DEFAULT_LINES))
+    if not re.fullmatch("[0-9]{1,9}", text) or int(text) > MAX_LINES:
+        raise refusal(f"lines must be a whole number from 0 to {MAX_LINES}; /download-log gives them all")
+    return int(text)
+
+
+async def _begin(request: web.Request, content_type: str, filename: str | None = None) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": f"{content_type}; charset=utf-8"})
+    if filename:
+        response.headers["Content-Disposition"] = f'attachment; filename="{filename}"'
+    await response.prepare(request)
+    return response
+
+
+async def _write(response: web.StreamResponse, data: bytes) -> None:
+    async with asyncio.timeout(STALL_SECONDS):
+        await response.write(data)
+
+
+async def serve_routes(sock: socket.socket, routes: list[web.RouteDef]) -> None:
+    """Serve on a listening socket until cancelled."""
+    door = _Door()
+    app = web.Application(middlewares=[door.attend])
+    app.add_routes(routes)
+    app.on_response_prepare.append(_add_headers)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        logger=_logger,
+        keepalive_timeout=STALL_SECONDS,
+        shutdown_timeout=0.1,
+    )
+    await runner.setup()
+    assert runner.server
+    try:
+        await door.admit_forever(sock, runner.server)
+    finally:
+        if sock.fileno() >= 0:  # else this is a forked child, and the connections are its parent's
+            door.dismiss_all(runner.server)
+            await runner.cleanup()
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+
+
+class _Door:
+    """Accepts connections itself, so that forked children close them, and silent ones cannot pile up."""
+
+    def __init__(self) -> None:
+        self._silent: dict[web.RequestHandler, FairTimer] = {}  # oldest first
+
+    async def admit_forever(self, listener: socket.socket, server: web.Server) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await sockets.wait_until_ready(listener)
+            try:
+                with _forks.lock:
+                    sock = _forks.track(listener.accept()[0])
+                sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
+                if len(server.connections) >= MAX_CONNECTIONS:
+                    if not self._silent:
+                        sock.close()
+                        continue
+                    self._dismiss(next(iter(self._silent)))
+                await loop.connect_accepted_socket(functools.partial(self._expect_request, server), sock)
+            except (BlockingIOError, ConnectionError):
+                pass
+            except OSError as error:
+                logger.warning("cannot accept an HTTP connection: %s; see `ulimit -n`", error.strerror)
+                await asyncio.sleep(1)
+
+    @web.middleware
+    async def attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if timer := self._silent.pop(request.protocol, None):
+            timer.cancel()
+        try:
+            return await handler(request)
+        except (ClusterError, OSError) as error:
+            if not request.writer.output_size:
+                raise refusal(str(error), web.HTTPServiceUnavailable) from None
+            self._dismiss(request.protocol)  # so that half an answer is not taken for a whole one
+            raise asyncio.CancelledError from None
+
+    def dismiss_all(self, server: web.Server) -> None:
+        for connection in [*self._silent, *server.connections]:
+            self._dismiss(connection)
+
+    def _expect_request(self, server: web.Server) -> web.RequestHandler:
+        connection = server()
+        self._silent[connection] = FairTimer(SILENCE_SECONDS, lambda: self._dismiss(connection))
+        return connection
+
+    def _dismiss(self, connection: web.RequestHandler) -> None:
+        if timer := self._silent.pop(connection, None):
+            timer.cancel()
+        if connection.transport:
+            connection.transport.abort()

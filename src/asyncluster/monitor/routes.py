@@ -1,0 +1,199 @@
+"""The monitor's routes. Those under ``/ui/`` are for its own pages, and no part of the public surface."""
+
+import asyncio
+import contextlib
+import gzip
+import hmac
+import json
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from asyncluster import _http
+from asyncluster._inquiries import Inquirer, ReadLog
+from asyncluster._tasks import Tasks, off_loop
+from asyncluster._wire.addresses import Address
+from asyncluster.errors import ClusterError
+from asyncluster.logserver import LogRoutes, refusal, serve_routes, unknown_job
+from asyncluster.monitor import pages
+from asyncluster.status import ActorInfo
+
+MAX_SEARCH_LENGTH = 200
+_FRESH_SECONDS = 0.25
+_COOKIE_SECONDS = 30 * 24 * 3600
+_HOW_TO_GET_IN = (
+    "this needs the view token: open the dashboard URL that `asyncluster master` or `asyncluster monitor` "
+    "printed, or client.dashboard_url, or send its token as a bearer header"
+)
+
+
+async def serve(sock: socket.socket, master: Address, token: str) -> None:
+    monitor = _Monitor(Inquirer(master, token), await off_loop(pages.load_assets))
+    logs = LogRoutes(monitor.open_log, thin=True)
+    try:
+        await serve_routes(
+            sock,
+            [
+                web.get("/", monitor.dashboard),
+                web.get("/cluster", monitor.guarded(monitor.cluster)),
+                web.get("/metrics", monitor.guarded(monitor.metrics)),
+                web.get("/get-jobs", monitor.get_jobs),
+                web.get("/logs", monitor.logs_page),
+                web.get("/healthz", monitor.health),
+                # Logs pass through here, so that a browser needs to reach this one port and no worker.
+                web.get("/ui/stream-log", logs.stream, allow_head=False),
+                web.get("/ui/download-log", logs.download, allow_head=False),
+                web.get("/ui/{name}", monitor.asset),
+            ],
+        )
+    finally:
+        await monitor.shared.close()
+
+
+class _Shared:
+    """Makes each answer once for all who ask while it is being made, or just after."""
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._answers: dict[object, asyncio.Task[tuple[float, bytes | ClusterError]]] = {}
+
+    async def get(self, key: object, make: Callable[[], Awaitable[bytes]]) -> bytes:
+        async def attempt() -> tuple[float, bytes | ClusterError]:
+            outcome: bytes | ClusterError
+            try:
+                outcome = await make()
+            except ClusterError as error:
+                outcome = error
+            return time.monotonic() + _FRESH_SECONDS, outcome
+
+        self._answers = {
+            key: task
+            for key, task in self._answers.items()
+            if not task.done() or (not task.exception() and task.result()[0] > time.monotonic())
+        }
+        if key not in self._answers:
+            self._answers[key] = self._tasks.spawn(attempt())
+        _, outcome = await asyncio.shield(self._answers[key])
+        if isinstance(outcome, ClusterError):
+            raise ClusterError(str(outcome))
+        return outcome
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+
+class _Monitor:
+    def __init__(self, inquirer: Inquirer, assets: dict[str, tuple[bytes, str]]) -> None:
+        self.shared = _Shared()
+        self._inquirer = inquirer
+        self._assets = assets
+        self._view_token = _http.view_token(inquirer.token)
+        self._search_turn = asyncio.Lock()  # anyone may ask for a client's jobs, so one does at a time
+
+    # Routes that need the view token
+
+    def guarded(self, handler: Handler) -> Handler:
+        async def check(request: web.Request) -> web.StreamResponse:
+            if not self._may_view(request):
+                raise refusal(_HOW_TO_GET_IN, web.HTTPUnauthorized, headers={"WWW-Authenticate": "Bearer"})
+            return await handler(request)
+
+        return check
+
+    def _may_view(self, request: web.Request) -> bool:
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offers = [
+            request.query.get("token", ""),
+            bearer * (scheme.lower() == "bearer"),
+            *request.cookies.values(),
+        ]
+        return any(
+            offer.isascii() and hmac.compare_digest(offer.strip(), self._view_token) for offer in offers
+        )
+
+    async def dashboard(self, request: web.Request) -> web.StreamResponse:
+        if not self._may_view(request):
+            if "text/html" in request.headers.get("Accept", ""):
+                return self._asset("locked.html", status=401, headers={"WWW-Authenticate": "Bearer"})
+            return await self.guarded(self.dashboard)(request)
+        response = self._asset("dashboard.html")
+        # A host's ports share their cookies, and its clusters may have different tokens.
+        name = f"asyncluster-{_http.view_token(self._view_token)[:8]}"
+        response.set_cookie(name, self._view_token, max_age=_COOKIE_SECONDS, httponly=True, samesite="Lax")
+        return response
+
+    async def cluster(self, request: web.Request) -> web.Response:
+        search = request.query.get("search", "")
+        if len(search) > MAX_SEARCH_LENGTH:
+            raise refusal(f"search may have up to {MAX_SEARCH_LENGTH} characters")
+        if "gzip" not in request.headers.get("Accept-Encoding", ""):
+            return web.json_response(body=await self._overview(search))
+
+        async def compress() -> bytes:
+            overview = await self._overview(search)
+            return await off_loop(lambda: gzip.compress(overview, 1))
+
+        body = await self.shared.get(("gzip", search), compress)
+        return web.json_response(body=body, headers={"Content-Encoding": "gzip"})
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        def render(overview: bytes) -> bytes:
+            from asyncluster.monitor import metrics
+
+            return metrics.render(json.loads(overview))
+
+        async def make() -> bytes:
+            overview = await self._overview("")
+            return await off_loop(lambda: render(overview))
+
+        body = await self.shared.get("metrics", make)
+        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    async def _overview(self, search: str) -> bytes:
+        return await self.shared.get(("json", search), lambda: self._inquirer.overview(search))
+
+    # Routes that need an id, or nothing
+
+    async def get_jobs(self, request: web.Request) -> web.Response:
+        return web.json_response(
+            [
+                {"id": index, "job_id": a.job_id, "log_url": a.log_url, "download_url": a.download_url}
+                for index, a in enumerate(await self._jobs_of_client(request))
+            ]
+        )
+
+    async def logs_page(self, request: web.Request) -> web.Response:
+        page = pages.render_jobs(self._assets["jobs.html"][0].decode(), await self._jobs_of_client(request))
+        return web.Response(body=page.encode(errors="replace"), content_type="text/html", charset="utf-8")
+
+    async def _jobs_of_client(self, request: web.Request) -> tuple[ActorInfo, ...]:
+        if not (client_id := request.query.get("client_id", "").strip()):
+            raise refusal("give client_id, as client.client_id reports it")
+        async with self._search_turn:
+            return (await self._inquirer.jobs(client_id=client_id)).actors
+
+    @contextlib.asynccontextmanager
+    async def open_log(self, job_id: str) -> AsyncIterator[ReadLog]:
+        async with self._search_turn:
+            jobs = await self._inquirer.jobs(job=job_id)
+        actor = next((actor for actor in jobs.actors if actor.job_id == job_id and actor.worker), None)
+        if not actor:
+            raise unknown_job()
+        async with self._inquirer.visiting(actor, jobs) as visit:
+            yield visit.read
+
+    async def health(self, request: web.Request) -> web.Response:
+        return web.json_response({"message": "ok"})
+
+    async def asset(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        if name not in self._assets or name.endswith(".html"):
+            raise web.HTTPNotFound
+        return self._asset(name)
+
+    def _asset(self, name: str, *, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+        body, kind = self._assets[name]
+        return web.Response(body=body, content_type=kind, charset="utf-8", status=status, headers=headers)
