@@ -1,0 +1,32 @@
+"""What the front asks of a back end: the operations of a `Desk`, wherever that is."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from asyncluster.store.records import Block
+
+# One request carries at most this many blocks, and ends with the block that reaches this many bytes.
+BATCH_BLOCKS = 256
+BATCH_BYTES = 2 << 20
+
+
+class Reply(NamedTuple):
+    result: Any
+    blocks: Sequence[Block]
+
+
+class Link(Protocol):
+    """One desk. An upload lives and dies with it."""
+
+    async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
+        """Nobody may change the memory of ``blocks`` afterwards. A cancelled call may still take effect."""
+
+    async def abort(self, upload: int) -> None:
+        """Never fails, and takes effect even if it is cancelled."""
+
+
+class Backend(Protocol):
+    async def link(self) -> Link: ...
+
+    async def close(self) -> None:
+        """Release what is held. The next use takes it again."""

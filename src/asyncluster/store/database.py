@@ -1,0 +1,259 @@
+"""The index's SQLite connection: creating it, choosing its journal, and transactions."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from asyncluster.errors import StoreError
+from asyncluster.store import packs
+
+FILE_NAME = "store.sqlite"
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x53484131  # "SHA1"
+BUSY_SECONDS = 60.0
+_SPARE_PAGES = 256  # free pages that the file keeps for reuse
+
+# A write-ahead log needs memory that all users of the file share, so it is for these file systems only.
+_LOCAL_FILE_SYSTEMS = frozenset(
+    {"apfs", "bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "tmpfs", "xfs", "zfs"}
+)
+
+SCHEMA = """
+CREATE TABLE meta (created REAL NOT NULL, sweeps INTEGER NOT NULL);
+
+CREATE TABLE objects (
+    id INTEGER PRIMARY KEY, sha1 TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, form TEXT NOT NULL,
+    head INTEGER NOT NULL, size INTEGER NOT NULL, created REAL NOT NULL, blocks BLOB NOT NULL);
+
+CREATE TABLE refs (id INTEGER PRIMARY KEY, object INTEGER NOT NULL, name TEXT, created REAL NOT NULL);
+
+CREATE INDEX refs_by_object ON refs (object, name);
+
+CREATE INDEX refs_by_name ON refs (name) WHERE name IS NOT NULL;
+
+CREATE TABLE blocks (
+    digest BLOB NOT NULL UNIQUE, uses INTEGER NOT NULL, size INTEGER NOT NULL, codec INTEGER NOT NULL,
+    stored INTEGER NOT NULL, crc INTEGER NOT NULL, pack TEXT, start INTEGER, data BLOB);
+
+CREATE INDEX blocks_by_pack ON blocks (pack) WHERE pack IS NOT NULL;
+
+CREATE TABLE packs (name TEXT PRIMARY KEY, size INTEGER NOT NULL, live INTEGER NOT NULL) WITHOUT ROWID;
+
+CREATE INDEX wasteful_packs ON packs (name) WHERE 4 * live < 3 * size;
+
+CREATE TABLE fences (key TEXT PRIMARY KEY, epoch INTEGER NOT NULL, closed INTEGER NOT NULL) WITHOUT ROWID;
+
+CREATE TRIGGER block_added AFTER INSERT ON blocks BEGIN
+    UPDATE packs SET live = live + new.stored WHERE name = new.pack; END;
+
+CREATE TRIGGER block_moved AFTER UPDATE OF pack ON blocks BEGIN
+    UPDATE packs SET live = live - old.stored WHERE name = old.pack;
+    UPDATE packs SET live = live + new.stored WHERE name = new.pack; END;
+
+CREATE TRIGGER block_removed AFTER DELETE ON blocks BEGIN
+    UPDATE packs SET live = live - old.stored WHERE name = old.pack; END;
+"""
+
+_every: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_every_lock = threading.RLock()
+_held_for_fork: "list[Database]" = []
+
+
+class Database:
+    """One connection for all threads, made when it is needed. Closing it is optional."""
+
+    def __init__(self, folder: Path) -> None:
+        self._connection: sqlite3.Connection | None = None
+        self._folder = folder
+        self._file = folder / FILE_NAME
+        self._lock = threading.RLock()
+        self._inode = 0
+        with _every_lock:
+            _every.add(self)
+
+    def __del__(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def close(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection:
+                connection.close()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, contextlib.ExitStack() as stack:
+            try:
+                connection = self._connect()
+            except sqlite3.OperationalError as error:
+                connection = stack.enter_context(contextlib.closing(self._connect_to_read(error)))
+            with _transaction(connection, "BEGIN"):
+                yield connection
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """A transaction that is durable once the block has ended."""
+        with self._lock, _transaction(connection := self._connect(), "BEGIN IMMEDIATE"):
+            yield connection
+
+    def shrink(self, *, fully: bool = False) -> None:
+        """Give the index's free pages back to the file system."""
+        with self._lock:
+            connection = self._connect()
+            if connection.execute("PRAGMA freelist_count").fetchone()[0] > (0 if fully else _SPARE_PAGES):
+                connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint")
+            if fully:
+                connection.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection and self._inode != _inode(self._file):
+            self.close()  # the folder was removed or replaced, and writes to the old file would vanish
+        deadline = time.monotonic() + BUSY_SECONDS
+        while not self._connection:
+            try:
+                self._connection = self._open()
+                self._inode = _inode(self._file)
+            except sqlite3.OperationalError as error:
+                # SQLite does not wait for the lock that changing the journal takes.
+                if not is_error(error, sqlite3.SQLITE_BUSY) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+        return self._connection
+
+    def _open(self) -> sqlite3.Connection:
+        if not self._file.exists():
+            self._refuse_wgit_folder()
+            packs.make_folder(self._folder)
+        connection = _connection_to(self._file.as_uri())
+        try:
+            is_new = self._check_version(connection)
+            connection.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF;"
+                "PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 2097152;"
+            )
+            if is_new:
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            # A store that has once been opened over a network keeps the rollback journal everywhere.
+            is_local = file_system(self._folder) in _LOCAL_FILE_SYSTEMS
+            if is_local and is_new:
+                connection.execute("PRAGMA journal_mode = WAL").fetchone()
+            elif not is_local or connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+                connection.execute("PRAGMA journal_mode = TRUNCATE").fetchone()
+            if is_new:
+                self._create(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _connect_to_read(self, failure: sqlite3.OperationalError) -> sqlite3.Connection:
+        """A full or read-only disk has no room for the log's shared memory, but can still be read."""
+        if is_error(failure, sqlite3.SQLITE_BUSY) or not self._file.exists():
+            raise failure
+        log = Path(f"{self._file}-wal")
+        has_log = log.exists() and log.stat().st_size
+        connection = _connection_to(self._file.as_uri() + ("" if has_log else "?immutable=1"))
+        try:
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE").fetchone()  # keeps that memory private
+            if self._check_version(connection):
+                raise failure
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _check_version(self, connection: sqlite3.Connection) -> bool:
+        """Return whether the database is still empty."""
+        application, version, tables = connection.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and application != APPLICATION_ID:
+            raise StoreError(f"{self._file} is not the index of a store; choose another folder")
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"the store in {self._folder} has format version {version}, and this asyncluster knows "
+                f"only up to {FORMAT_VERSION}; upgrade asyncluster"
+            )
+        return not tables
+
+    def _create(self, connection: sqlite3.Connection) -> None:
+        with _transaction(connection, "BEGIN IMMEDIATE"):
+            if not self._check_version(connection):
+                return  # another process was quicker
+            if packs.Packs(self._folder).names():
+                raise StoreError(f"the store in {self._folder} has lost its index; restore {FILE_NAME}")
+            for statement in SCHEMA.split("\n\n"):
+                connection.execute(statement)
+            connection.execute("INSERT INTO meta VALUES (?, 0)", [time.time()])
+            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        packs.sync_folder(self._folder)
+
+    def _refuse_wgit_folder(self) -> None:
+        with contextlib.suppress(OSError), open(self._folder / "metadata.json", "rb") as file:
+            if b'"created_on"' in file.read(256):
+                raise StoreError(
+                    f"{self._folder} holds a store that fairscale's wgit wrote, in another format, and has "
+                    "been left alone; choose another folder, and add its contents there"
+                )
+
+
+def is_error(error: BaseException, *codes: int) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
+
+
+def file_system(folder: Path) -> str:
+    """Return the type of the file system that holds ``folder``."""
+    import psutil
+
+    real = folder.resolve()
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[place] for place in (real, *real.parents) if place in mounts), "")
+
+
+def _connection_to(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def _inode(path: Path) -> int:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return 0
+
+
+@contextlib.contextmanager
+def _transaction(connection: sqlite3.Connection, begin: str) -> Iterator[None]:
+    connection.execute(begin)
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+def _close_for_fork() -> None:
+    """SQLite in a child would believe that it held its parent's locks, even through a new connection."""
+    _every_lock.acquire()
+    for database in list(_every):
+        database._lock.acquire()
+        _held_for_fork.append(database)
+        database.close()
+
+
+def _resume_after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop()._lock.release()
+    _every_lock.release()
+
+
+os.register_at_fork(
+    before=_close_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
+)

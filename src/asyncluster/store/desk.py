@@ -1,0 +1,268 @@
+"""The back end's operations. They block, take and give plain data, and know nothing about values."""
+
+import contextlib
+import errno
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from asyncluster.errors import CorruptObjectError, StoreError
+from asyncluster.store import codec, index
+from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Reply
+from asyncluster.store.database import FILE_NAME, is_error
+from asyncluster.store.records import (
+    BLOCK_BYTES,
+    FILE,
+    PAGE_ROWS,
+    VALUE,
+    Block,
+    Record,
+    check_name,
+    value_sha1,
+)
+from asyncluster.store.vault import Retry, Staging, Vault
+
+_VERIFY_BYTES = 8 << 20
+
+
+class Desk:
+    """Serves one caller: each ``do_`` method is an operation. Unless ``trusted``, all input is checked."""
+
+    def __init__(self, vault: Vault, *, trusted: bool) -> None:
+        self._vault = vault
+        self._database = vault.database
+        self._trusted = trusted
+        self._uploads: dict[int, Staging] = {}
+
+    def serve(self, operation: str, args: Sequence[Any], blocks: Sequence[Block]) -> Reply:
+        with self._explained():
+            result = getattr(self, f"do_{operation}")(*args, *blocks)
+        return result if isinstance(result, Reply) else Reply(result, [])
+
+    def close(self) -> None:
+        """Abandon every upload. No operation may be running."""
+        for upload in list(self._uploads):
+            self.do_abort(upload)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        folder = self._vault.folder
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            if is_error(error, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise CorruptObjectError(
+                    f"the index {folder / FILE_NAME} is damaged ({error}); restore it from a backup"
+                ) from error
+            number, remedy = getattr(error, "errno", None), ""
+            if number in (errno.ENOSPC, errno.EDQUOT) or is_error(error, sqlite3.SQLITE_FULL):
+                remedy = "; free some space, for example with prune or delete"
+            elif is_error(error, sqlite3.SQLITE_BUSY):
+                remedy = "; a stopped process may be holding its index"
+            elif number in (errno.EEXIST, errno.ENOTDIR):
+                remedy = "; a store is a folder, and a file is in its way"
+            elif is_error(error, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
+                remedy = "; check that the folder is writable and that its disk has room"
+            raise StoreError(f"cannot use the store in {folder}: {error}{remedy}") from error
+
+    # Adding
+
+    def do_begin(self, upload: int) -> None:
+        self._uploads.setdefault(upload, Staging(self._vault))
+
+    def do_abort(self, upload: int) -> None:
+        if staging := self._uploads.pop(upload, None):
+            staging.close()
+
+    def do_lacking(self, upload: int, digests: Sequence[bytes]) -> list[bytes]:
+        return self._lacking(self._staging(upload), digests)
+
+    def do_put(self, upload: int, *blocks: Block) -> None:
+        self._put(self._staging(upload), blocks)
+
+    def do_commit(
+        self,
+        upload: int | None,
+        fields: Sequence[Any],
+        name: str | None,
+        keep: int | None,
+        fence: tuple[str, int] | None,
+        *blocks: Block,
+    ) -> bool:
+        """Make one reference. False means that blocks are missing, and the upload is still open."""
+        new = Record(*fields)
+        staging = Staging(self._vault) if upload is None else self._staging(upload)
+
+        def change(db: sqlite3.Connection) -> None:
+            if fence:
+                index.pass_fence(db, *fence)
+            if not index.has_blocks(db, new, staging.places):
+                raise Retry  # deleted since the caller asked
+            index.add_object(db, new, staging.places, None if name is None else check_name(name))
+            if name is not None and keep is not None:
+                index.prune(db, name, keep)
+
+        try:
+            if blocks:
+                lacking = set(self._lacking(staging, [block.digest for block in blocks]))
+                self._put(staging, [block for block in blocks if block.digest in lacking])
+            if not self._trusted:
+                self._check_record(new, staging)
+            staging.commit(change)
+        except Retry:
+            return False
+        finally:
+            if upload is None:
+                staging.close()
+        self._uploads.pop(upload or 0, None)
+        self._vault.tidy()
+        return True
+
+    def _staging(self, upload: int) -> Staging:
+        if staging := self._uploads.get(upload):
+            return staging
+        raise StoreError("the add has been abandoned")
+
+    def _lacking(self, staging: Staging, digests: Sequence[bytes]) -> list[bytes]:
+        """A stored block is read before it is counted on, so that nothing new is built on damage."""
+        asked = [digest for digest in digests if digest not in staging.places]
+        sound = {block.digest for block in self._vault.read(asked)}
+        return [digest for digest in asked if digest not in sound]
+
+    def _put(self, staging: Staging, blocks: Sequence[Block]) -> None:
+        for block in () if self._trusted else blocks:
+            if not (len(block.data) <= block.size <= BLOCK_BYTES and _is_sound(block)):
+                raise StoreError("a block was damaged on its way to the store; add the content again")
+        staging.put(blocks)
+
+    def _check_record(self, new: Record, staging: Staging) -> None:
+        if new.kind == VALUE:
+            sha1 = value_sha1(new.head, new.table)
+        elif new.kind == FILE:
+            with self._database.reading() as db:
+                query = "SELECT 1 FROM objects WHERE sha1 = ? AND blocks = ?"
+                if db.execute(query, [new.sha1, new.table]).fetchone():
+                    return
+            running = hashlib.sha1()
+            for digest, _ in new.rows():
+                running.update(codec.decode(staging.read(digest)).data)
+            sha1 = running.hexdigest()
+        else:
+            raise StoreError(f"this store knows no objects of the kind {new.kind!r}")
+        if sha1 != new.sha1:
+            raise StoreError(f"the content that arrived does not have the SHA-1 {new.sha1}")
+
+    # Reading
+
+    def do_open(self) -> float:
+        """Return when the store was created."""
+        with self._database.reading() as db:
+            return float(db.execute("SELECT created FROM meta").fetchone()[0])
+
+    def do_find(self, ref: str) -> tuple[Record, float]:
+        with self._database.reading() as db:
+            return index.record(db, index.find(db, ref))
+
+    def do_fetch(self, digests: Sequence[bytes]) -> Reply:
+        """Damaged and missing blocks are left out."""
+        blocks, total = [], 0
+        for block in self._vault.read(digests[:BATCH_BLOCKS]):
+            if total >= BATCH_BYTES:
+                raise StoreError("too many blocks were asked for at once")
+            blocks.append(block)
+            total += block.size
+        return Reply(None, blocks)
+
+    def do_stat(self, ref: str) -> tuple[Any, ...]:
+        with self._database.reading() as db:
+            return index.describe(db, index.find(db, ref))
+
+    def do_page(self, before: int, name: str | None) -> list[tuple[Any, ...]]:
+        with self._database.reading() as db:
+            return index.page(db, before, name)
+
+    def do_complete(self, prefix: str) -> list[str]:
+        """Return a few of the SHA-1s that begin with ``prefix``."""
+        with self._database.reading() as db:
+            query = "SELECT sha1 FROM objects WHERE sha1 >= ? AND sha1 < ? LIMIT 5"
+            return [sha1 for (sha1,) in db.execute(query, [prefix, prefix + "g"])]
+
+    def do_usage(self, ref: str | None) -> tuple[int, int, int]:
+        with self._database.reading() as db:
+            return index.usage(db, ref)
+
+    # Freeing
+
+    def do_delete(self, ref: str) -> None:
+        self._vault.free(lambda db: index.delete(db, ref))
+        self._vault.tidy()
+
+    def do_prune(self, name: str, keep: int) -> int:
+        dropped = self._vault.free(lambda db: index.prune(db, name, keep))
+        self._vault.tidy()
+        return dropped
+
+    def do_sweep(self) -> None:
+        self._vault.sweep()
+
+    def do_gc(self) -> int:
+        return self._vault.collect()
+
+    # Fences
+
+    def do_claim(self, key: str, epoch: int) -> None:
+        with self._database.writing() as db:
+            index.pass_fence(db, key, epoch)
+
+    def do_release(self, key: str, name: str | None) -> None:
+        def change(db: sqlite3.Connection) -> None:
+            index.close_fence(db, key)
+            if name is not None:
+                index.prune(db, name, 0)
+
+        self._vault.free(change)
+        self._vault.tidy()
+
+    # Verifying
+
+    def do_check_objects(self, after: int) -> tuple[int, list[str]]:
+        """Return where to go on from, or 0, and those of the next objects whose records are unsound."""
+        with self._database.reading() as db:
+            if not after and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise CorruptObjectError(f"the index is damaged ({verdict}); restore it from a backup")
+            query = "SELECT id FROM objects WHERE id > ? ORDER BY id LIMIT ?"
+            ids = [row[0] for row in db.execute(query, [after, PAGE_ROWS])]
+            damaged = [
+                each.sha1
+                for each, _ in (index.record(db, object_id) for object_id in ids)
+                if not index.has_blocks(db, each, {})
+                or (each.kind == VALUE and value_sha1(each.head, each.table) != each.sha1)
+            ]
+        return (ids[-1] if ids else 0), damaged
+
+    def do_next_blocks(self, after: int) -> tuple[int, list[bytes], int]:
+        """Return where to go on from, the digests of the next few blocks, and their size."""
+        digests, total = [], 0
+        with self._database.reading() as db:
+            query = "SELECT rowid, digest, size FROM blocks WHERE rowid > ? ORDER BY rowid LIMIT ?"
+            for row, digest, size in db.execute(query, [after, BATCH_BLOCKS]).fetchall():
+                if total < _VERIFY_BYTES:
+                    digests.append(digest)
+                    after, total = row, total + size
+        return after, digests, total
+
+    def do_check_blocks(self, digests: Sequence[bytes]) -> list[tuple[Any, ...]]:
+        """Describe the objects that use those of the blocks that are damaged."""
+        unsound = set(digests) - {block.digest for block in self._vault.read(digests) if _is_sound(block)}
+        with self._database.reading() as db:
+            touched = {object_id for digest in unsound for object_id in index.objects_with(db, digest)}
+            return [index.describe(db, object_id) for object_id in sorted(touched, reverse=True)]
+
+
+def _is_sound(block: Block) -> bool:
+    try:
+        codec.decode(block)
+    except codec.DamagedBlock:
+        return False
+    return True

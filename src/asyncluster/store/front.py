@@ -1,0 +1,279 @@
+"""`SHA1Store`: the methods that users call, the same over every back end."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from asyncluster import _checks
+from asyncluster.errors import CorruptObjectError, StoreError, UnknownObjectError
+from asyncluster.store import threads, values
+from asyncluster.store.backend import Backend
+from asyncluster.store.records import (
+    PAGE_ROWS,
+    VALUE,
+    ObjectInfo,
+    Record,
+    Usage,
+    check_name,
+    check_ref,
+)
+from asyncluster.store.transfers import Damaged, Download, Progress, Terms
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+_MAX_NAMED_OBJECTS = 20  # in one error message
+
+
+class SHA1Store:
+    """Checkpoints in a folder, named by their SHA-1: deduplicated, compressed, and safe against crashes.
+
+    The folder is created if it is missing. Any number of tasks, threads and processes may use it at
+    once. ``async with`` opens it early and closes it; without that it opens on first use.
+
+    Where a method takes ``ref``, that is a full SHA-1, or a name, which means its newest version.
+    A cancelled call that changes the store has either taken effect in full or not at all.
+    """
+
+    _backend: Backend
+    _progress: Progress = staticmethod(lambda size: None)  # the command line's bars
+
+    def __init__(self, path: StrPath) -> None:
+        from asyncluster.store.local import LocalBackend  # the cluster's store has no use for SQLite
+
+        self._backend = LocalBackend(_absolute(path, "the store's folder"))
+
+    @classmethod
+    def _over(cls, backend: Backend) -> Self:
+        store = cls.__new__(cls)
+        store._backend = backend
+        return store
+
+    def __repr__(self) -> str:
+        return f"SHA1Store({self._backend!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self)._over, (self._backend,)
+
+    async def __aenter__(self) -> Self:
+        await self._created()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._backend.close()
+
+    def add(
+        self,
+        path_or_value: Any,
+        compress: bool = True,
+        name: str | None = None,
+        *,
+        snapshot: bool = False,
+        allow_pickle: bool = False,
+    ) -> Coroutine[Any, Any, str]:
+        """Store a file or a value durably, make one reference to it, and return its SHA-1.
+
+        A ``str`` or ``PathLike`` is a path. With ``name``, the reference is that name's newest version.
+        ``snapshot=True`` copies the value before this call returns, so that it may be changed before
+        the result is awaited; without it, a tensor that is changed meanwhile is a `StoreError`.
+        """
+        if isinstance(compress, str):
+            raise TypeError(f"compress is True or False, not {compress!r}; to name the object, pass name=")
+        terms = Terms(None if name is None else check_name(name))
+        if isinstance(path_or_value, str | os.PathLike):
+            if snapshot:
+                raise ValueError(
+                    "snapshot=True copies a value, not a file; await the add before rewriting it"
+                )
+            return self._add_file(_absolute(path_or_value, "the file to add"), terms, bool(compress))
+        value = values.ValueToAdd(path_or_value, snapshot=snapshot, allow_pickle=allow_pickle)
+        return self._add_value(value, terms, bool(compress))
+
+    async def _add_file(self, path: Path, terms: Terms, compress: bool) -> str:
+        files = await threads.module("files")
+        return str(await files.add(await self._backend.link(), path, terms, compress, self._progress))
+
+    async def _add_value(self, value: values.ValueToAdd, terms: Terms, compress: bool) -> str:
+        return await value.add(await self._backend.link(), terms, compress, self._progress)
+
+    async def get(self, ref: str, *, keys: Iterable[Any] | None = None, allow_pickle: bool = False) -> Any:
+        """Return a value, a checkpoint file's loaded content, or any other file's bytes.
+
+        ``keys`` picks entries of a dict. No stored code runs unless ``allow_pickle``.
+        """
+        if isinstance(keys, str | bytes):
+            raise TypeError(f"keys is a list of keys, as in keys=[{keys!r}]")
+        chosen = None if keys is None else [*keys]
+
+        async def load(download: Download) -> Any:
+            loader = values if download.record.kind == VALUE else await threads.module("files")
+            return await loader.load(download, chosen, allow_pickle)
+
+        return await self._read(ref, load)
+
+    def export(self, ref: str, path: StrPath, *, allow_pickle: bool = False) -> Coroutine[Any, Any, None]:
+        """Write a file byte for byte, or a value as ``.pt`` or ``.safetensors``, replacing ``path`` whole."""
+        target = _absolute(path, "the file to write")
+
+        async def write(download: Download) -> None:
+            await (await threads.module("exports")).export(download, target, allow_pickle)
+
+        return self._read(ref, write)
+
+    async def delete(self, ref: str) -> None:
+        """Drop one reference: a name's newest version; for a SHA-1 an unnamed one, else the oldest named.
+
+        The last one frees what no other object shares.
+        """
+        await self._call("delete", check_ref(ref))
+
+    async def exists(self, ref: str) -> bool:
+        try:
+            await self.stat(ref)
+        except UnknownObjectError:
+            return False
+        return True
+
+    async def stat(self, ref: str) -> ObjectInfo:
+        return _info(*await self._call("stat", check_ref(ref)))
+
+    async def list(self) -> builtins.list[ObjectInfo]:
+        """Describe every object, newest first."""
+        return await self._pages(None)
+
+    async def history(self, name: str) -> builtins.list[ObjectInfo]:
+        """Describe the versions of ``name``, newest first. A name that is not in use has none."""
+        return await self._pages(check_name(name))
+
+    async def diff(self, a: str, b: str, *, allow_pickle: bool = False) -> dict[str, str]:
+        """Map the dotted path of each part that differs to "added", "removed" or "changed", from a to b."""
+        diffs = await threads.module("diffs")
+        old, new = [await self._read(ref, lambda each: diffs.leaves(each, allow_pickle)) for ref in (a, b)]
+        changes: dict[str, str] = await threads.cpu.run(diffs.compare, old, new)
+        return changes
+
+    async def usage(self) -> Usage:
+        return await self._usage(None)
+
+    async def prune(self, name: str, keep: int) -> int:
+        """Drop all but the newest ``keep`` versions of ``name``, and return how many went."""
+        return int(await self._call("prune", check_name(name), _checks.count("keep", keep, 0)))
+
+    async def gc(self) -> int:
+        """Free the space that deletes and crashes have left unused, and return the number of bytes."""
+        return int(await self._call("gc"))
+
+    async def verify(self) -> builtins.list[str]:
+        """Read and hash every block, and return the SHA-1s of the objects that are damaged."""
+        damaged: set[str] = set()
+
+        async def check(digests: Any, size: int) -> None:
+            damaged.update([sha1 for sha1, *_ in await self._call("check_blocks", digests)])
+            self._progress(size)
+
+        after = 0
+        while True:
+            after, unsound = await self._call("check_objects", after)
+            damaged.update(unsound)
+            if not after:
+                break
+        async with threads.Window(min(threads.CORES, 4)) as window:
+            while (batch := await self._call("next_blocks", after))[1]:
+                after = batch[0]
+                await window.start(check, *batch[1:])
+        return sorted(damaged)
+
+    # Checkpoints of actors. A fence keeps an actor's old incarnations from committing.
+
+    async def _claim(self, key: str, epoch: int) -> None:
+        """Durably raise the fence of ``key`` to ``epoch``. `StoreError` if it is higher, or closed."""
+        await self._call("claim", key, _checks.count("epoch", epoch, 0))
+
+    def _commit(
+        self, value: Any, *, name: str, keep: int, fence: tuple[str, int], snapshot: bool = False
+    ) -> Coroutine[Any, Any, str]:
+        """`add` and `prune` in one transaction, if the fence allows. A ``str`` is a value here."""
+        terms = Terms(check_name(name), _checks.count("keep", keep), fence)
+        return self._add_value(values.ValueToAdd(value, snapshot=snapshot, allow_pickle=True), terms, True)
+
+    async def _release(self, key: str, name: str | None) -> None:
+        """Close ``key`` to every later claim and commit, and drop all versions of ``name``."""
+        await self._call("release", key, None if name is None else check_name(name))
+
+    # For the layers above
+
+    async def _created(self) -> datetime:
+        return datetime.fromtimestamp(await self._call("open"), UTC)
+
+    async def _usage(self, ref: str | None) -> Usage:
+        """With ``ref``, the usage of a store that held only that object's references."""
+        original, deduped, stored = await self._call("usage", None if ref is None else check_ref(ref))
+        return Usage(original=original, deduped=deduped, stored=stored)
+
+    async def _name_counts(self, ref: str) -> dict[str, int]:
+        *_, counts = await self._call("stat", check_ref(ref))
+        return {name: count for name, count in counts if name is not None}
+
+    async def _complete(self, prefix: str) -> builtins.list[str]:
+        """Return the SHA-1s that begin with ``prefix``, or a few of them."""
+        return [*await self._call("complete", check_ref(prefix).lower())]
+
+    async def _call(self, operation: str, *args: Any) -> Any:
+        return (await (await self._backend.link()).call(operation, *args)).result
+
+    async def _pages(self, name: str | None) -> builtins.list[ObjectInfo]:
+        found, before = [], (1 << 63) - 1
+        while True:
+            rows = await self._call("page", before, name)
+            found += [_info(*row[1:]) for row in rows]
+            if len(rows) < PAGE_ROWS:
+                return found
+            before = rows[-1][0]
+
+    async def _read(self, ref: str, use: Callable[[Download], Awaitable[T]]) -> T:
+        """Readers pin nothing. If the object goes meanwhile, ``ref`` is looked up again."""
+        ref, link = check_ref(ref), await self._backend.link()
+        found = (await link.call("find", ref)).result
+        while True:
+            record = Record(*found[0])
+            try:
+                return await use(Download(link, record, self._progress))
+            except Damaged as damage:
+                before, found = found, (await link.call("find", ref)).result
+                if found == before:
+                    touched = (await link.call("check_blocks", [damage.digest])).result
+                    raise _damage_error(record, [_info(*row) for row in touched]) from None
+
+
+def _absolute(path: StrPath, role: str) -> Path:
+    """The path as it is meant now, whatever ``os.chdir`` comes later."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{role} is a str or a path, not {type(path).__name__}")
+    if not (text := os.fsdecode(path)):
+        raise ValueError(f"the path of {role} is empty")
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _info(sha1: str, kind: str, size: int, created: float, counts: Iterable[tuple[Any, int]]) -> ObjectInfo:
+    return ObjectInfo(
+        sha1=sha1,
+        kind=kind,
+        ref_count=sum(count for _, count in counts),
+        size=size,
+        names=tuple(name for name, _ in counts if name is not None),
+        created=datetime.fromtimestamp(created, UTC),
+    )
+
+
+def _damage_error(record: Record, touched: list[ObjectInfo]) -> StoreError:
+    labels = [each.sha1 + (f" ({', '.join(each.names[:3])})" if each.names else "") for each in touched]
+    more = f" and {len(labels) - _MAX_NAMED_OBJECTS} more" if len(labels) > _MAX_NAMED_OBJECTS else ""
+    return CorruptObjectError(
+        f"cannot read {record.sha1}: a block is missing or damaged, which touches "
+        f"{', '.join(labels[:_MAX_NAMED_OBJECTS] or [record.sha1])}{more}; add the content again to heal it"
+    )

@@ -1,0 +1,209 @@
+"""Pack files: stored blocks end to end, written once and never changed.
+
+The index alone says what a pack holds. Until it does, the pack belongs to a draft, whose writer
+holds a lock on a marker file. The kernel drops that lock when the writer dies, and so the packs of
+a dead writer can be told from those of a slow one without a clock.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+PACK_BYTES = 32 << 20  # a pack is closed once it has this much, which bounds the cost of rewriting one
+RESERVE_BYTES = 256 << 10
+
+_PACK_NAME = re.compile(r"[0-9a-f]{24}-\d+\.pack")
+_DRAFT_NAME = re.compile(r"[0-9a-f]{24}")
+
+
+def sync(descriptor: int) -> None:
+    if full := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops short of the drive's cache
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, full)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a file system that does not sync folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Create ``folder`` and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+class Packs:
+    def __init__(self, store: Path) -> None:
+        self.folder = store / "store.packs"
+        self.drafts = self.folder / "drafts"
+        self._reserve = self.folder / "reserve"
+
+    def names(self) -> list[str]:
+        return _listed(self.folder, _PACK_NAME)
+
+    def draft_names(self) -> list[str]:
+        return _listed(self.drafts, _DRAFT_NAME)
+
+    def read(self, pack: str, start: int, size: int) -> bytes:
+        """Return the bytes, or fewer if the pack is gone, cut short or unreadable."""
+        if not _PACK_NAME.fullmatch(pack):
+            return b""
+        try:
+            descriptor = os.open(f"{self.folder}/{pack}", os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, start)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE, errno.EIO):
+                return b""
+            raise
+
+    def remove(self, pack: str) -> int:
+        """Return the number of bytes freed."""
+        size = 0
+        if _PACK_NAME.fullmatch(pack):
+            with contextlib.suppress(FileNotFoundError):
+                size = (self.folder / pack).stat().st_size
+                (self.folder / pack).unlink()
+        return size
+
+    def of_draft(self, draft: str) -> list[str]:
+        """Return the draft's packs, last first, so that removing them in order leaves no gap."""
+        found: list[str] = []
+        while (self.folder / (pack := f"{draft}-{len(found)}.pack")).exists():
+            found.append(pack)
+        return found[::-1]
+
+    @contextlib.contextmanager
+    def abandoned(self, draft: str) -> Iterator[bool]:
+        """Say whether the draft's writer is gone. If so, its marker is removed after the block."""
+        marker = self.drafts / draft
+        try:
+            descriptor = os.open(marker, os.O_RDWR)
+        except FileNotFoundError:
+            descriptor = -1
+        except PermissionError:  # another user's
+            yield False
+            return
+        try:
+            yield (is_gone := descriptor < 0 or _try_lock(descriptor))
+            if is_gone:
+                marker.unlink(missing_ok=True)
+        finally:
+            if descriptor >= 0:
+                os.close(descriptor)
+
+    def keep_reserve(self) -> None:
+        """Hold some space back, because on a full disk even a delete must write to the index."""
+        with contextlib.suppress(OSError):
+            if not self._reserve.exists() or self._reserve.stat().st_size < RESERVE_BYTES:
+                self._reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
+
+    def spend_reserve(self) -> bool:
+        try:
+            self._reserve.unlink()
+        except OSError:
+            return False
+        return True
+
+
+class Draft:
+    """Packs that are being written. ``sizes`` has the length of each, by name."""
+
+    def __init__(self, packs: Packs) -> None:
+        self.sizes: dict[str, int] = {}
+        self._packs = packs
+        self._pack, self._descriptor = "", -1
+        make_folder(packs.drafts)
+        while True:
+            self.name = os.urandom(12).hex()
+            self._marker = packs.drafts / self.name
+            self._lock = os.open(self._marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            is_ours = False
+            try:
+                # A sweep may take the marker between its creation and this lock.
+                if is_ours := _try_lock(self._lock) and self._marker.exists():
+                    return
+            finally:
+                if not is_ours:
+                    os.close(self._lock)
+
+    def append(self, blobs: Sequence[Any]) -> list[tuple[str, int]]:
+        """Write the blobs, and return the pack and the offset of each."""
+        if self._descriptor < 0 or self.sizes[self._pack] >= PACK_BYTES:
+            self._finish_pack()
+            self._pack = f"{self.name}-{len(self.sizes)}.pack"
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self._descriptor = os.open(self._packs.folder / self._pack, flags, 0o666)
+            self.sizes[self._pack] = 0
+        first = end = self.sizes[self._pack]
+        places = []
+        for blob in blobs:
+            places.append((self._pack, end))
+            rest = memoryview(blob)
+            while rest:
+                written = os.pwrite(self._descriptor, rest, end)
+                rest, end = rest[written:], end + written
+        self.sizes[self._pack] = end
+        if hasattr(os, "posix_fadvise"):
+            # Linux answers by starting to write these pages, so the disk works while we compress.
+            os.posix_fadvise(self._descriptor, first, end - first, os.POSIX_FADV_DONTNEED)
+        return places
+
+    def seal(self) -> None:
+        """Make every pack durable."""
+        self._finish_pack()
+        sync_folder(self._packs.folder)
+        self._marker.stat()  # fails if the store was removed meanwhile
+
+    def close(self, *, settled: bool) -> None:
+        """Unless every pack is ``settled``, in the index or removed, the marker stays for a sweep."""
+        with contextlib.suppress(OSError):
+            if self._descriptor >= 0:
+                os.close(self._descriptor)
+        try:
+            if settled:
+                self._marker.unlink(missing_ok=True)
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
+        finally:
+            os.close(self._lock)
+
+    def _finish_pack(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            try:
+                sync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _listed(folder: Path, pattern: re.Pattern[str]) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if pattern.fullmatch(name)]
+    except FileNotFoundError:
+        return []

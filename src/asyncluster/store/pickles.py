@@ -1,0 +1,72 @@
+"""Values that need pickle. Their arrays and tensors stay outside it, and so still share blocks."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, Protocol
+
+import cloudpickle
+import numpy
+
+from asyncluster._wire import definitions
+from asyncluster.errors import StoreError
+from asyncluster.store.records import MIN_BUFFER_BYTES
+
+
+class Items(Protocol):
+    def bytes_item(self, value: bytes) -> Any: ...
+    def numeric_item(self, value: Any, place: None) -> Any: ...
+
+
+def dumps(value: object, encoder: Items) -> bytes:
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, encoder).dump(value)
+    except Exception as error:
+        raise StoreError(
+            f"cannot pickle the value: {error}; leave that part out, or give its holder a __getstate__"
+        ) from error
+    return stream.getvalue()
+
+
+def loads(data: Any, build: Callable[[Any], Any]) -> Any:
+    """``build`` turns an item of the manifest into its value."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, item: Any) -> Any:
+            return build(item)
+
+    try:
+        return Unpickler(io.BytesIO(data)).load()
+    except Exception as error:
+        raise StoreError(
+            f"cannot unpickle the value: {type(error).__name__}: {error}; "
+            "define or install its classes in this process, or read only its plain parts with keys="
+        ) from error
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, encoder: Items) -> None:
+        super().__init__(stream, 5)
+        self._encoder = encoder
+        torch = sys.modules.get("torch")
+        self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
+
+    def persistent_id(self, obj: Any) -> Any:
+        kind = type(obj)
+        # torch pickles a tensor that has attributes as those and a bare tensor, which then comes here.
+        if kind is numpy.ndarray or (kind in self._tensor_types and not vars(obj)):
+            return self._encoder.numeric_item(obj, None)
+        if kind is bytes and len(obj) >= MIN_BUFFER_BYTES:
+            return self._encoder.bytes_item(obj)
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not (type(obj) is FunctionType or isinstance(obj, type)):
+            return NotImplemented
+        # A script's class goes by name, as with torch.save, so that the next run gets its own class back.
+        if obj.__module__ == "__main__" and getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
+            return NotImplemented
+        return definitions.reduce_definition(obj, super().reducer_override)

@@ -1,0 +1,148 @@
+"""The back end for a cluster's store: a desk at the other end of a connection.
+
+The connection belongs to the I/O thread, which outlives every caller's loop. Callers write their
+requests themselves, and the I/O thread reads the replies.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import socket
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from asyncluster import _forks, _io_thread
+from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.sockets import SILENCE_SECONDS
+from asyncluster.errors import NotConnectedError, StoreError
+from asyncluster.store import protocol
+from asyncluster.store.backend import Reply
+from asyncluster.store.front import SHA1Store
+from asyncluster.store.records import Block
+
+STORE_ROUTE = "00" * 15 + "01"  # in a handshake's place for a job id, it asks a master for its store
+
+Dial = Callable[[], Awaitable[socket.socket]]
+
+
+def remote_store(dial: Dial) -> SHA1Store:
+    """Return the store that ``dial``, which is awaited on the I/O thread, connects to.
+
+    It connects on first use, and again after a loss. Leaving ``async with``, or dropping it, hangs up.
+    """
+    return SHA1Store._over(RemoteBackend(dial))
+
+
+class RemoteBackend:
+    def __init__(self, dial: Dial) -> None:
+        self._dial = dial
+        self._forget()
+
+    def __repr__(self) -> str:
+        return "<the cluster's>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("the cluster's store cannot be sent; an actor has it as client.store")
+
+    def _forget(self) -> None:
+        self._pid = os.getpid()
+        self._link: RemoteLink | None = None
+        self._dialling = asyncio.Lock()
+
+    async def link(self) -> "RemoteLink":
+        if self._pid != os.getpid():
+            _forks.leave_alone(self._link, self._dialling)
+            self._forget()
+        link = self._link
+        return link if link and not link.lost else await _io_thread.run(self._connect())
+
+    async def _connect(self) -> "RemoteLink":
+        async with self._dialling:
+            if not self._link or self._link.lost:
+                try:
+                    self._link = RemoteLink(await self._dial(), self)
+                except OSError as error:
+                    raise NotConnectedError(f"cannot reach the cluster's store: {error}") from None
+            return self._link
+
+    async def close(self) -> None:
+        async def hang_up(link: RemoteLink) -> None:
+            link.lose("it was closed in this process")
+
+        if self._link and self._pid == os.getpid():
+            await _io_thread.run(hang_up(self._link))
+
+
+class RemoteLink:
+    """One connection. Made on the I/O thread; `call` and `abort` are for any loop."""
+
+    def __init__(self, sock: socket.socket, owner: RemoteBackend) -> None:
+        self.lost: str | None = None
+        self._connection = protocol.Line(_forks.track(sock))
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, concurrent.futures.Future[Reply]] = {}
+        self._owner = weakref.ref(owner, self._dropped)
+        self._pid = os.getpid()
+        self._loop = asyncio.get_running_loop()
+        self._connection.watch(self._loop, self._read)
+        self._timer = self._loop.call_later(protocol.CHECK_SECONDS, self._check)
+
+    async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
+        number = next(self._numbers)
+        future = self._pending[number] = concurrent.futures.Future()
+        try:
+            if self.lost:  # checked after the future is listed, so that one of the two threads sees the other
+                raise self._loss()
+            self._connection.post(number, operation, args, blocks)
+            return await asyncio.wrap_future(future)
+        finally:
+            del self._pending[number]
+
+    async def abort(self, upload: int) -> None:
+        self._connection.post(0, "abort", (upload,))
+
+    def lose(self, reason: str) -> None:
+        if not self.lost:
+            self.lost = reason
+            self._timer.cancel()
+            self._connection.close()
+            for future in self._pending.copy().values():
+                _settle(future.set_exception, self._loss())
+
+    def _loss(self) -> NotConnectedError:
+        return NotConnectedError(
+            f"lost the cluster's store ({self.lost}); the call took effect in full or not at all, "
+            "and the next one connects again"
+        )
+
+    def _read(self) -> None:
+        try:
+            for number, error, result, blocks in map(protocol.parse, self._connection.receive()):
+                if not (future := self._pending.get(number)):
+                    continue  # cancelled
+                if error:
+                    _settle(future.set_exception, protocol.ERRORS.get(error, StoreError)(result))
+                else:
+                    _settle(future.set_result, Reply(result, blocks))
+        except ProtocolError as error:
+            self.lose(str(error))
+        if self._connection.lost:
+            self.lose(self._connection.lost)
+
+    def _check(self) -> None:
+        if self._connection.has_vanished():
+            self.lose(f"its host has not answered for {SILENCE_SECONDS} s")
+        else:
+            self._timer = self._loop.call_later(protocol.CHECK_SECONDS, self._check)
+
+    def _dropped(self, owner: object) -> None:
+        if self._pid == os.getpid():
+            self._loop.call_soon_threadsafe(self.lose, "it was dropped")
+
+
+def _settle(setter: Callable[[Any], None], outcome: object) -> None:
+    with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled just now
+        setter(outcome)

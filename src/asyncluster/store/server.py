@@ -1,0 +1,158 @@
+"""Serves a folder's store to `remote_store`. It handles blocks and records, and decodes no value.
+
+The loop only moves frames: every operation runs on a thread. A connection is not read while it has
+`MAX_REQUESTS` in hand, or replies that it is slow to take, which bounds the memory that it can cost.
+"""
+
+import asyncio
+import os
+import socket
+from collections import deque
+from typing import Any, Self, cast
+
+from asyncluster import _io_thread
+from asyncluster._tasks import Tasks, logger
+from asyncluster._wire.frames import Frame, ProtocolError
+from asyncluster.errors import StoreError
+from asyncluster.store import protocol, threads
+from asyncluster.store.desk import Desk
+from asyncluster.store.front import SHA1Store
+from asyncluster.store.local import LocalBackend
+from asyncluster.store.records import Block
+
+MAX_REQUESTS = 8
+MAX_UNSENT_BYTES = 16 << 20
+
+
+class StoreServer:
+    """``store`` is the same store, for use in this process."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.store = SHA1Store(path)
+        self._vault = cast(LocalBackend, self.store._backend).vault
+        self._tasks = Tasks()
+        self._callers: set[_Caller] = set()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        await self.store.__aenter__()
+        await self.store._call("sweep")  # the uploads that a killed server was taking
+        self._loop = asyncio.get_running_loop()
+        _io_thread.serving_loops.append(self._loop)
+
+    async def close(self) -> None:
+        """Hang up on every caller, and wait until nothing is left of their uploads."""
+        if self._loop in _io_thread.serving_loops:
+            _io_thread.serving_loops.remove(self._loop)
+        self._loop = None
+        for caller in self._callers:
+            caller.hang_up()
+        await asyncio.gather(*[caller.ended.wait() for caller in self._callers])
+        await self._tasks.close()
+        await self.store.__aexit__()
+
+    def adopt(self, sock: socket.socket) -> None:
+        """Take over a non-blocking socket that has passed the token handshake."""
+        if self._loop is None:
+            sock.close()
+            return
+        caller = _Caller(sock, Desk(self._vault, trusted=False))
+        self._callers.add(caller)
+        self._tasks.spawn(self._serve(caller))
+
+    async def _serve(self, caller: "_Caller") -> None:
+        try:
+            await caller.serve()
+        finally:
+            self._callers.remove(caller)
+            caller.ended.set()
+
+
+class _Caller:
+    def __init__(self, sock: socket.socket, desk: Desk) -> None:
+        self.ended = asyncio.Event()
+        self._desk = desk
+        self._loop = asyncio.get_running_loop()
+        self._connection = protocol.Line(sock)
+        self._connection.on_drained = self._drained
+        self._waiting: deque[Frame] = deque()
+        self._running: set[asyncio.Future[None]] = set()
+        self._hung_up = asyncio.Event()
+
+    async def serve(self) -> None:
+        try:
+            self._advance()
+            while not self._hung_up.is_set():
+                try:
+                    async with asyncio.timeout(protocol.CHECK_SECONDS):
+                        await self._hung_up.wait()
+                except TimeoutError:
+                    if self._connection.has_vanished():
+                        break
+        finally:
+            self.hang_up()
+            if self._running:
+                await asyncio.wait(self._running)
+            await threads.to_the_end(self._desk.close)
+
+    def hang_up(self) -> None:
+        self._hung_up.set()
+        self._waiting.clear()
+        self._connection.on_drained = None
+        self._connection.close()
+
+    def _read(self) -> None:
+        self._waiting.extend(self._connection.receive())
+        self._advance()
+
+    def _drained(self) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._advance)
+
+    def _has_room(self) -> bool:
+        return len(self._running) < MAX_REQUESTS and self._connection.unsent < MAX_UNSENT_BYTES
+
+    def _advance(self) -> None:
+        try:
+            while self._waiting and self._has_room() and not self._connection.lost:
+                running = threads.disk.run(self._answer, *protocol.parse(self._waiting.popleft()))
+                self._running.add(running)
+                running.add_done_callback(self._answered)
+        except ProtocolError:
+            self.hang_up()
+        if self._connection.lost:
+            self.hang_up()
+        elif self._waiting:
+            self._connection.unwatch(self._loop)
+        else:
+            self._connection.watch(self._loop, self._read)
+
+    def _answered(self, running: asyncio.Future[None]) -> None:
+        self._running.remove(running)
+        self._advance()
+
+    def _answer(self, number: int, operation: str, args: Any, blocks: list[Block]) -> None:
+        """Runs on a thread, and replies from there."""
+        try:
+            if not hasattr(self._desk, f"do_{operation}"):
+                raise StoreError(
+                    f"the cluster's store cannot {operation!r}; upgrade asyncluster on the master"
+                )
+            result, found = self._desk.serve(operation, args, blocks)
+            self._reply(number, None, result, found)
+        except StoreError as error:
+            self._reply(number, type(error).__name__, str(error), ())
+        except Exception as error:
+            logger.debug("the store refused a request", exc_info=True)
+            self._reply(number, StoreError.__name__, f"the cluster's store cannot {operation}: {error!r}", ())
+
+    def _reply(self, number: int, error: str | None, result: Any, blocks: Any) -> None:
+        if number:
+            self._connection.post(number, error, result, blocks)

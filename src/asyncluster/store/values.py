@@ -1,0 +1,105 @@
+"""Values into the store and out of it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from asyncluster.errors import CorruptObjectError, StoreError
+from asyncluster.store import codec, threads, transfers
+from asyncluster.store.backend import Link
+from asyncluster.store.decoding import Manifest
+from asyncluster.store.encoding import Encoder, TakesLong, spell
+from asyncluster.store.records import VALUE, Record, value_sha1
+from asyncluster.store.sources import Source
+from asyncluster.store.transfers import Download, Progress, Terms, Upload
+
+CALL_SECONDS = 0.015  # the longest that a call looks at its value before it leaves that to a thread
+
+Piece = tuple[Source, int, int]  # a block: its source, offset and size
+
+
+class ValueToAdd:
+    """Takes note of the value when the call is made, so that changes from then on can be seen."""
+
+    def __init__(self, value: Any, *, snapshot: bool, allow_pickle: bool) -> None:
+        self._value, self._allow_pickle = value, allow_pickle
+        self._checksums: dict[Piece, int] = {}
+        self._encoder: Encoder | None = None
+        self._watched: list[Source] = []
+        if snapshot:
+            self._encoder = Encoder(value, allow_pickle=allow_pickle, copy=True)
+            return
+        try:
+            self._encoder = Encoder(value, allow_pickle=allow_pickle, seconds=CALL_SECONDS)
+        except TakesLong as unfinished:
+            self._watched = unfinished.args[0]
+
+    async def add(self, link: Link, terms: Terms, compress: bool, progress: Progress) -> str:
+        encoder = self._encoder or await threads.cpu.run(self._encode)
+        head, size = len(encoder.manifest), encoder.size
+        sources = [Source.of_bytes(encoder.manifest), *encoder.sources]
+
+        async def produce(upload: Upload) -> Record:
+            pieces = ((source, *block) for source in sources for block in transfers.cut(source.size))
+            for batch in transfers.batched(pieces, lambda piece: piece[2]):
+                await upload.feed(functools.partial(self._read, batch))
+            table = await upload.table()
+            read = list(self._checksums)
+            if size <= transfers.MAX_EAGER_BYTES:
+                self._check(encoder.watched, read)
+            else:
+                async with threads.Window() as window:
+                    for start in range(0, len(read), 32):
+                        await window.start(self._check_on_thread, [], read[start : start + 32])
+                await self._check_on_thread(encoder.watched, [])
+            return Record(value_sha1(head, table), VALUE, "", head, table)
+
+        return await transfers.upload(link, size, produce, terms, compress, progress)
+
+    def _encode(self) -> Encoder:
+        encoder = Encoder(self._value, allow_pickle=self._allow_pickle)
+        encoder.watched += self._watched
+        return encoder
+
+    def _read(self, pieces: Sequence[Piece]) -> list[memoryview]:
+        contents = []
+        for source, start, size in pieces:
+            contents.append(source.copy(start, size))
+            if not source.is_private:
+                self._checksums[source, start, size] = codec.checksum(contents[-1])
+        return contents
+
+    async def _check_on_thread(self, sources: Sequence[Source], pieces: Sequence[Piece]) -> None:
+        await threads.cpu.run(self._check, sources, pieces)
+
+    def _check(self, sources: Sequence[Source], pieces: Sequence[Piece]) -> None:
+        """Look at each block again once all have been read. If none differs, all are from one moment."""
+        for source in itertools.chain(
+            (source for source in sources if source.has_changed()),
+            (p[0] for p in pieces if codec.checksum(p[0].view(p[1], p[2])) != self._checksums[p]),
+        ):
+            raise StoreError(
+                f"{spell(source.place)} was changed in place while it was being added, so nothing was "
+                "stored; await the add before changing it, or pass snapshot=True"
+            )
+
+
+async def read_manifest(download: Download) -> tuple[Manifest, int]:
+    """Return the manifest, and the number of the first block after it."""
+    record = download.record
+    if value_sha1(record.head, record.table) != record.sha1:
+        raise CorruptObjectError(f"the record of {record.sha1} is damaged; delete it and add it again")
+    blocks = download.span(0, record.head)
+    data = bytearray(record.head)
+    await download.fill([(0, data)])
+    return await threads.cpu.run(Manifest, data, download.size - record.head), blocks.stop
+
+
+async def load(download: Download, keys: Sequence[Any] | None, allow_pickle: bool) -> Any:
+    manifest, base = await read_manifest(download)
+    targets = await threads.cpu.run(manifest.plan, keys, allow_pickle)
+    await download.fill((base + first, memory) for first, memory in targets)
+    del targets
+    # Not a thread for hashing: this one may import torch, or run a pickle's code, for long.
+    return await threads.disk.run(manifest.build)
