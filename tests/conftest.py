@@ -2,6 +2,7 @@ import asyncio
 import gc
 import logging
 import os
+import socket
 
 import psutil
 import pytest
@@ -17,6 +18,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+async def _use_a_transport():
+    """The I/O thread lasts as long as the process, and so does the spare descriptor that libuv then opens."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(asyncio.Protocol, ours)
+        transport.close()
+        await asyncio.sleep(0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_settings(tmp_path_factory):
     """Keep the tests away from the user's token and cluster."""
@@ -26,7 +36,7 @@ def own_settings(tmp_path_factory):
         patch.setattr("tempfile.tempdir", None)
         for name in ("ASYNCLUSTER_ADDRESS", "ASYNCLUSTER_ECHO", "ASYNCLUSTER_TOKEN", "CUDA_VISIBLE_DEVICES"):
             patch.delenv(name, raising=False)
-        _io_thread.block(asyncio.sleep(0))  # the I/O thread lasts as long as the process
+        _io_thread.block(_use_a_transport())
         gc.collect()
         gc.freeze()  # keeps the collection after each test short
         yield

@@ -5,6 +5,7 @@ in it, which leaves every offset as it was. Where the file system cannot do that
 moves to a second file and the first is emptied, which loses what is written in that instant.
 """
 
+import asyncio
 import contextlib
 import os
 import sys
@@ -65,7 +66,7 @@ class Log:
             return b""
 
     async def read(self, offset: int, size: int) -> LogPiece:
-        import aiofiles
+        from aiofiles.threadpool import wrap
 
         while True:
             self.refresh()
@@ -73,10 +74,10 @@ class Log:
             path, position, length = self._locate(offset, min(size, MAX_PIECE_BYTES))
             live, end = self.live, self.end
             if length > 0:
-                with contextlib.suppress(FileNotFoundError):
-                    async with aiofiles.open(path, "rb", buffering=0) as file:
-                        await file.seek(position)
-                        data = await file.read(length)
+                # Opened here, since `aiofiles.open` loses the file if a reader vanishes meanwhile.
+                with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                    file.seek(position)
+                    data = await wrap(file, loop=asyncio.get_running_loop()).read(length)
             if offset >= self.start and base == self._base:  # else it was trimmed meanwhile
                 return LogPiece(True, live, self.start, end, offset, data)
 
