@@ -192,6 +192,28 @@ async def test_a_round_steps_once_on_the_mean_and_reading_does_not_join_it():
     assert server.steps == 1 and server.params["a"][0] == -2 and not start["a"].any()
 
 
+@pytest.mark.parametrize("shared_mib", ["0", "64"])
+@pytest.mark.parametrize("other", [np.float32, np.float64])
+async def test_large_gradients_of_odd_sizes_and_layouts_reach_their_parameters(
+    shared_mib, other, monkeypatch
+):
+    monkeypatch.setenv("ASYNCLUSTER_SHARED_MEMORY", shared_mib)
+    shapes = {"odd": (7,), "large": (301, 499), "scalar": (), "empty": (0, 3), "even": (16, 4)}
+    expected = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()} | {
+        "x": np.zeros(5, other)
+    }
+    rng = np.random.default_rng(0)
+    async with listen_and_serve(ANY, params=expected, optimizer=SGD, fan_in=3) as server:
+        for missing in [None, None, "odd", None]:
+            sends = [{n: rng.random(p.shape[::-1], p.dtype).T for n, p in expected.items()} for _ in range(3)]
+            sends[1].pop(missing, None)
+            outs = await asyncio.gather(*(send(server.address, gradients) for gradients in sends))
+            for name, value in expected.items():
+                value -= sum(gradients.get(name, 0) for gradients in sends) / 3
+                for out in outs:
+                    np.testing.assert_allclose(out[name], value, rtol=1e-5, strict=True)
+
+
 @pytest.mark.parametrize("fan_in", [1, 4])
 async def test_many_sends_at_once_share_a_connection_and_fill_rounds_in_turn(fan_in):
     async with training("w", fan_in=fan_in) as server:

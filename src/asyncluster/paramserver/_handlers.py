@@ -13,10 +13,11 @@ from typing import Any
 
 from asyncluster._tasks import FairTimer, Tasks, logger
 from asyncluster._wire.failures import encode_failure
+from asyncluster._wire.shared import Broadcast
 from asyncluster._wire.values import Encoded
 from asyncluster.paramserver import _named
 from asyncluster.paramserver._parameters import Parameters
-from asyncluster.paramserver._protocol import DROPPED, FAILURE, RESULT, Line
+from asyncluster.paramserver._protocol import DROPPED, FAILURE, PACKED, RESULT, Line
 
 WARNING_SECONDS = 10.0
 
@@ -27,7 +28,7 @@ class Request:
     number: int
     get: tuple[str, ...] | None
     who: str
-    values: dict[str, Any] | None = None  # None only reads
+    values: Any = None  # a dict, the bytes of packed gradients, or None to only read
     task: asyncio.Task[None] | None = None
 
 
@@ -47,10 +48,12 @@ class Handler(ABC):
     def _drop(self, request: Request) -> None:
         self._answer(request, DROPPED, ("", ()))
 
-    def take(self, request: Request, payload: bytes | None, buffers: Sequence[Any]) -> None:
+    def take(self, request: Request, payload: Any, buffers: Sequence[Any]) -> None:
         self._in_hand[request.line, request.number] = request
         try:
-            if payload is not None or buffers:
+            if payload == PACKED:
+                (request.values,) = buffers
+            elif payload is not None or buffers:
                 request.values = _named.decode(payload, buffers, f"in {self.origin}")
             self._begin(request)
         except Exception as error:
@@ -97,7 +100,7 @@ class Function(Handler):
         if not self._holds(request):
             return
         try:
-            result = self._function(request.values or {})
+            result = self._function({} if request.values is None else request.values)
             if inspect.isawaitable(result):
                 result = await result
             named = {} if result is None else _named.as_dict("the function's result", result)
@@ -135,12 +138,16 @@ class Rounds(Handler):
 
     def _begin(self, request: Request) -> None:
         specs = self._parameters.specs
-        _named.check_names([*(request.get or ()), *(request.values or ())], specs, self.origin)
+        _named.check_names(request.get or (), specs, self.origin)
         if request.values is None:
             self._reply([request])
             return
-        for name, gradient in request.values.items():
-            _named.fit_gradient(name, gradient, specs[name])
+        if isinstance(request.values, dict):
+            _named.check_names(request.values, specs, self.origin)
+            for name, gradient in request.values.items():
+                _named.fit_gradient(name, gradient, specs[name])
+        elif len(request.values) != self._parameters.packing.size:
+            raise ValueError(f"packed gradients of {len(request.values)} bytes do not fit {self.origin}")
         asyncio.get_running_loop().call_soon(self._advance)
 
     def _drop(self, request: Request) -> None:
@@ -170,7 +177,7 @@ class Rounds(Handler):
 
     def _step(self, requests: list[Request]) -> None:
         try:
-            self._parameters.step([request.values or {} for request in requests])
+            self._parameters.step([request.values for request in requests])
             for request in requests:
                 request.values = None  # lets the sender's shared memory go before the sender goes on
             self._reply(requests)
@@ -184,7 +191,10 @@ class Rounds(Handler):
         values = self._parameters.values
         with self._parameters.lock:
             for get in dict.fromkeys(request.get for request in requests):
-                content = _named.encode(values if get is None else {name: values[name] for name in get})
+                payload, buffers = _named.encode(
+                    values if get is None else {name: values[name] for name in get}
+                )
+                content = payload, Broadcast(buffers)
                 for request in requests:
                     if request.get == get:
                         self._answer(request, RESULT, content)

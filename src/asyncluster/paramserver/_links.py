@@ -18,6 +18,7 @@ from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
 from asyncluster.errors import AuthenticationError, NotConnectedError
 from asyncluster.paramserver._named import Spec
+from asyncluster.paramserver._packing import Packing
 from asyncluster.paramserver._protocol import DROPPED, FAILURE, GOODBYE, HELLO, RESULT, ROUTE, Line
 
 GREETING_SECONDS = 60.0  # generous, since the server's function may hold the GIL
@@ -34,6 +35,7 @@ class Link:
 
     home: str
     specs: dict[str, Spec] | None
+    packing: Packing
 
     def __init__(self, key: _Key, sock: socket.socket) -> None:
         self.address = key[0]
@@ -66,7 +68,7 @@ class Link:
                 if answer := self._expected.pop(number, None):
                     answer.set_result((kind, content, buffers))
             case (kind, str(home), dict() | None as specs) if kind == HELLO:
-                self.home, self.specs = home, specs
+                self.home, self.specs, self.packing = home, specs, Packing(specs or {})
                 wake(self.greeted)
             case (kind,) if kind == GOODBYE:
                 self._ending = GOODBYE, None, ()

@@ -1,5 +1,6 @@
 """Dicts of named arrays and tensors: checking them, and putting them on the wire."""
 
+import ctypes
 import functools
 import pickle
 import sys
@@ -81,23 +82,44 @@ def encode(named: Mapping[str, Any]) -> values.Encoded:
     """Like `values.dumps`, but a tensor is only its numbers, which is several times cheaper to pickle."""
     items, tensors = dict(named), []
     for name, value in named.items():
-        if is_tensor(value) and _tensors.is_dense(value):
-            items[name] = _dtype_name(value.dtype), tuple(value.shape), pickle.PickleBuffer(_bytes_of(value))
+        if is_tensor(value) and (data := bytes_of(value)) is not None:
+            items[name] = _dtype_name(value.dtype), tuple(value.shape), pickle.PickleBuffer(data)
             tensors.append(name)
     return values.dumps((items, tensors))
 
 
-def _bytes_of(tensor: Any) -> Any:
-    usual = _dtype_name(tensor.dtype) in ("float16", "float32", "float64") and tensor.is_cpu
-    if usual and tensor.numel() and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg()):
-        return numpy.from_dlpack(tensor)
-    return _tensors.split_tensor(tensor)[2]
+def bytes_of(value: Any) -> Any:
+    """Return the numbers in row-major order, as a view where possible. None if they are not all there is.
+
+    It is no memoryview: Python before 3.13 crashes when it collects one that a `PickleBuffer` has lent on.
+    """
+    if not is_tensor(value):
+        return numpy.asarray(value).ravel().view("B")
+    if not _tensors.is_dense(value):
+        return None
+    plain = value.is_cpu and value.is_contiguous() and not (value.is_neg() or value.is_conj())
+    if not (plain and (address := value.data_ptr())):
+        return _tensors.split_tensor(value)[2]
+    memory = _bytes_type(value.nbytes).from_address(address)  # much quicker than `split_tensor`
+    memory.owner = value
+    return memory
+
+
+@functools.lru_cache(1024)
+def _bytes_type(size: int) -> Any:
+    return ctypes.c_ubyte * size
 
 
 def decode(payload: bytes | None, buffers: Sequence[Any], place: str) -> dict[str, Any]:
     loaded: tuple[dict[str, Any], list[str]] = values.loads(payload, buffers, place)
     items, tensors = loaded
+    if tensors:
+        import torch
     for name in tensors:
         dtype, shape, data = items[name]
-        items[name] = _tensors.join_tensor(dtype, shape, values._writable(data))
+        if not len(data):
+            items[name] = _tensors.join_tensor(dtype, shape, data)
+            continue
+        flat = torch.frombuffer(values._writable(data), dtype=getattr(torch, dtype))
+        items[name] = flat if len(shape) == 1 else flat.view(shape)
     return items

@@ -10,6 +10,9 @@ import numpy
 
 from asyncluster import _checks, _tensors
 from asyncluster.paramserver import _named
+from asyncluster.paramserver._packing import Packing
+
+Gradients = Any  # a dict by name, or the bytes of packed ones
 
 
 class _Parameter(numpy.ndarray[Any, Any]):
@@ -35,21 +38,23 @@ class Parameters:
         self.lock = threading.RLock()
         self.steps = 0
         self.values = {name: _copy(value) for name, value in given.items()}
-        self._means: dict[str, Any] = {}  # kept from step to step, as fresh memory is slow
+        self.packing = Packing(self.specs)
+        self._means: dict[str | None, Any] = {}  # kept, as fresh memory is slow; None has the packed one
+        self._views: dict[str, Any] = {}  # of the packed mean
+        tensors = any(map(_named.is_tensor, given.values()))
         try:
-            self._make_optimizer(make_optimizer, _as_parameter)
+            self._make_optimizer(make_optimizer, _as_tensor_parameter if tensors else _as_array_parameter)
         except TypeError as error:
             # Only by trying can we tell that the optimizer for some arrays is one of torch's.
-            if (
-                "torch" not in sys.modules
-                or "Tensor" not in str(error)
-                or all(map(_named.is_tensor, given.values()))
-            ):
+            if tensors or "torch" not in sys.modules or "Tensor" not in str(error):
                 raise
-            self._make_optimizer(make_optimizer, lambda value: _as_parameter(_as_tensor(value)))
+            self._make_optimizer(make_optimizer, _as_tensor_parameter)
 
     def _make_optimizer(self, make: Callable[[list[Any]], Any], convert: Callable[[Any], Any]) -> None:
+        """``convert`` gives what the optimizer trains: the same memory as a value, with a ``grad``."""
         self._trained = {name: convert(value) for name, value in self.values.items()}
+        self._memory = {name: p.detach() for name, p in self._trained.items() if _named.is_tensor(p)}
+        self._on_cpu = all(memory.is_cpu for memory in self._memory.values())
         self.optimizer = make(list(self._trained.values()))
         if not callable(getattr(self.optimizer, "step", None)):
             raise TypeError(f"optimizer must return an object with a step() method, not {self.optimizer!r}")
@@ -61,41 +66,55 @@ class Parameters:
                     "make it from the list that it is given, which is in the order of params"
                 )
 
-    def step(self, sends: Sequence[Mapping[str, Any]]) -> None:
+    def step(self, sends: Sequence[Gradients]) -> None:
         """Step on the mean. A missing gradient counts as zero; if all are missing, ``grad`` is None."""
         with self.lock:
             try:
-                for name, parameter in self._trained.items():
-                    if gradients := [send[name] for send in sends if name in send]:
-                        parameter.grad = self._mean(name, gradients, len(sends))
+                for name, mean in self._average(sends).items():
+                    parameter = self._trained[name]
+                    parameter.grad = mean if self._on_cpu else _like(parameter, mean)
                 self.optimizer.step()
                 self.steps += 1
             finally:
                 for parameter in self._trained.values():
                     parameter.grad = None
+                for name, memory in self._memory.items():
+                    if not (parameter := self._trained[name]).is_set_to(memory):
+                        # The optimizer has assigned to `data`, but replies come from the first memory.
+                        parameter.data = memory.copy_(parameter.detach())
 
-    def _mean(self, name: str, gradients: list[Any], count: int) -> Any:
-        parameter = self._trained[name]
-        if not _named.is_tensor(parameter):
-            if name not in self._means:
-                self._means[name] = numpy.empty(parameter.shape, parameter.dtype)
-            mean = numpy.multiply(gradients[0], 1 / count, out=self._means[name])
-            for gradient in gradients[1:]:
-                mean += gradient * (1 / count)
-            return mean
-        import torch
+    def _average(self, sends: Sequence[Gradients]) -> dict[str, Any]:
+        flats = [self._flat(send) for send in sends if not isinstance(send, dict)]
+        if len(flats) == len(sends) > 1:
+            mean = self._mean(None, flats, len(sends))
+            self._views = self._views or self.packing.unpack(mean)
+            return self._views
+        named = [*(send for send in sends if isinstance(send, dict)), *map(self.packing.unpack, flats)]
+        means = {}
+        for name, parameter in self._trained.items():
+            if gradients := [_like(parameter, send[name]) for send in named if name in send]:
+                means[name] = self._mean(name, gradients, len(sends))
+        return means
 
-        gradients = [_as_tensor(gradient).to(parameter.device) for gradient in gradients]
-        gradients.sort(key=lambda gradient: gradient.is_sparse)  # a dense one cannot be added to a sparse
-        if gradients[0].is_sparse:
+    def _flat(self, data: Any) -> Any:
+        dtype = self.packing.dtype
+        return _tensors.join_tensor(dtype, (-1,), data) if self._memory else numpy.frombuffer(data, dtype)
+
+    def _mean(self, key: str | None, gradients: list[Any], count: int) -> Any:
+        """A running mean reads each gradient once, and has no sum to overflow in half precision."""
+        mean = gradients[0]
+        if not _named.is_tensor(mean):
+            lerp, empty_like = _lerp_arrays, numpy.empty_like
+        elif any(gradient.is_sparse for gradient in gradients):
+            gradients.sort(key=lambda gradient: gradient.is_sparse)  # dense + sparse works, not the reverse
             return sum(gradients[1:], gradients[0]) / count
-        if name not in self._means:
-            self._means[name] = torch.empty_like(parameter)
-        # Each is divided before it is added, since the sum could overflow in half precision.
-        mean = torch.mul(gradients[0], 1 / count, out=self._means[name])
-        for gradient in gradients[1:]:
-            mean.add_(gradient, alpha=1 / count)
-        return mean
+        else:
+            lerp, empty_like = sys.modules["torch"].lerp, sys.modules["torch"].empty_like
+        if len(gradients) > 1 and key not in self._means:
+            self._means[key] = empty_like(mean)
+        for number, gradient in enumerate(gradients[1:], 2):
+            mean = lerp(mean, gradient, 1 / number, out=self._means[key])
+        return mean if len(gradients) == count else mean * (len(gradients) / count)
 
     def snapshot(self) -> dict[str, Any]:
         with self.lock:
@@ -139,6 +158,12 @@ def _refuse_ties(given: dict[str, Any]) -> None:
                 )
 
 
+def _lerp_arrays(start: Any, end: Any, weight: float, *, out: Any) -> Any:
+    numpy.multiply(start, 1 - weight, out=out)
+    out += end * weight
+    return out
+
+
 def _copy(value: Any) -> Any:
     return value.detach().contiguous().clone() if _named.is_tensor(value) else numpy.array(value, order="C")
 
@@ -151,8 +176,14 @@ def _as_tensor(value: Any) -> Any:
     return torch.from_numpy(numpy.asarray(value))
 
 
-def _as_parameter(value: Any) -> Any:
-    """Return what the optimizer is given: the same memory, with a ``grad``."""
-    if _named.is_tensor(value):
-        return value.detach().requires_grad_(value.is_floating_point() or value.is_complex())
+def _like(parameter: Any, gradient: Any) -> Any:
+    return _as_tensor(gradient).to(parameter.device) if _named.is_tensor(parameter) else gradient
+
+
+def _as_tensor_parameter(value: Any) -> Any:
+    tensor = _as_tensor(value).detach()
+    return tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+
+
+def _as_array_parameter(value: Any) -> Any:
     return value.view(_Parameter)

@@ -3,7 +3,7 @@
 ::
 
     server  HELLO, home, specs                    first; specs is nil for a function
-    sender  REQUEST, n, get, who, payload         a nil payload without buffers only reads
+    sender  REQUEST, n, get, who, payload         a nil payload without buffers only reads; see PACKED
     sender  WITHDRAW, n
     server  RESULT, n, payload                    one of these three answers each request
     server  FAILURE, n, failure
@@ -33,6 +33,7 @@ DEFAULT_PORT = 6174
 ROUTE = b"tensor server".ljust(16).hex()
 
 HELLO, REQUEST, WITHDRAW, RESULT, FAILURE, DROPPED, GOODBYE = range(7)
+PACKED = 1  # in place of a request's payload: its one buffer is laid out by `Packing`
 
 _CHECK_SECONDS = 1.0
 _FAMILY = secrets.token_hex(8)  # with the process id, it tells this process from those of other hosts
@@ -69,9 +70,11 @@ class Line:
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
         self.connection.watch(self._loop, self.read)
 
-    def send(self, *message: Any, buffers: Sequence[memoryview] = ()) -> None:
+    def send(self, *message: Any, buffers: Sequence[memoryview] = (), joined: bool = False) -> None:
+        """With ``joined``, the buffers arrive as one."""
+        declared: Sequence[Any] = [range(sum(map(len, buffers)))] if joined else buffers
         if not self.closed:
-            self.connection.send(encode(message, buffers), buffers)
+            self.connection.send(encode(message, declared), buffers)
 
     def read(self) -> None:
         """Handle what has arrived."""

@@ -11,10 +11,11 @@ from typing import Any, Self
 
 from asyncluster import _checks, _io_thread
 from asyncluster._wire.failures import decode_failure
+from asyncluster._wire.values import Encoded
 from asyncluster.errors import NotConnectedError
 from asyncluster.paramserver import _named, _protocol
 from asyncluster.paramserver._links import LOST, Answer, Link, link_to
-from asyncluster.paramserver._protocol import DROPPED, FAILURE, GOODBYE, REQUEST, RESULT, WITHDRAW
+from asyncluster.paramserver._protocol import DROPPED, FAILURE, GOODBYE, PACKED, REQUEST, RESULT, WITHDRAW
 
 CONFIRM_SECONDS = 1.0  # for a server to say whether it had used gradients that are being withdrawn
 
@@ -51,6 +52,12 @@ class _Part:
 
     def kind(self) -> int | None:
         return self.answer.result()[0] if self.answer.done() else None
+
+    def encode(self, values: dict[str, Any] | None) -> Encoded:
+        if values is None:
+            return None, ()
+        pieces = self.link.packing.pack(values)
+        return (PACKED, pieces) if pieces else _named.encode(values)
 
     def withdraw(self) -> None:
         if self.sent and not self.answer.done():
@@ -114,16 +121,15 @@ class Errand:
 
     def post(self) -> None:
         """Send every part, having checked all of them: a mistake reaches no server."""
-        shares = [
-            (part, get, (None, ()) if values is None else _named.encode(values))
-            for part, values, get in self._split()
-        ]
+        shares = [(part, get, part.encode(values)) for part, values, get in self._split()]
         if any(part.answer.done() for part, *_ in shares):  # a server has gone already
             return
         who = f"process {os.getpid()} on {socket.gethostname()}"
         for part, get, (payload, buffers) in shares:
             part.sent = True
-            part.link.line.send(REQUEST, part.number, get, who, payload, buffers=buffers)
+            part.link.line.send(
+                REQUEST, part.number, get, who, payload, buffers=buffers, joined=payload == PACKED
+            )
 
     def _split(self) -> list[tuple[_Part, dict[str, Any] | None, tuple[str, ...] | None]]:
         owners: dict[str, _Part] = {}

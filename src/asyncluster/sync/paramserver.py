@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
-import uvloop
-
 from asyncluster import _io_thread, paramserver
 from asyncluster.paramserver._named import Named
 from asyncluster.paramserver._sender import Errand
@@ -66,7 +64,9 @@ class Server:
 
     def _run(self) -> None:
         try:
-            uvloop.run(self._serve())
+            # Not uvloop, which crashes a process that ends while a daemon thread still runs it.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self._serve())
         except BaseException as error:
             if self._started.done():
                 raise
