@@ -1,5 +1,10 @@
+import asyncio
+import contextlib
+import ctypes
 import dataclasses
+import itertools
 import json
+import os
 import re
 import shlex
 import signal
@@ -7,7 +12,8 @@ import sys
 
 import psutil
 import pytest
-from actors import BlockingProbe
+from actors import BlockingProbe, FutureProbe, Gate
+from click.testing import CliRunner
 from support import (
     ASYNCLUSTER,
     ROOT,
@@ -22,6 +28,7 @@ from support import (
 )
 
 from asyncluster import ActorDiedError, sync
+from asyncluster.cli import main
 
 
 def test_the_first_example_runs_against_a_master_and_two_workers():
@@ -51,6 +58,81 @@ def test_status_shows_the_snapshot_and_keeps_names_as_text():
         table = run([*ASYNCLUSTER, "status", "--address", master.address]).stdout
         assert "1 of 2 CPUs vacant" in table and "a 1/1, b 2/2" in table
         assert re.search(rf"Probe +\[red\]\\x1b\[2J:smile: +alive .* {actor.pid()} ", table)
+
+
+@pytest.fixture
+def quiet_cluster():
+    with sync.LocalCluster(2, echo=False) as running:
+        yield running
+
+
+def invoke(cluster, *arguments):
+    """Run a command in this process, which spares the time that starting one takes."""
+    return CliRunner().invoke(main, [*arguments, "--address", cluster.address], catch_exceptions=False)
+
+
+def test_status_can_be_watched_and_waits_for_a_lost_master(tmp_path):
+    with contextlib.ExitStack() as cluster:
+        address = cluster.enter_context(sync.LocalCluster(1)).address
+        actor, gate = FutureProbe(), Gate(tmp_path)
+        calls = [actor.hold(gate), actor.add_one(1), actor.add_one(2)]
+        with started([*ASYNCLUSTER, "status", "--watch", "--address", address]) as watcher:
+            read_until(watcher, r"Probe +alive +2 +0 .* hold [\d.]+ s")
+            gate.open()
+            assert calls[-1].result() == 3
+            cluster.close()
+            read_until(watcher, "Lost the master")
+            watcher.send_signal(signal.SIGINT)
+            assert watcher.wait(20) == 0
+
+
+def test_logs_finds_an_actor_by_name_or_id_and_follows_it_to_its_end(quiet_cluster):
+    earlier = BlockingProbe.options(name="talker")()
+    sync.stop(earlier)
+    actor = BlockingProbe.options(name="talker")()
+    actor.run(os.write, 1, b"one\n\xff two\n")
+    job_id = sync.info(actor).job_id
+    for job in ("talker", job_id, job_id[:8].upper()):
+        assert invoke(quiet_cluster, "logs", job).stdout_bytes == b"one\n\xff two\n"
+    assert "no actor is named 'nobody'" in invoke(quiet_cluster, "logs", "nobody").stderr
+    actor.run(print, "three")
+    with started([*ASYNCLUSTER, "logs", "-f", "-n", 1, "talker", "--address", quiet_cluster.address]) as logs:
+        assert logs.stdout.readline() == "three\n"
+        actor.run(print, "four")
+        assert logs.stdout.readline() == "four\n"
+        sync.kill(actor)
+        assert logs.stdout.read() == f"talker {job_id[:8]} was killed by kill()\n" and logs.wait(20) == 0
+    assert invoke(quiet_cluster, "logs", "talker", "-n", "1").stdout == "four\n"
+    assert "has no stack: it was killed" in invoke(quiet_cluster, "stack", "talker").stderr
+
+
+def test_an_ambiguous_prefix_is_refused_and_an_unplaced_actor_has_no_log():
+    with sync.Master(0) as master, sync.connect(master.address):
+        actors = [FutureProbe() for _ in range(17)]  # so two of their ids begin alike
+        ids = sorted(sync.info(actor).job_id for actor in actors)
+        digit = next(first[0] for first, second in itertools.pairwise(ids) if first[0] == second[0])
+        assert "give more of the id" in invoke(master, "logs", digit).stderr
+        assert invoke(master, "logs", ids[0]).stderr == f"Probe {ids[0][:8]} is pending\n"
+
+
+def test_stack_shows_a_method_that_holds_the_gil_and_a_call_that_awaits(quiet_cluster, tmp_path):
+    def hog_the_gil(gate):
+        gate.mark_reached()
+        while True:
+            ctypes.PyDLL(None).sleep(600)
+
+    async def wait_in_vain(self):
+        await asyncio.Event().wait()
+
+    actor, gate = FutureProbe.options(name="stuck")(), Gate(tmp_path)
+    calls = [actor.run_async(wait_in_vain)]
+    actor.add_one(1).result()
+    assert re.search("(?s)1 call awaiting.* in wait_in_vain", invoke(quiet_cluster, "stack", "stuck").stdout)
+    calls.append(actor.run(hog_the_gil, gate))
+    eventually(gate.is_reached)
+    assert re.search(r'test_cli.py", line \d+ in hog_the_gil', invoke(quiet_cluster, "stack", "stuck").stdout)
+    assert invoke(quiet_cluster, "logs", "stuck").stdout == "" and sync.info(actor).state == "alive"
+    sync.kill(actor)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -113,6 +195,7 @@ def test_mistakes_give_one_line_and_no_traceback():
             ),
             (["status", "--address", "8010"], "write HOST:PORT"),
             (["demo", "--address", master.address], "no vacant CPU"),
+            (["monitor", "--address", master.address, "--port", port], "already in use"),
             (["stop"], "say which cluster"),
         ]:
             done = run([*ASYNCLUSTER, *arguments], check=False)

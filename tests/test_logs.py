@@ -120,7 +120,7 @@ def test_a_log_is_bounded_and_keeps_its_newest_lines(small_logs, tmp_path, monke
     actor = Talker()
     for stop in (100_000, 200_000):
         count_to(actor, stop, stop - 100_000)
-        eventually(lambda: disk_use(tmp_path) <= 136 << 10)
+        eventually(lambda: disk_use(tmp_path) <= 136 << 10 and len(download(actor)) <= 128 << 10)
         numbers = list(map(int, download(actor).split(b"\n")[:-1]))
         assert 5000 < len(numbers) < 13_108 and numbers == list(range(stop - len(numbers), stop))
     actor.run(print, "more")
@@ -142,8 +142,8 @@ def test_a_workers_logs_are_bounded_and_those_of_ended_actors_go_first(small_log
     assert len(download(ended)) == 100_000
     for actor in loud:
         count_to(actor, 12_000)
+    eventually(lambda: requests.get(sync.info(ended).log_url).status_code == 400)
     eventually(lambda: disk_use(tmp_path) <= 284 << 10)  # each file begins and ends within a block
-    assert requests.get(sync.info(ended).log_url).status_code == 400
     assert tail(quiet) == "kept\n" and {tail(actor, lines=1) for actor in loud} == {"000011999\n"}
 
 

@@ -12,7 +12,7 @@ from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address, parse_address
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster.errors import NotConnectedError
-from asyncluster.status import ActorInfo
+from asyncluster.status import ActorInfo, ClusterStatus
 
 A = TypeVar("A", bound=m.Answer)
 
@@ -56,6 +56,9 @@ class Inquirer:
 
     master: Address
     token: str
+
+    async def status(self) -> ClusterStatus:
+        return (await ask_master_once(self.master, self.token, m.StatusQuery(), m.StatusReport)).status
 
     async def overview(self, search: str = "") -> bytes:
         return (await self._ask(o.OverviewQuery(search), o.Overview)).json

@@ -163,9 +163,9 @@ class Logs:
         """Bring the logs within their limits, going by their latest `Log.refresh`."""
         ended, self._untrimmed = self._untrimmed, []
         live = [log for log in self.live.values() if log.size]
-        limit = min(self._max_each, _fair_share([log.size for log in live], self._max_total))
+        share = _fair_share([log.size for log in live], self._max_total)
         for log in live + ended:
-            if log.size > limit:
+            if log.size > (limit := min(self._max_each, share) if log.live else self._max_each):
                 await log.trim(limit * 3 // 4)
         if not ended and not live:
             return

@@ -1,103 +1,78 @@
 """``asyncluster status``, ``stop`` and ``token``."""
 
+import asyncio
+import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable
 from pathlib import Path
 
 import click
 
 import asyncluster
+from asyncluster._inquiries import Inquirer
 from asyncluster._tasks import patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import sockets, tokens
 from asyncluster._wire.addresses import ADDRESS_VARIABLE, parse_address
-from asyncluster._wire.peer import Peer, ask_master_once
+from asyncluster._wire.peer import Peer
 from asyncluster.cli import options
 from asyncluster.errors import NotConnectedError
 from asyncluster.master import SHUTDOWN_SECONDS
-from asyncluster.status import ClusterStatus
+
+WATCH_SECONDS = 1.0
 
 
 @click.command()
 @options.address("The master.", options.LOCAL_MASTER)
 @click.option("--json", "as_json", is_flag=True, help="Print the snapshot's fields as JSON.")
+@click.option("--watch", is_flag=True, help="Show what the actors are doing, afresh every second.")
 @options.token_file
-def status(address: str, as_json: bool, token_file: Path | None) -> None:
+def status(address: str, as_json: bool, watch: bool, token_file: Path | None) -> None:
     """Show a cluster's workers, clients and actors."""
     # It asks without joining, so that any Python will do and the cluster's clients stay as they are.
-    secret = tokens.find_token(options.read_token(token_file))
-    snapshot = asyncluster.run(
-        ask_master_once(parse_address(address), secret, m.StatusQuery(), m.StatusReport)
-    ).status
-    if as_json:
-        click.echo(json.dumps(dataclasses.asdict(snapshot), indent=2))
+    inquirer = Inquirer(parse_address(address), tokens.find_token(options.read_token(token_file)))
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            asyncluster.run(_watch_as_json(inquirer) if as_json else _watch(inquirer))
+    elif as_json:
+        click.echo(json.dumps(dataclasses.asdict(asyncluster.run(inquirer.status())), indent=2))
     else:
-        _print_status(address, snapshot)
+        from asyncluster.cli import tables
+
+        tables.make_console().print(tables.snapshot_tables(address, asyncluster.run(inquirer.status())))
 
 
-def _print_status(address: str, snapshot: ClusterStatus) -> None:
-    click.echo(f"Cluster at {address}: {snapshot.vacant_cpus:g} of {snapshot.total_cpus:g} CPUs vacant")
-    _print_table(
-        "Workers",
-        ["worker", "address", "pid", "vacant CPUs", "vacant GPUs", "vacant resources"],
-        (
-            [
-                worker.worker_id,
-                worker.address,
-                worker.pid,
-                f"{worker.vacant_cpus:g}/{worker.total_cpus:g}",
-                f"{worker.vacant_gpus:g}/{worker.total_gpus:g}",
-                ", ".join(f"{k} {worker.vacant_resources[k]:g}/{n:g}" for k, n in worker.resources.items()),
-            ]
-            for worker in snapshot.workers
-        ),
-    )
-    _print_table(
-        "Clients",
-        ["client", "host", "pid", "script"],
-        ([client.client_id[:8], client.hostname, client.pid, client.script] for client in snapshot.clients),
-    )
-    _print_table(
-        "Actors",
-        ["job", "class", "name", "state", "worker", "pid", "CPUs", "GPUs", "client"],
-        (
-            [
-                a.job_id[:8],
-                a.class_name,
-                a.name,
-                a.state,
-                a.worker,
-                a.pid,
-                f"{a.n_cpu:g}",
-                f"{a.n_gpu:g}",
-                a.client_id[:8],
-            ]
-            for a in snapshot.actors
-        ),
-    )
+async def _watch_as_json(inquirer: Inquirer) -> None:
+    while True:
+        click.echo(json.dumps(dataclasses.asdict(await inquirer.status())))
+        await asyncio.sleep(WATCH_SECONDS)
 
 
-def _print_table(title: str, columns: list[str], rows: Iterable[list[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
+async def _watch(inquirer: Inquirer) -> None:
+    from rich.console import RenderableType
+    from rich.live import Live
 
-    table = Table(box=None, pad_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold")
-    for row in rows:
-        table.add_row(*(_printable("" if cell is None else str(cell)) for cell in row))
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000  # one row to a line, for grep
-    console.print(f"\n{title}: {table.row_count or 'none'}")
-    if table.row_count:
-        console.print(table)
+    from asyncluster.cli import tables
 
+    console = tables.make_console()
+    in_place = console.is_terminal and not console.is_dumb_terminal
 
-def _printable(text: str) -> str:
-    """Names come from users, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    async def look() -> RenderableType:
+        overview = json.loads(await inquirer.overview())
+        return tables.live_tables(str(inquirer.master), overview, console.height if in_place else None)
+
+    view = await look()  # a wrong address is an error; a master that goes later is waited for
+    with Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext() as live:
+        while True:
+            if live:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+            await asyncio.sleep(WATCH_SECONDS)
+            try:
+                view = await look()
+            except NotConnectedError:
+                view = f"Lost the master at {inquirer.master}; trying again every second."
 
 
 @click.command()

@@ -1,0 +1,145 @@
+"""A cluster as tables in a terminal."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+
+from asyncluster.cli.inspection import printable
+from asyncluster.status import ClusterStatus
+
+_URGENCY = ("failed", "restarting", "pending", "starting", "alive")
+_RECENT_SECONDS = 60  # for so long the live table shows an actor that has failed
+
+
+def make_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # one row to a line, for grep
+    return console
+
+
+def snapshot_tables(address: str, snapshot: ClusterStatus) -> RenderableType:
+    workers = (
+        {
+            "worker": worker.worker_id,
+            "state": "draining" if worker.draining else "up",
+            "address": worker.address,
+            "pid": worker.pid,
+            "vacant CPUs": f"{worker.vacant_cpus:g}/{worker.total_cpus:g}",
+            "vacant GPUs": f"{worker.vacant_gpus:g}/{worker.total_gpus:g}",
+            "vacant resources": ", ".join(
+                f"{name} {worker.vacant_resources[name]:g}/{total:g}"
+                for name, total in worker.resources.items()
+            ),
+        }
+        for worker in snapshot.workers
+    )
+    clients = (
+        {"client": client.client_id[:8], "host": client.hostname, "pid": client.pid, "script": client.script}
+        for client in snapshot.clients
+    )
+    actors = (
+        {
+            "job": actor.job_id[:8],
+            "class": actor.class_name,
+            "name": actor.name,
+            "state": actor.state,
+            "worker": actor.worker,
+            "pid": actor.pid,
+            "CPUs": f"{actor.n_cpu:g}",
+            "GPUs": f"{actor.n_gpu:g}",
+            "client": actor.client_id[:8],
+            "restarts": _restarts(actor.restarts, actor.restart_cause),
+        }
+        for actor in snapshot.actors
+    )
+    return Group(
+        _headline(address, snapshot.vacant_cpus, snapshot.total_cpus),
+        _table("Workers", workers),
+        _table("Clients", clients),
+        _table("Actors", actors),
+    )
+
+
+def live_tables(address: str, overview: dict[str, Any], height: int | None) -> RenderableType:
+    """Show what is going on, with what needs attention first, in ``height`` lines if that is given."""
+    workers = sorted(overview["workers"], key=lambda worker: -worker["cpu"])[: height and max(1, height // 4)]
+    actors = [
+        a
+        for a in overview["actors"]
+        if not a["cause"] or (a["failed"] and a["dead_seconds"] < _RECENT_SECONDS)
+    ]
+    actors.sort(key=lambda actor: _URGENCY.index(_state(actor)))
+    waits = [printable(f"{wait['count']} waiting: {wait['reason']}") for wait in overview["waiting"][:3]]
+    room = height and max(1, height - len(workers) - 2 * len(waits) - 8)
+    worker_rows = (
+        {
+            "worker": worker["worker_id"],
+            "state": "draining" if worker["draining"] else "up",
+            "vacant CPUs": f"{worker['vacant_cpus']:g}/{worker['total_cpus']:g}",
+            "actors": worker["actors"],
+            **_load(worker),
+        }
+        for worker in workers
+    )
+    actor_rows = (
+        {
+            "job": actor["job_id"][:8],
+            "actor": _shortened(actor["name"] or actor["class_name"], 24),
+            "state": _state(actor) + (f" ({actor['restarts']} restarts)" if actor["restarts"] else ""),
+            "queue": actor["queued"],
+            "errors": actor["errors"],
+            **_load(actor),
+            "now": _shortened(_doing(actor), 60),
+        }
+        for actor in actors[:room]
+    )
+    return Group(
+        _headline(address, overview["vacant_cpus"], overview["total_cpus"]),
+        *waits,
+        _table("Workers", worker_rows, len(overview["workers"])),
+        _table("Actors", actor_rows, len(actors) + overview["unlisted_actors"]),
+    )
+
+
+def _headline(address: str, vacant: float, total: float) -> str:
+    return f"Cluster at {address}: {vacant:g} of {total:g} CPUs vacant"
+
+
+def _restarts(count: int, cause: str | None) -> str:
+    return f"{count}, last as it {_shortened(cause, 60)}" if cause else str(count)
+
+
+def _state(actor: dict[str, Any]) -> str:
+    return "failed" if actor["failed"] else str(actor["state"])
+
+
+def _doing(actor: dict[str, Any]) -> str:
+    if actor["method"]:
+        return f"{actor['method']} {actor['method_seconds']:.1f} s"
+    return str(actor["cause"] or (actor["state"] == "restarting" and actor["restart_cause"]) or "")
+
+
+def _load(record: dict[str, Any]) -> dict[str, str]:
+    return {
+        "calls/s": f"{record['call_rate']:,.0f}",
+        "CPU": f"{record['cpu']:.0%}",
+        "MiB": f"{record['memory'] >> 20:,}",
+    }
+
+
+def _shortened(text: str, length: int) -> str:
+    line = text.partition("\n")[0]
+    return line if len(line) <= length else line[: length - 3] + "..."
+
+
+def _table(title: str, rows: Iterable[Mapping[str, object]], total: int | None = None) -> RenderableType:
+    table = Table(box=None, pad_edge=False, collapse_padding=total is not None)
+    for row in rows:
+        for column in () if table.columns else row:
+            table.add_column(column, overflow="fold")
+        table.add_row(*(printable("" if cell is None else str(cell)) for cell in row.values()))
+    extent = f"{table.row_count} of {total}" if (total or 0) > table.row_count else table.row_count
+    return Group(f"\n{title}: {extent}", table) if extent else f"\n{title}: none"
