@@ -24,7 +24,8 @@ expect.set_options(timeout=20_000)
 def page(monkeypatch):
     """A page that must end with no script error, no dialog, and nothing fetched from elsewhere."""
     monkeypatch.setenv("ASYNCLUSTER_ECHO", "0")
-    assert (chromium := shutil.which("chromium")), "install chromium"
+    chromium = shutil.which("chromium")
+    assert chromium, "install chromium"
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         page, trouble = browser.new_page(viewport={"width": 1440, "height": 900}), []
         page.on("pageerror", lambda error: trouble.append(error))
