@@ -65,7 +65,7 @@ def fit_gradient(name: str, gradient: Any, spec: Spec) -> Any:
         raise ValueError(f"{name!r} has dtype {dtype}, and so takes no gradient; leave it out")
     if tensor and not spec[0]:  # that server may have no torch
         return gradient.detach().to_dense().numpy(force=True)
-    return gradient
+    return gradient if tensor else numpy.asarray(gradient, order="C")  # fused optimizers assume that order
 
 
 def check_names(wanted: Iterable[str], known: Collection[str], holder: str) -> None:

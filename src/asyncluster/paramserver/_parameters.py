@@ -88,7 +88,8 @@ class Parameters:
         if len(flats) == len(sends) > 1:
             mean = self._mean(None, flats, len(sends))
             self._views = self._views or self.packing.unpack(mean)
-            return self._views
+            # Fresh objects, in case the optimizer assigns to their `data`.
+            return {name: view.detach() if self._memory else view for name, view in self._views.items()}
         named = [*(send for send in sends if isinstance(send, dict)), *map(self.packing.unpack, flats)]
         means = {}
         for name, parameter in self._trained.items():
