@@ -16,6 +16,15 @@ from asyncluster.sync import paramserver as blocking
 ANY = "127.0.0.1:0"
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """torch's threads spin while they wait for each other, which is slow on a loaded machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def sgd(params):
     return torch.optim.SGD(params, lr=0.1)
 
