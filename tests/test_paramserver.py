@@ -395,8 +395,10 @@ async def test_a_frozen_server_is_a_timeout_and_a_vanished_one_an_error(tmp_path
         await soon(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
         with pytest.raises(TimeoutError, match=r"did not answer.*may have been applied"):
             await send(process.address, {"far": ONES}, timeout=0.05)
+        link = await _io_thread.run(_links.link_to(parse_address(process.address), find_token()))
+        await soon(lambda: not link._expected)
         sending = asyncio.create_task(send(process.address, {"far": ONES}))
-        await soon(lambda: any(link._expected for link in list(_links._links.values())))
+        await soon(lambda: link._expected)
         monkeypatch.setattr(_protocol, "has_vanished", lambda sock: True)
         with pytest.raises(asyncluster.NotConnectedError, match="its host has not answered"):
             await sending
