@@ -39,6 +39,7 @@ from asyncluster.errors import (
     StoreError,
     UnknownObjectError,
 )
+from asyncluster.group import Group
 from asyncluster.master import Master
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, WorkerInfo
 from asyncluster.worker import Worker
@@ -61,6 +62,7 @@ __all__ = [
     "ClusterError",
     "ClusterStatus",
     "CorruptObjectError",
+    "Group",
     "LocalCluster",
     "Master",
     "NotConnectedError",

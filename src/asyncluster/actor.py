@@ -14,6 +14,8 @@ from asyncluster._caller.handles import ActorHandle, Handle
 from asyncluster._caller.waiters import ASYNC, CallFuture, died
 from asyncluster._wire import calls as operations
 from asyncluster._wire import messages as m
+from asyncluster._caller.link import Link
+from asyncluster.group import Group, all_of, call_all, members_of
 from asyncluster.status import ActorInfo
 
 C = TypeVar("C")
@@ -33,6 +35,7 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``max_memory``: MiB, or a string such as ``"2GiB"``. Past it the actor is killed.
     - ``env``: environment variables.
     - ``max_concurrency=1000``: how many ``async def`` calls may be in progress at once.
+    - ``prefetch=1``: how many items a generator method may run ahead of its reader.
     - ``placement_timeout=300``: seconds to wait for a worker, or None for no limit.
     - ``name``: for `get_actor`. ``detached``: whether the actor outlives its creator.
     - ``max_pending_calls=100_000``, ``max_pending_bytes="2GiB"``: past them a call is a `ResourceError`.
@@ -45,29 +48,36 @@ def original(cls: object) -> type:
     return plain_class(cls)
 
 
-def set_attr(actor: Handle, name: str, value: object) -> Any:
-    """Assign to an attribute of the actor. Like any call, it is sent at once and can be awaited."""
-    handles.link_of(actor)
+def set_attr(actor: Handle | Group, name: str, value: object) -> Any:
+    """Assign to an attribute of the actor, or of a group's. Like any call, it is sent at once."""
+    _links_of(actor)
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be a string, not {name!r}")
+    if isinstance(actor, Group):
+        return call_all(actor, operations.SET, str(name), (value,), {})
     return handles.send_call(actor, operations.SET, str(name), (value,), {})
 
 
-async def stop(actor: Handle) -> None:
-    """End the actor after its queued calls, and return when its resources are free.
+def _links_of(target: object) -> list[Link]:
+    return [handles.link_of(member) for member in members_of(target)]
+
+
+async def stop(actor: Handle | Group) -> None:
+    """End the actor, or a group's, after its queued calls, and return when its resources are free.
 
     An exception from its ``__exit__`` is raised here. Cancelling this stops only the waiting. An
     actor that has already ended is no error.
     """
-    link = handles.link_of(actor)
-    deadlock.check_stopping(link.ref.job_id)
-    await _io_thread.run(link.end(None))
+    links = _links_of(actor)
+    for link in links:
+        deadlock.check_stopping(link.ref.job_id)
+    await _io_thread.run(all_of(link.end(None) for link in links))
 
 
-async def kill(actor: Handle) -> None:
-    """End the actor at once, failing its pending calls, and return when its resources are free."""
-    link = handles.link_of(actor)
-    await _io_thread.run(link.end(m.End(link.ref.job_id, "was killed by kill()", graceful=False)))
+async def kill(actor: Handle | Group) -> None:
+    """End the actor, or a group's, at once, failing pending calls. Returns when the resources are free."""
+    orders = {link: m.End(link.ref.job_id, "was killed by kill()", graceful=False) for link in _links_of(actor)}
+    await _io_thread.run(all_of(link.end(order) for link, order in orders.items()))
 
 
 async def info(actor: Handle) -> ActorInfo:

@@ -24,12 +24,19 @@ from asyncluster._wire.connection import READ_BYTES, Connection
 from asyncluster._wire.frames import encode, snapshot
 from asyncluster._wire.linger import Linger
 from asyncluster._wire.messages import ActorRef
+from asyncluster._wire.shared import Broadcast
 from asyncluster.errors import ResourceError
 
 EAGER_CALLS = 4  # with more than this many pending, calls from one loop turn share writes
 _RECHECK_MILLISECONDS = 100  # how soon a blocked thread notices that a nested call took its place
 
 Reply = tuple[Waiter, int, Any, Sequence[Any]]
+
+
+class Parcel(Broadcast):
+    """A broadcast that goes to some actors through their worker. Their channels note the call ids here."""
+
+    relayed: dict["Channel", list[int]]
 
 
 def deliver(replies: list[Reply], reader: object) -> None:
@@ -43,6 +50,13 @@ def deliver(replies: list[Reply], reader: object) -> None:
         raise
 
 
+def _keep(head: bytes, buffers: Sequence[memoryview]) -> list[memoryview]:
+    """Return a frame as it is now, for sending later."""
+    if not buffers:
+        return [memoryview(head)]
+    return [memoryview(head), buffers.frozen if isinstance(buffers, Broadcast) else snapshot(buffers)]
+
+
 class Channel(ABC):
     def __init__(self, ref: ActorRef) -> None:
         self.ref = ref
@@ -52,7 +66,7 @@ class Channel(ABC):
         self._connection: Connection | None = None
         self._reader: object = None
         self._pending: dict[int, Waiter] = {}
-        self._backlog: dict[int, memoryview] = {}  # made before there was a connection
+        self._backlog: dict[int, list[memoryview]] = {}  # made before there was a connection
         self._last_id = 0
         self._pending_bytes = 0
         self._exempt_id = -1  # the one call that may be of any size
@@ -105,7 +119,7 @@ class Channel(ABC):
             ):
                 size = self._admit(operation, call_id, size)
             if connection is None:
-                self._backlog[call_id] = snapshot([memoryview(head), *buffers])
+                self._backlog[call_id] = _keep(head, buffers)
             elif (home := waiter._home) is not self._reader or home is None:
                 self._choose_reader(connection, home)
             pending[call_id] = waiter
@@ -113,6 +127,9 @@ class Channel(ABC):
             self._pending_bytes += size
             if connection is None:
                 pass
+            elif type(buffers) is Parcel and self in buffers.relayed:
+                buffers.relayed[self].append(call_id)
+                connection.send(encode((calls.RELAYED, call_id, name, (operation, payload), blocked)))
             elif buffers:
                 with InterruptGuard():
                     connection.send(head, buffers)
@@ -289,7 +306,7 @@ class Channel(ABC):
             self._connection = connection
             connection.on_broken = lambda: self._connection_lost(connection)
             self._read_on_io_thread(connection)
-            connection.send_owned(list(self._backlog.values()))
+            connection.send_owned([view for frame in self._backlog.values() for view in frame])
             self._backlog.clear()
 
     def _detach(self) -> tuple[list[Reply], list[Waiter]]:

@@ -4,7 +4,6 @@ A handle has no public name of its own, so that none of the user's is shadowed. 
 gets a handle class with a method for each of its own, which is quicker than ``__getattr__``.
 """
 
-import asyncio
 import functools
 import gc
 import itertools
@@ -17,18 +16,23 @@ from typing import Any, ClassVar, NoReturn, Self
 from asyncluster import _io_thread
 from asyncluster._caller import deadlock, link, waiters
 from asyncluster._caller.interrupts import InterruptGuard
-from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, Call, CallFromActor, CallFuture
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, CallFuture, new_call
+from asyncluster._caller.streams import Stream
 from asyncluster._wire import calls, values
 from asyncluster._wire import messages as m
 from asyncluster.errors import SerializationError
 
-_running_loop = asyncio._get_running_loop
 _MAX_SEARCHED = 10_000
-_PROBES = ("__", "_ipython_", "_repr_", "getdoc")  # what Python and notebooks look for on any object
+PROBES = ("__", "_ipython_", "_repr_", "getdoc")  # what Python and notebooks look for on any object
 
 
 def handle_for(ref: m.ActorRef, face: str) -> Any:
     return link.handle_for(ref, face, _make_handle)
+
+
+def known_face(face: str) -> str:
+    """Return the very constant that ``face`` equals, as faces are compared by identity."""
+    return _BASES[face]._asyncluster_face
 
 
 def link_of(actor: object) -> link.Link:
@@ -38,20 +42,14 @@ def link_of(actor: object) -> link.Link:
 
 
 def send_call(
-    handle: "Handle", operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    handle: "Handle", operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: values.Encoded | None = None
 ) -> Any:
-    """Send a call, and return a future for it that suits the handle and the thread."""
+    """Send a call, and return a future for it. ``encoded`` stands in for the arguments."""
     origin = handle._asyncluster_link
-    loop = _running_loop()
-    call: Call | CallFuture
-    if loop is None or handle._asyncluster_face is not ASYNC:
-        call = CallFuture(origin, handle._asyncluster_face, handle)
-    else:
-        call = Call(loop=loop) if deadlock.hosted is None else CallFromActor(loop=loop)
-        call._home, call._origin, call._handle, call._call_id = loop, origin, handle, -1
+    call = new_call(origin, handle._asyncluster_face, handle)
     error: Exception | None
     try:
-        payload, buffers = values.encode_arguments(args, kwargs)
+        payload, buffers = encoded or values.encode_arguments(args, kwargs)
     except SerializationError as failure:
         error = failure
     else:
@@ -61,7 +59,7 @@ def send_call(
             with InterruptGuard():
                 error = origin.submit(call, operation, name, payload, buffers)
     if error is not None:
-        call._deliver(FAILED, error, (), loop)
+        call._deliver(FAILED, error, (), call._home)
     return call
 
 
@@ -76,7 +74,7 @@ def make_call(
     outcome, payload, received = origin.block(operation, name, payload, buffers, blocked)
     if outcome == calls.PLAIN:
         return payload
-    result, error = waiters.decode(origin.ref, outcome, payload, received, awaited=False)
+    result, error = waiters.decode(origin, handle._asyncluster_face, outcome, payload, received, awaited=False)
     if error is None:
         return result
     try:
@@ -112,6 +110,10 @@ class Handle:
         self._asyncluster_link.kept = True
         return handle_for, (self._asyncluster_link.ref, self._asyncluster_face)
 
+    def _asyncluster_stream(self, stream_id: int, name: str) -> Stream:
+        prefetch = self._asyncluster_link.ref.prefetch
+        return Stream(lambda operation: send_call(self, operation, name, (stream_id,), {}), prefetch)
+
     def __copy__(self) -> Self:
         return self
 
@@ -130,7 +132,7 @@ class ActorHandle(Handle):
     _asyncluster_face = ASYNC
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(_PROBES):
+        if name.startswith(PROBES):
             raise AttributeError(name)
         return _Member(self, name)
 
@@ -191,7 +193,7 @@ class BlockingHandle(Handle):
     _asyncluster_face = BLOCKING
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(_PROBES):
+        if name.startswith(PROBES):
             raise AttributeError(name)
         value = make_call(self, calls.GET, name, (), {})
         return _method(self._asyncluster_face, name).__get__(self) if value is waiters.IS_METHOD else value

@@ -14,7 +14,7 @@ from typing import Any
 from asyncluster import _forks, _io_thread
 from asyncluster._caller import session as sessions
 from asyncluster._caller import waiters
-from asyncluster._caller.channel import Channel, deliver
+from asyncluster._caller.channel import Channel, Parcel, deliver
 from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.session import Session
 from asyncluster._caller.waiters import ABANDONED, FAILED, CallFuture, describe, died
@@ -52,6 +52,7 @@ class Link(Channel):
 
     def _start_afresh(self, ref: m.ActorRef) -> None:
         super().__init__(ref)
+        self.refs: Sequence[m.ActorRef] = (ref,)
         self.constructed: CallFuture | None = None
         self.kept = True
         self.worker_address: Address | None = None
@@ -119,7 +120,7 @@ class Link(Channel):
     def _constructor_ended(self, outcome: int, payload: Any, buffers: Sequence[Any]) -> None:
         if outcome == calls.RAISED:
             # Raised once the job has ended, so that its name and resources are free by then.
-            self._constructor_error = waiters.decode(self.ref, outcome, payload, buffers, awaited=True)[1]
+            self._constructor_error = waiters.decode(self, waiters.ASYNC, outcome, payload, buffers, awaited=True)[1]
         elif outcome == calls.PLAIN and self.constructed:
             if session := self._session:
                 session.send(m.Constructed(self.ref.job_id))
@@ -165,6 +166,27 @@ class Link(Channel):
         if session and address:
             message = m.Cancel(self.ref.job_id, self._caller_name, call_id)
             _io_thread.call_soon(lambda: session.tasks.spawn(session.tell_worker(address, message)))
+
+    def relaying_worker(self) -> Address | None:
+        """Return the worker that can pass a broadcast on to the actor, unless there is a better way."""
+        connection, session, address = self._connection, self._session, self.worker_address
+        if self._is_nested() or not (connection and session and address) or connection.shares_memory():
+            return None
+        return address if session.worker_at(address) else None
+
+    @staticmethod
+    def relay(links: Sequence["Link"], parcel: Parcel) -> None:
+        """Send ``parcel`` once, for the actors of one worker that have been told to expect it."""
+        targets = tuple(
+            m.CallAddress(link.ref.job_id, link._caller_name, call_id)
+            for link in dict.fromkeys(links)
+            for call_id in parcel.relayed[link]
+        )
+        for link in links if targets else ():  # some may have ended meanwhile
+            session, address = link._session, link.worker_address
+            if session and address and (worker := session.worker_at(address)):
+                worker.send(m.Relay(targets), parcel)
+                return
 
     # Losing touch
 
@@ -230,7 +252,7 @@ class Link(Channel):
                 self.submit(_OwnWaiter(lambda *reply: failures.append(reply)), calls.STOP, "__exit__", (), ())
         await mourner
         if failures:
-            raise waiters.decode(self.ref, *failures[0], awaited=True)[1]
+            raise waiters.decode(self, waiters.ASYNC, *failures[0], awaited=True)[1]
 
     def ended(self, message: m.Ended) -> None:
         with _registry_lock:

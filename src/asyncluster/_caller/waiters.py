@@ -9,7 +9,7 @@ import concurrent.futures
 import contextlib
 import select
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import Any, NoReturn, Protocol
 
 from asyncluster import _io_thread
@@ -27,10 +27,13 @@ FAILED = -1
 ABANDONED = -2  # this process ended the actor or disconnected, so it is no news worth logging
 
 IS_METHOD = object()  # the result of reading an attribute that is a method
+EXHAUSTED = object()  # the result of asking a generator that has ended
 
 
 class Origin(Protocol):
-    ref: ActorRef
+    """Where a call went: to one actor, or to a group's."""
+
+    refs: Sequence[ActorRef]
 
     def handle(self, face: str) -> Any: ...
     def cancel(self, waiter: "Waiter") -> None: ...
@@ -49,7 +52,7 @@ class Waiter(Protocol):
 
 
 def decode(
-    ref: ActorRef, outcome: int, payload: Any, buffers: Sequence[Any], *, awaited: bool
+    origin: Origin, face: str, outcome: int, payload: Any, buffers: Sequence[Any], *, awaited: bool
 ) -> tuple[Any, Any]:
     """Return ``(result, None)`` or ``(None, exception)``."""
     if outcome == calls.PLAIN:
@@ -57,7 +60,11 @@ def decode(
     if outcome == calls.METHOD:
         return IS_METHOD, None
     if outcome == calls.REFUSED:
-        return None, died(ref, "is being stopped, and did not run the call")
+        return None, died(origin.refs[0], payload or "is being stopped, and did not run the call")
+    if outcome == calls.STREAM:
+        return origin.handle(face)._asyncluster_stream(*payload), None
+    if outcome == calls.EXHAUSTED:
+        return EXHAUSTED, None
     try:
         if outcome == calls.PICKLED:
             return values.loads(payload, buffers), None
@@ -96,6 +103,10 @@ class Call(asyncio.Future[Any]):
         """The handle that the call was made on."""
         return self._origin.handle(ASYNC)
 
+    def __aiter__(self) -> AsyncIterator[Any]:
+        """Read the generator that the method returns."""
+        return _Items(self)
+
     def cancel(self, msg: Any = None) -> bool:
         if not super().cancel(msg):
             return False
@@ -104,17 +115,19 @@ class Call(asyncio.Future[Any]):
         return True
 
     def _deliver(self, outcome: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
-        self._handle = None
         if reader is not self._home:
             with contextlib.suppress(RuntimeError):  # its loop is closed
                 self._home.call_soon_threadsafe(self._deliver, outcome, payload, buffers, self._home)
+            if outcome != calls.STREAM:
+                self._handle = None
             return
+        _handle, self._handle = self._handle, None  # until a stream has taken it over
         if self.done():
             return
         if outcome == calls.PLAIN:
             self.set_result(payload)
             return
-        result, error = decode(self._origin.ref, outcome, payload, buffers, awaited=True)
+        result, error = decode(self._origin, ASYNC, outcome, payload, buffers, awaited=True)
         if error is None:
             self.set_result(result)
         else:
@@ -146,7 +159,8 @@ class CallFromActor(Call):
     def add_done_callback(self, callback: Callable[[Any], object], /, **options: Any) -> None:
         super().add_done_callback(callback, **options)  # every way of waiting comes through here
         if not self.done() and _wakes_a_task(callback):
-            deadlock.check_awaiting(self._origin.ref.job_id, self, self._give_up)
+            for ref in self._origin.refs:
+                deadlock.check_awaiting(ref.job_id, self, self._give_up)
 
     def _give_up(self, error: Exception) -> None:
         self._origin.cancel(self)
@@ -175,13 +189,12 @@ class CallFuture(concurrent.futures.Future[Any]):
     def __init__(self, origin: Origin, face: str, handle: object) -> None:
         super().__init__()
         self._origin, self._face, self._handle = origin, face, handle
-        self._ref = origin.ref
         self._steps: Generator[Any, None, Any] | None = None
 
     def _log_if_unseen(self) -> None:
         error, self._unseen_error = self._unseen_error, None
         if error is not None:
-            logger.error("nobody waited for this failure of %s", describe(self._ref), exc_info=error)
+            logger.error("nobody waited for this failure of %s", ", ".join(map(describe, self._origin.refs[:3])), exc_info=error)
 
     __del__ = _log_if_unseen
 
@@ -205,7 +218,8 @@ class CallFuture(concurrent.futures.Future[Any]):
             if timeout is None or (timeout > 0 and _io_thread.is_current()):
                 _io_thread.check_may_block()
             if timeout is None:
-                deadlock.check_blocking(self._ref.job_id)
+                for ref in self._origin.refs:
+                    deadlock.check_blocking(ref.job_id)
                 _io_thread.wait_for(self)
         error = super().exception(timeout)
         self._unseen_error = None
@@ -219,8 +233,8 @@ class CallFuture(concurrent.futures.Future[Any]):
             del self  # or a failure's traceback would hold the future that holds the failure
 
     def _deliver(self, outcome: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
+        result, error = decode(self._origin, self._face, outcome, payload, buffers, awaited=self._face == ASYNC)
         self._handle = None
-        result, error = decode(self._ref, outcome, payload, buffers, awaited=self._face == ASYNC)
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
             if error is None:
                 self.set_result(result)
@@ -245,10 +259,15 @@ class CallFuture(concurrent.futures.Future[Any]):
         self.add_done_callback(ring)
         return signal
 
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _Items(self)
+
     def __await__(self) -> Generator[Any, None, Any]:
         if not self.done():
             signal = self.signal()
-            deadlock.check_awaiting(self._ref.job_id, signal, signal.set_exception)
+            for ref in self._origin.refs:
+                if not signal.done():
+                    deadlock.check_awaiting(ref.job_id, signal, signal.set_exception)
             try:
                 yield from signal
             except (asyncio.CancelledError, RuntimeError):
@@ -268,6 +287,45 @@ class CallFuture(concurrent.futures.Future[Any]):
 
     def close(self) -> None:
         pass
+
+
+def new_call(origin: Origin, face: str, handle: object) -> Call | CallFuture:
+    """Return a future that suits the face and the thread."""
+    loop = asyncio._get_running_loop()
+    if loop is None or face is not ASYNC:
+        return CallFuture(origin, face, handle)
+    call = Call(loop=loop) if deadlock.hosted is None else CallFromActor(loop=loop)
+    call._home, call._origin, call._handle, call._call_id = loop, origin, handle, -1
+    return call
+
+
+class _Items:
+    """One ``async for`` over a call. Dropping it closes the stream, even if somebody keeps the call."""
+
+    def __init__(self, call: Call | CallFuture) -> None:
+        self._call = call
+        self._stream: Any = None
+
+    def __aiter__(self) -> "_Items":
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._stream is None:
+            result = await self._call
+            if not hasattr(result, "_leave_quietly"):
+                raise TypeError(
+                    f"the method returned a {type(result).__name__}, and is no generator; "
+                    "await the call, and loop over its result"
+                )
+            self._stream = result
+        return await anext(self._stream)
+
+    async def aclose(self) -> None:
+        await (await self._call).aclose()
+
+    def __del__(self) -> None:
+        if self._stream is not None:
+            self._stream.__del__()
 
 
 class BlockedThread:

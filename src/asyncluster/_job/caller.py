@@ -5,14 +5,18 @@ import functools
 import select
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from asyncluster._job.generators import Source
+from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.linger import Linger
 
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, this caller's calls wait until it has read its replies
+
+ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING, calls.NEXT, calls.CLOSE})
 
 Request = tuple[
     "Caller", tuple[Any, ...], Sequence[Any]
@@ -29,6 +33,10 @@ class Caller:
         self.cancelled: set[int] = set()  # calls that have not started, and perhaps not even arrived
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.parked: deque[Request] = deque()
+        self.streams: dict[int, Source] = {}
+        self.direct = ORDINARY  # the operations that may join the actor's queue without a further look
+        self._behind: deque[Request] = deque()  # a relayed call whose buffers have yet to come, and all after it
+        self._parcels: dict[int, Sequence[Any]] = {}
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         self.linger = functools.partial(Linger().spin, poller.poll)
@@ -42,6 +50,30 @@ class Caller:
             self.cancelled.add(call_id)
         elif (task := self.tasks.get(call_id)) and not task.cancelling():  # the news can come twice
             task.cancel()
+        else:
+            self.streams.pop(call_id, None)  # the caller will never hear of it
+
+    def in_order(self, request: Request) -> Iterator[Request]:
+        """Take ``request``, and yield those that are now whole."""
+        self._behind.append(request)
+        return self._whole()
+
+    def add_parcel(self, call_id: int, buffers: Sequence[Any]) -> Iterator[Request]:
+        """Take the buffers of a relayed call, and yield the requests that are now whole."""
+        self._parcels[call_id] = buffers
+        return self._whole()
+
+    def _whole(self) -> Iterator[Request]:
+        while self._behind:
+            operation, call_id, name, payload, blocked = self._behind[0][1]
+            if operation != calls.RELAYED:
+                yield self._behind.popleft()
+            elif call_id in self._parcels:
+                self._behind.popleft()
+                yield self, (payload[0], call_id, name, payload[1], blocked), self._parcels.pop(call_id)
+            else:
+                break
+        self.direct = frozenset() if self._behind else ORDINARY
 
     def take_cancelled(self, call_id: int) -> bool:
         found = call_id in self.cancelled

@@ -18,7 +18,8 @@ from typing import Any, cast
 
 from asyncluster._activity import CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._caller.deadlock import HostedActor
-from asyncluster._job.caller import Caller, Request
+from asyncluster._job import generators
+from asyncluster._job.caller import ORDINARY, Caller, Request
 from asyncluster._tasks import Tasks
 from asyncluster._wire import calls, failures, values
 from asyncluster._wire.frames import encode
@@ -28,7 +29,6 @@ QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that l
 _PURGE_SECONDS = 0.02
 
 _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
-_ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING})
 _CALL, _PLAIN = calls.CALL, calls.PLAIN
 
 
@@ -84,6 +84,12 @@ class Host:
         if caller := self._callers.get(name):
             caller.cancel(call_id)
 
+    def add_parcel(self, name: bytes, call_id: int, buffers: Sequence[Any]) -> None:
+        if caller := self._callers.get(name):
+            for request in caller.add_parcel(call_id, buffers):
+                self._admit(request)
+            self._pause()
+
     def _on_readable(self, caller: Caller) -> None:
         replies = caller.replies
         self._read(caller, False)
@@ -108,21 +114,26 @@ class Host:
             ):
                 connection.close()
                 break
-            if message[0] in _ORDINARY and not self._stopping:
+            if message[0] in caller.direct and not self._stopping:
                 self._queue.append((caller, message, buffers))
+            elif message[0] == calls.CANCEL:
+                caller.cancel(message[1])
+                if not self._purge_timer:
+                    self._purge_timer = self._loop.call_later(_PURGE_SECONDS, self._purge_cancelled)
             else:
-                self._take_special((caller, message, buffers))
-        if connection.lost:  # what it has already sent still runs
+                for request in caller.in_order((caller, message, buffers)):
+                    self._admit(request)
+        if connection.lost and self._callers.pop(caller.name, None):  # what it has already sent still runs
             connection.close()
-            self._callers.pop(caller.name, None)
+            for stream_id in caller.streams:
+                self._queue.append((caller, (calls.CLOSE, -stream_id, "close", (stream_id,), ()), ()))
+                self._pause()
         return bool(frames)
 
-    def _take_special(self, request: Request) -> None:
+    def _admit(self, request: Request) -> None:
         caller, (operation, call_id, *_), _ = request
-        if operation == calls.CANCEL:
-            caller.cancel(call_id)
-            if not self._purge_timer:
-                self._purge_timer = self._loop.call_later(_PURGE_SECONDS, self._purge_cancelled)
+        if operation in ORDINARY and not self._stopping:
+            self._queue.append(request)
         elif operation == calls.CREATE and not self._created:
             self._created = True
             self.creation.set_result(request)
@@ -169,7 +180,7 @@ class Host:
                         self._begin_stop(request)
                         continue
                     else:
-                        result = self._perform(operation, name, payload, buffers)
+                        result = self._perform(caller, operation, name, payload, buffers)
                 except BaseException as error:
                     self.fail(request, error)
                 else:
@@ -206,7 +217,7 @@ class Host:
     def _return_object(self, request: Request, result: object) -> bool:
         """Reply with ``result``, or else start it as a task and return True."""
         caller, (operation, call_id, *_), _ = request
-        if operation == calls.CALL and issubclass(type(result), Coroutine):
+        if operation != calls.GET and issubclass(type(result), Coroutine):
             _set_running_loop(self._loop)
             self._start_task(request, cast(Coroutine[Any, Any, Any], result))
             return True
@@ -216,9 +227,13 @@ class Host:
             self._succeed(request, result)
         return False
 
-    def _perform(self, operation: int, name: str, payload: Any, buffers: Sequence[Any]) -> object:
+    def _perform(self, caller: Caller, operation: int, name: str, payload: Any, buffers: Sequence[Any]) -> object:
         if operation == calls.PING:
             return None
+        if operation == calls.NEXT:
+            return caller.streams[payload[0]].next() if payload[0] in caller.streams else generators.LOST
+        if operation == calls.CLOSE:
+            return caller.streams.pop(payload[0]).close() if payload[0] in caller.streams else None
         if operation == calls.GET:
             return getattr(self.instance, name)
         args, kwargs = (payload, {}) if type(payload) is tuple else values.loads(payload, buffers, self.place)
@@ -276,10 +291,17 @@ class Host:
     # Replies
 
     def _succeed(self, request: Request, result: object) -> None:
-        caller, (_, call_id, *_), _ = request
+        caller, (operation, call_id, name, *_), _ = request
         try:
             if values.is_plain(result):
                 caller.reply(call_id, calls.PLAIN, result)
+            elif result is generators.EXHAUSTED:
+                caller.reply(call_id, calls.EXHAUSTED, None)
+            elif result is generators.LOST:
+                caller.reply(call_id, calls.REFUSED, f"was restarted or cut off, which ended the stream from {name}")
+            elif operation == calls.CALL and isinstance(result, generators.KINDS):
+                caller.streams[call_id] = generators.Source(result)
+                caller.reply(call_id, calls.STREAM, (call_id, name))
             else:
                 caller.reply(call_id, calls.PICKLED, *values.dumps(result))
         except Exception as error:
@@ -335,6 +357,11 @@ class Host:
             self._open = False
             self._queue.clear()
             self._flush()
+
+    def drop_streams(self) -> None:
+        """Have the generators' ``finally`` blocks run, before the actor's context is left."""
+        for caller in self._callers.values():
+            caller.streams.clear()
 
     def has_delivered(self) -> bool:
         return all(caller.connection.is_delivered() for caller in self._callers.values())

@@ -80,6 +80,7 @@ class _Life:
         ending = host.ending.result()
         if ending.code is None:
             self._cancel(host.actor.tasks)
+            host.drop_streams()
             ending = self._leave(ending)
         # Exiting would take with it the replies that the callers' kernels do not have yet.
         deadline = time.monotonic() + (math.inf if ending.code is None else _LAST_REPLIES_SECONDS)

@@ -17,10 +17,15 @@ CREATE = 3  # construct the actor: the first argument is its class
 PING = 4  # reply once the constructor has returned
 STOP = 5  # finish what is queued, then exit; has a reply only if leaving the context fails
 CANCEL = 6  # give up the call that has this id; has no reply
+NEXT = 7  # give the next item of the generator that the call with this id (the one argument) returned
+CLOSE = 8  # close that generator
+RELAYED = 9  # the payload is [operation, payload], and the buffers come through the worker
 
 # Outcomes
 PLAIN = 0  # the payload is the result itself
 PICKLED = 1  # the payload is from `values.dumps`
 RAISED = 2  # the payload is from `failures.encode_failure`
 METHOD = 3  # the attribute is a method, to be called and not copied
-REFUSED = 4  # the actor is stopping, and the call did not run
+REFUSED = 4  # the actor is stopping, and the call did not run; or the payload says why else
+STREAM = 5  # the method returned a generator; the payload is [call id, the method's name]
+EXHAUSTED = 6  # the generator has no more items

@@ -56,10 +56,11 @@ def encode(message: tuple[Any, ...], buffers: Sequence[memoryview] = ()) -> byte
         body: bytes = _packer.pack(message)
     except UnicodeEncodeError:
         body = encode_records(message)
-    if not buffers:
-        return body
-    sizes: bytes = _packer.pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers)))
-    return sizes + body
+    return encode_sizes(buffers) + body if buffers else body
+
+
+def encode_sizes(buffers: Sequence[memoryview]) -> bytes:
+    return _packer.pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers))) if buffers else b""
 
 
 def encode_records(message: tuple[Any, ...]) -> bytes:

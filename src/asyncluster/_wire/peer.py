@@ -3,12 +3,12 @@
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.connection import Connection
-from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.frames import MAX_BUFFER_BYTES, ProtocolError, encode_sizes
 from asyncluster._wire.messages import Answer, Goodbye, Message, decode_message, encode_message
 from asyncluster._wire.sockets import SILENCE_SECONDS, dial_master, has_vanished
 from asyncluster.errors import NotConnectedError
@@ -33,16 +33,23 @@ async def ask_master_once(address: Address, token: str, question: Message, kind:
 
 
 class Peer:
-    """``on_lost`` is called once if the other end goes, with its `Goodbye` or with one that says why."""
+    """``on_lost`` is called once if the other end goes, with its `Goodbye` or with one that says why.
+
+    Only a peer with ``on_cargo`` takes messages that have buffers.
+    """
 
     def __init__(
         self,
         sock: socket.socket,
         on_message: Callable[[Message], object] = _unexpected,
         on_lost: Callable[[Goodbye], object] | None = None,
+        *,
+        on_cargo: Callable[[Message, Sequence[Any]], object] | None = None,
     ) -> None:
         self.goodbye: Goodbye | None = None
-        self._connection = Connection(sock, max_buffer_bytes=0)
+        self._connection = Connection(sock, max_buffer_bytes=MAX_BUFFER_BYTES if on_cargo else 0)
+        self._on_cargo = on_cargo
+        self._has_sent_cargo = False
         self._on_message = on_message
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
@@ -51,9 +58,11 @@ class Peer:
         self._connection.watch(self._loop, self.read)
         self._timer = None if sock.family == socket.AF_UNIX else self._check_later()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, buffers: Sequence[memoryview] = ()) -> None:
         """Send from any thread, without waiting. Does nothing once the connection has ended."""
-        self._connection.send(encode_message(message))
+        if buffers:
+            self._has_sent_cargo = True  # which the calls' own limits bound
+        self._connection.send(encode_sizes(buffers) + encode_message(message), buffers)
 
     def ask(self, question: Message, kind: type[A]) -> asyncio.Future[A]:
         """Send a question now. The future fails with `NotConnectedError` if no answer can come."""
@@ -84,8 +93,10 @@ class Peer:
     def read(self) -> None:
         """Handle what has arrived."""
         try:
-            for body, _ in self._connection.receive():
-                if not self.goodbye:
+            for body, buffers in self._connection.receive():
+                if buffers and self._on_cargo and not self.goodbye:
+                    self._on_cargo(decode_message(body), buffers)
+                elif not self.goodbye:
                     self._dispatch(decode_message(body))
         except ProtocolError as error:
             self._lose(Goodbye(str(error), deliberate=False))
@@ -107,7 +118,7 @@ class Peer:
     def _check(self) -> None:
         if has_vanished(self._connection.socket):
             self._lose(Goodbye(f"its host has not answered for {SILENCE_SECONDS} s", deliberate=False))
-        elif self._connection.unsent > MAX_UNSENT_BYTES:
+        elif self._connection.unsent > MAX_UNSENT_BYTES and not self._has_sent_cargo:
             self._lose(Goodbye("it has stopped reading", deliberate=False))
         else:
             self._timer = self._check_later()

@@ -37,6 +37,7 @@ from asyncluster.errors import (
     StoreError,
     UnknownObjectError,
 )
+from asyncluster.group import Group, members_of, with_members
 from asyncluster.status import ActorInfo, ClusterStatus
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ __all__ = [
     "Client",
     "ClusterError",
     "CorruptObjectError",
+    "Group",
     "LocalCluster",
     "Master",
     "NotConnectedError",
@@ -91,12 +93,12 @@ def remote_class(cls: type | None = None, /, *, wait: bool = True, **options: An
 
 
 def wrap(target: Any, *, wait: bool = True) -> Any:
-    """Return a decorated class or a handle with the blocking face."""
+    """Return a decorated class, a handle or a group with the blocking face."""
     return _with_face(target, BLOCKING if wait else FUTURES)
 
 
 def unwrap(target: Any) -> Any:
-    """Return a decorated class or a handle with the async face."""
+    """Return a decorated class, a handle or a group with the async face."""
     return _with_face(target, ASYNC)
 
 
@@ -105,7 +107,9 @@ def _with_face(target: object, face: str) -> Any:
         return RemoteClass(original(target), target._asyncluster_options, face)
     if isinstance(target, Handle):
         return handles.link_of(target).handle(face)
-    raise TypeError(f"expected a class that remote_class has decorated, or a handle, not {target!r}")
+    if isinstance(target, Group):
+        return with_members(target, face)
+    raise TypeError(f"expected a class that remote_class has decorated, a handle or a group, not {target!r}")
 
 
 class Client:
@@ -167,18 +171,19 @@ def disconnect() -> None:
     _io_thread.block(cluster.disconnect())
 
 
-def set_attr(actor: Handle, name: str, value: object) -> None:
+def set_attr(actor: Handle | Group, name: str, value: object) -> None:
     """Assign to an attribute of the actor, whatever face its handle has."""
     setattr(wrap(actor), name, value)
 
 
-def stop(actor: Handle) -> None:
+def stop(actor: Handle | Group) -> None:
     """See `asyncluster.stop`."""
-    deadlock.check_blocking(handles.link_of(actor).ref.job_id)
+    for member in members_of(actor):
+        deadlock.check_blocking(handles.link_of(member).ref.job_id)
     _io_thread.block(_actor.stop(actor))
 
 
-def kill(actor: Handle) -> None:
+def kill(actor: Handle | Group) -> None:
     """See `asyncluster.kill`."""
     _io_thread.block(_actor.kill(actor))
 
@@ -200,7 +205,7 @@ def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) ->
         if not isinstance(call, CallFuture):
             raise TypeError(f"sync.wait takes the futures that remote_class(wait=False) gives, not {call!r}")
     if timeout is None:
-        deadlock.check_waiting([call._ref.job_id for call in given if not call.done()], len(given) - count)
+        deadlock.check_waiting([call._origin.refs[0].job_id for call in given if not call.done()], len(given) - count)
     return _io_thread.block(_actor.wait(given, count=count, timeout=timeout))
 
 

@@ -1,0 +1,33 @@
+"""The generators that callers are reading from, advanced one item for each call."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+KINDS = (GeneratorType, AsyncGeneratorType)
+EXHAUSTED = object()  # the result of asking a generator that has ended
+LOST = object()  # and of asking one that this process or connection never had
+
+
+class Source:
+    """Each method gives a result as an actor's method would: at once, or as a coroutine."""
+
+    def __init__(self, generator: Generator[Any, None, Any] | AsyncGenerator[Any, None]) -> None:
+        self._generator = generator
+        self._turn = asyncio.Lock()  # requests for several items arrive together
+
+    def next(self) -> object:
+        if isinstance(self._generator, AsyncGenerator):
+            return self._in_turn(self._generator, closing=False)
+        return next(self._generator, EXHAUSTED)
+
+    def close(self) -> Coroutine[Any, Any, object] | None:
+        if isinstance(self._generator, AsyncGenerator):
+            return self._in_turn(self._generator, closing=True)
+        self._generator.close()
+        return None
+
+    async def _in_turn(self, generator: AsyncGenerator[Any, None], *, closing: bool) -> object:
+        async with self._turn:
+            return await (generator.aclose() if closing else anext(generator, EXHAUSTED))

@@ -1,0 +1,241 @@
+"""Groups: several actors that are called as one."""
+
+import asyncio
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, Self, overload
+
+from asyncluster import _checks, _io_thread
+from asyncluster._caller import deadlock, fanout, handles
+from asyncluster._caller.handles import Handle
+from asyncluster._caller.mapping import Results
+from asyncluster._caller.streams import discard
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, IS_METHOD
+from asyncluster._wire import calls, values
+from asyncluster.errors import SerializationError
+
+
+class Group:
+    """A sequence of handles, with the face that they have. Like a handle, it has no public names.
+
+    ``group.method(...)`` calls every member and lists the results; ``group.method`` also has
+    ``each`` and ``map``. Awaiting the group waits for the constructors. ``async with``, or ``with``
+    for blocking handles, stops the members on leaving.
+    """
+
+    __slots__ = ("_asyncluster_face", "_asyncluster_members")
+
+    _asyncluster_members: tuple[Handle, ...]
+    _asyncluster_face: str
+
+    def __init__(self, handles: Iterable[Any]) -> None:
+        if isinstance(handles, Handle) or not isinstance(handles, Iterable):
+            raise TypeError(f"Group takes a list of handles, as in Group(Cls() for _ in range(4)), not {handles!r}")
+        members = tuple(handles)
+        for member in members:
+            if not isinstance(member, Handle):
+                raise TypeError(f"a group's members are handles, such as `Cls()` returns, not {member!r}")
+        faces = {member._asyncluster_face for member in members}
+        if len(faces) > 1:
+            raise TypeError("a group's handles must all have one face; convert them with sync.wrap or unwrap")
+        _fill(self, members, faces.pop() if faces else ASYNC)
+
+    def __repr__(self) -> str:
+        return f"<Group of {list(self._asyncluster_members)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return with_members, (self._asyncluster_members, self._asyncluster_face)
+
+    def __len__(self) -> int:
+        return len(self._asyncluster_members)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._asyncluster_members)
+
+    @overload
+    def __getitem__(self, index: slice) -> "Group": ...
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return with_members(self._asyncluster_members[index], self._asyncluster_face)
+        return self._asyncluster_members[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(handles.PROBES):
+            raise AttributeError(name)
+        members = self._asyncluster_members
+        if self._asyncluster_face is ASYNC or not members or name in handles.link_of(members[0]).ref.methods:
+            return _Method(self, name)
+        read = _wait_for(call_all(self, calls.GET, name, (), {}))
+        return _Method(self, name) if read[0] is IS_METHOD else read
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._asyncluster_face is ASYNC:
+            raise AttributeError(
+                f"an assignment cannot be awaited; use `await asyncluster.set_attr(group, {name!r}, value)`"
+            )
+        _wait_for(call_all(self, calls.SET, name, (value,), {}))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _Method(self, "__call__")(*args, **kwargs)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        links = [handles.link_of(member) for member in self._asyncluster_members]
+        try:
+            for link in links:
+                yield from link.handle(ASYNC).__await__()
+        except Exception:
+            for link in links:  # where one constructor has failed, the same news from the others is noise
+                if link.constructed:
+                    link.constructed.add_done_callback(lambda call: call.exception())
+            raise
+        return self
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await self
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        ends = [handles.link_of(each).end(handles.leaving_block(each, error)) for each in self]
+        await _io_thread.run(all_of(ends))
+
+    def __enter__(self) -> Self:
+        if self._asyncluster_face is ASYNC and len(self):
+            raise TypeError("this group's handles are async; use `async with`")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _io_thread.block(self.__aexit__(kind, error, traceback))
+
+
+class _Method:
+    """A name on a group: call it, use `each` or `map`, or await it to read that attribute of all."""
+
+    __slots__ = ("_group", "_name")
+
+    def __init__(self, group: Group, name: str) -> None:
+        self._group, self._name = group, name
+
+    def __repr__(self) -> str:
+        return f"<{self._name!r} of a group of {len(self._group)}: call it, or await it>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call every member with the same arguments, which are serialised once."""
+        return self._give(call_all(self._group, calls.CALL, self._name, args, kwargs))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        read = yield from call_all(self._group, calls.GET, self._name, (), {}).__await__()
+        return self if read and read[0] is IS_METHOD else read
+
+    def each(self, /, *columns: Iterable[Any], **keyword_columns: Iterable[Any]) -> Any:
+        """Call member ``i`` with item ``i`` of every argument, and list the results."""
+        members = self._group._asyncluster_members
+        positional = [self._column(f"argument {n}", column) for n, column in enumerate(columns, 1)]
+        named = {key: self._column(repr(key), column) for key, column in keyword_columns.items()}
+        parts: list[Any] = []
+        try:
+            for i, member in enumerate(members):
+                args, kwargs = tuple([column[i] for column in positional]), {k: named[k][i] for k in named}
+                parts.append(handles.send_call(member, calls.CALL, self._name, args, kwargs))
+        except BaseException:
+            for part in parts:
+                discard(part)
+            raise
+        return self._give(_gather(self._group, parts))
+
+    def map(
+        self,
+        /,
+        *iterables: Iterable[Any],
+        ordered: bool = True,
+        in_flight: int = 2,
+        return_exceptions: bool = False,
+        progress: bool | str = False,
+    ) -> Results:
+        """Like the built-in `map`, each item going to a member that has fewer than ``in_flight``.
+
+        The input is read as it is needed. The first failure is raised and cancels the rest, unless
+        ``return_exceptions``. ``progress`` shows a bar; a string is its label.
+        """
+        if not iterables or not all(isinstance(each, Iterable) for each in iterables):
+            raise TypeError(f"map takes an iterable for each argument of {self._name}, as in map(range(100))")
+        if not len(self._group):
+            raise ValueError("the group is empty, so there is nobody to map over")
+        return Results(
+            _members=self._group._asyncluster_members,
+            _name=self._name,
+            _iterables=iterables,
+            _ordered=ordered,
+            _in_flight=_checks.count("in_flight", in_flight),
+            _return_exceptions=return_exceptions,
+            _progress=progress,
+        )
+
+    def _column(self, what: str, column: Iterable[Any]) -> Sequence[Any]:
+        size = len(self._group)
+        if not isinstance(column, Iterable):
+            raise TypeError(f"each takes one value for each actor, but {what} is {column!r}; use [x] * {size}")
+        items = column if type(column) is list else list(itertools.islice(column, size + 1))
+        if len(items) != size:
+            count = len(items) if len(items) < size else "more"
+            raise ValueError(f"the group has {size} actors, but {what} has {count} items; for any number, use map")
+        return items
+
+    def _give(self, call: Any) -> Any:
+        return _wait_for(call) if self._group._asyncluster_face is BLOCKING else call
+
+
+def with_members(members: Iterable[Handle], face: str) -> Group:
+    """Return a group of these actors that has ``face``."""
+    group = Group.__new__(Group)
+    known = handles.known_face(face)
+    _fill(group, tuple(handles.link_of(member).handle(known) for member in members), known)
+    return group
+
+
+def members_of(target: object) -> Sequence[Any]:
+    """Return the handles of a group, or the one handle."""
+    return target._asyncluster_members if isinstance(target, Group) else [target]
+
+
+def call_all(group: Group, operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Send the same call to every member, and return one future."""
+    if group._asyncluster_face is BLOCKING:
+        _io_thread.check_may_block()
+    try:
+        encoded = values.encode_arguments(args, kwargs)
+    except SerializationError as error:
+        call = fanout.Gathering(group, group._asyncluster_face, group._asyncluster_members, []).call
+        call._deliver(FAILED, error, (), asyncio._get_running_loop())
+        return call
+    return _gather(group, fanout.broadcast(group._asyncluster_members, operation, name, encoded))
+
+
+async def all_of(coroutines: Iterable[Any]) -> list[Any]:
+    """Run them together, and raise the first failure only when all have ended."""
+    outcomes = await asyncio.gather(*coroutines, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+def _fill(group: Group, members: tuple[Handle, ...], face: str) -> None:
+    object.__setattr__(group, "_asyncluster_members", members)
+    object.__setattr__(group, "_asyncluster_face", face)
+
+
+def _gather(group: Group, parts: list[Any]) -> Any:
+    return fanout.Gathering(group, group._asyncluster_face, group._asyncluster_members, parts).start()
+
+
+def _wait_for(call: Any) -> Any:
+    try:
+        return call.result()
+    finally:
+        call.cancel()  # after Ctrl-C
+        del call
