@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING
 from asyncluster import _lazy, sync
 from asyncluster._caller.handles import ActorHandle
 from asyncluster._caller.waiters import Call
-from asyncluster.actor import get_actor, info, kill, original, remote_class, set_attr, stop, wait
+from asyncluster.actor import checkpoint, get_actor, info, kill, original, remote_class, set_attr, stop, wait
 from asyncluster.client import Client
 from asyncluster.cluster import LocalCluster, connect, disconnect, run
 from asyncluster.errors import (
@@ -74,6 +74,7 @@ __all__ = [
     "UnknownObjectError",
     "Worker",
     "WorkerInfo",
+    "checkpoint",
     "connect",
     "disconnect",
     "get_actor",

@@ -11,8 +11,9 @@ import time
 from dataclasses import dataclass
 
 # The page begins with these doubles. SINCE is on the monotonic clock, and 0 when nothing runs.
-CALLS, ERRORS, SECONDS, SINCE, TASKS = range(5)
-_LAYOUT = struct.Struct("5d216s")  # then the running method's name
+# CALLER and CALL name the one call that is running, where the actor's calls are retried.
+CALLS, ERRORS, SECONDS, SINCE, TASKS, CALLER, CALL = range(7)
+_LAYOUT = struct.Struct("7d200s")  # then the running method's name
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Reading:
     running_calls: int = 0
     method: str | None = None
     method_seconds: float = 0.0
+    call: tuple[int, int] | None = None
 
 
 class Activity:
@@ -42,7 +44,7 @@ class Activity:
 
     def name(self, method: str) -> None:
         self.method = method
-        struct.pack_into("216s", self._page, 40, method.encode("utf-8", "replace"))
+        struct.pack_into("200s", self._page, 56, method.encode("utf-8", "replace"))
 
     def begin(self, method: str) -> None:
         self.name(method)
@@ -53,7 +55,7 @@ def read(path: str) -> Reading:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            calls, errors, seconds, since, tasks, name = _LAYOUT.unpack(os.read(descriptor, _LAYOUT.size))
+            calls, errors, seconds, since, tasks, caller, call, name = _LAYOUT.unpack(os.read(descriptor, _LAYOUT.size))
         finally:
             os.close(descriptor)
     except (OSError, struct.error):  # the job has not made it yet
@@ -62,4 +64,4 @@ def read(path: str) -> Reading:
     if not since:
         return Reading(*totals)
     method = name.rstrip(b"\0").decode("utf-8", "ignore")
-    return Reading(*totals, max(1, int(tasks)), method, max(0.0, time.monotonic() - since))
+    return Reading(*totals, max(1, int(tasks)), method, max(0.0, time.monotonic() - since), (int(caller), int(call)) if call else None)

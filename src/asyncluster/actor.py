@@ -38,6 +38,10 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``prefetch=1``: how many items a generator method may run ahead of its reader.
     - ``placement_timeout=300``: seconds to wait for a worker, or None for no limit.
     - ``name``: for `get_actor`. ``detached``: whether the actor outlives its creator.
+    - ``max_restarts=0``: how often it is restarted after a crash or the loss of its worker; -1 for always.
+    - ``checkpoint_every``: a number of calls or a `timedelta`. A restart loads the newest checkpoint.
+    - ``restore``: the name or SHA-1, in the cluster's store, of a state to begin with.
+    - ``retry_calls=False``: whether calls that a restart interrupts are sent again.
     - ``max_pending_calls=100_000``, ``max_pending_bytes="2GiB"``: past them a call is a `ResourceError`.
     """
     return decorate(cls, ASYNC, options)
@@ -80,10 +84,16 @@ async def kill(actor: Handle | Group) -> None:
     await _io_thread.run(all_of(link.end(order) for link, order in orders.items()))
 
 
+async def checkpoint(actor: Handle) -> str:
+    """Save the actor's state in the cluster's store, after the calls made so far, and return its SHA-1."""
+    sha1: str = await handles.send_call(handles.link_of(actor).handle(ASYNC), operations.CHECKPOINT, "checkpoint", (), {})
+    return sha1
+
+
 async def info(actor: Handle) -> ActorInfo:
     """Return what the master knows about the actor. It does not wait for a running method."""
     link = handles.link_of(actor)
-    report = await _io_thread.run(session.current().ask(m.ActorQuery(link.ref.job_id, None), m.ActorReport))
+    report = await _io_thread.run(session.current().find_actor(m.ActorQuery(link.ref.job_id, None)))
     if report.info is None:
         raise died(
             link.ref, link.death.cause if link.death else "is unknown to this cluster, or ended long ago"
@@ -94,7 +104,7 @@ async def info(actor: Handle) -> ActorInfo:
 async def get_actor(name: str) -> Any:
     """Return a handle to the actor that has ``name``. Raises `LookupError` if none has."""
     question = m.ActorQuery(None, options.check_name("name", name))
-    report = await _io_thread.run(session.current().ask(question, m.ActorReport))
+    report = await _io_thread.run(session.current().find_actor(question))
     if report.ref is None:
         raise LookupError(f"no actor is named {name!r}; create it with Cls.options(name={name!r})(...)")
     return handles.handle_for(report.ref, report.ref.face)

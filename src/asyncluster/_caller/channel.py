@@ -8,6 +8,7 @@ Invariants, under the lock:
   a loop or a blocked thread, that is the reader, and a call crosses no thread on either way.
   Otherwise it is the I/O thread, which is never held up. A blocked thread that is reading goes on
   doing so, for everybody, until it has its own reply.
+- A pending call is in ``_backlog`` if it has not been sent, or is to be sent again after a restart.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from typing import Any
 
 from asyncluster import _io_thread
 from asyncluster._caller.interrupts import InterruptGuard
+from asyncluster._caller.resends import Resends
 from asyncluster._caller.waiters import FAILED, BlockedThread, Waiter, describe
 from asyncluster._wire import calls
 from asyncluster._wire.connection import READ_BYTES, Connection
@@ -64,9 +66,11 @@ class Channel(ABC):
         # True in a finaliser or signal handler that has interrupted this thread's own use of the channel.
         self._is_nested: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._connection: Connection | None = None
+        self._open: Connection | None = None  # the same, while it takes calls
+        self._resends = Resends(ref) if ref.max_restarts else None
         self._reader: object = None
         self._pending: dict[int, Waiter] = {}
-        self._backlog: dict[int, list[memoryview]] = {}  # made before there was a connection
+        self._backlog: dict[int, list[memoryview]] = {}
         self._last_id = 0
         self._pending_bytes = 0
         self._exempt_id = -1  # the one call that may be of any size
@@ -97,12 +101,12 @@ class Channel(ABC):
         if self._is_nested() and operation not in (calls.CREATE, calls.STOP):
             return self._submit_later(waiter, operation, name, payload, buffers, blocked)
         with self._lock:
-            connection, pending, ref = self._connection, self._pending, self.ref
+            connection, pending, ref, resends = self._open, self._pending, self.ref, self._resends
             if connection is None and (refusal := self._refusal()):
                 return refusal
             waiter._call_id = self._last_id = call_id = self._last_id + 1
             head = encode((operation, call_id, name, payload, blocked), buffers)
-            if connection and not (pending or buffers or connection.unsent):
+            if connection and not (pending or buffers or connection.unsent or resends):
                 # The common case. It is sent first, so that the rest is done while the job works.
                 connection.send(head)
                 if (home := waiter._home) is not self._reader or home is None:
@@ -118,18 +122,20 @@ class Channel(ABC):
                 or (connection and connection.unsent > ref.max_pending_bytes)
             ):
                 size = self._admit(operation, call_id, size)
-            if connection is None:
+            if (resends and resends.adopt(operation, call_id)) or connection is None:
                 self._backlog[call_id] = _keep(head, buffers)
-            elif (home := waiter._home) is not self._reader or home is None:
+            if connection and ((home := waiter._home) is not self._reader or home is None):
                 self._choose_reader(connection, home)
             pending[call_id] = waiter
             waiter._size = size
             self._pending_bytes += size
+            receipt = resends.receipt(next(iter(pending))) if connection and resends else b""
+            head = receipt + head
             if connection is None:
                 pass
             elif type(buffers) is Parcel and self in buffers.relayed:
                 buffers.relayed[self].append(call_id)
-                connection.send(encode((calls.RELAYED, call_id, name, (operation, payload), blocked)))
+                connection.send(receipt + encode((calls.RELAYED, call_id, name, (operation, payload), blocked)))
             elif buffers:
                 with InterruptGuard():
                     connection.send(head, buffers)
@@ -222,7 +228,10 @@ class Channel(ABC):
                 return
             del self._pending[call_id]
             self._pending_bytes -= waiter._size
-            if self._backlog.pop(call_id, None) is None and (connection := self._connection):
+            is_unsent = self._backlog.pop(call_id, None) is not None
+            if self._resends and self._resends.settle(call_id):
+                is_unsent = False
+            if not is_unsent and (connection := self._connection):
                 connection.send(encode((calls.CANCEL, call_id, "", None, ())))
                 # A busy job stops reading, and may start the call before it has read that far.
                 if (
@@ -249,6 +258,10 @@ class Channel(ABC):
             self._reader = home
         else:
             self._read_on_io_thread(connection)
+
+    @property
+    def pending_calls(self) -> int:
+        return len(self._pending)
 
     def check_reader(self) -> None:
         """Take over from a loop that has ended, or its calls would stay pending and keep the actor."""
@@ -284,7 +297,7 @@ class Channel(ABC):
             if connection.lost:
                 connection.close()
                 self._reader = None
-                self._connection_lost(connection)
+                self._lose(connection)
         deliver(replies, reader)
 
     def _collect(self, connection: Connection, thorough: bool) -> list[Reply]:
@@ -297,26 +310,70 @@ class Channel(ABC):
                     replies.append((waiter, outcome, payload, buffers))
         except (TypeError, ValueError):
             connection.lost = "a malformed reply arrived"
+        if resends := self._resends:
+            for waiter, *_ in replies:
+                if resends.settle(waiter._call_id):
+                    del self._backlog[waiter._call_id]
         return replies
 
     # Connecting and disconnecting
 
     def _attach(self, connection: Connection) -> None:
         with self._lock:
-            self._connection = connection
-            connection.on_broken = lambda: self._connection_lost(connection)
+            self._connection = self._open = connection
+            connection.on_broken = lambda: self._lose(connection)
             self._read_on_io_thread(connection)
-            connection.send_owned([view for frame in self._backlog.values() for view in frame])
-            self._backlog.clear()
+            frames = [view for frame in self._backlog.values() for view in frame]
+            resends = self._resends
+            if resends and (receipt := resends.receipt(next(iter(self._pending), self._last_id + 1))):
+                frames.insert(0, memoryview(receipt))
+            self._backlog = {key: frame for key, frame in self._backlog.items() if resends and resends.has(key)}
+            connection.send_owned(frames)
+
+    def _lose(self, connection: Connection) -> None:
+        if self._open is connection:
+            self._open = None
+        self._connection_lost(connection)
+
+    def _pause(self) -> None:
+        """Keep new calls back for the next incarnation, and tell this one so."""
+        with self._lock:
+            if connection := self._open:
+                self._open = None
+                connection.send(encode((calls.PAUSED, 0, "", None, ())))
+                if not isinstance(self._reader, BlockedThread):
+                    self._read_on_io_thread(connection)
+
+    def _hang_up(self) -> list[Reply]:
+        """Close the connection, and return the replies that were still in it."""
+        replies = []
+        if connection := self._connection:
+            replies = self._collect(connection, True)
+            connection.close()
+        self._connection = self._open = self._reader = None
+        return replies
+
+    def _await_next_incarnation(self, culprit: Sequence[int] | None, *, crashed: bool) -> tuple[list[Reply], list[Waiter], list[Waiter]]:
+        """Hang up. Returns the last replies, the calls that cannot be sent again, and those given up."""
+        with self._lock:
+            was_connected, replies = self._connection is not None, self._hang_up()
+            lost = [call_id for call_id in self._pending if call_id not in self._backlog]
+            deadly = self._resends.blame(culprit) if self._resends and crashed and was_connected else []
+            return replies, [self._forget(each) for each in lost], [self._forget(each) for each in deadly]
+
+    def _forget(self, call_id: int) -> Waiter:
+        waiter = self._pending.pop(call_id)
+        self._pending_bytes -= waiter._size
+        self._backlog.pop(call_id, None)
+        return waiter
 
     def _detach(self) -> tuple[list[Reply], list[Waiter]]:
         """Close the connection. Returns the replies that were still in it, and the calls left without."""
         with self._lock:
-            replies = []
-            if connection := self._connection:
-                replies = self._collect(connection, True)
-                connection.close()
+            if self._resends and self._connection:  # the actor need keep no reply for us
+                self._connection.send(self._resends.receipt(self._last_id + 1))
+            replies = self._hang_up()
             unanswered = list(self._pending.values())
-            self._connection = self._reader = None
+            self._resends = self._resends and Resends(self.ref)
             self._pending, self._backlog, self._pending_bytes = {}, {}, 0
             return replies, unanswered

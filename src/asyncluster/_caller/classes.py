@@ -3,6 +3,7 @@
 import functools
 import secrets
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from asyncluster import _io_thread
@@ -12,6 +13,9 @@ from asyncluster._caller.waiters import BLOCKING
 from asyncluster._code.local import local_code
 from asyncluster._wire import definitions, values
 from asyncluster._wire import messages as m
+from asyncluster.errors import ResourceError
+
+MAX_KEPT_CONSTRUCTOR_BYTES = 32 << 20
 
 H = TypeVar("H")
 
@@ -51,9 +55,18 @@ class RemoteClass(Generic[H]):
             blocked = deadlock.check_blocking(job_id)
         constructor = values.dumps(((cls, *args), kwargs))
         limits = options.max_pending_calls, options.max_pending_bytes
-        ref = m.ActorRef(job_id, cls.__name__, _method_names(cls), face, *limits)
+        ref = m.ActorRef(
+            job_id, cls.__name__, _method_names(cls), face, *limits, options.prefetch, options.max_restarts, options.retry_calls
+        )
+        kept, every = None, options.checkpoint_every
+        if options.max_restarts:
+            kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
         spec = m.JobSpec(
-            options.n_cpu, options.max_memory, options.max_concurrency, options.env, local_code(), shipped
+            options.n_cpu, options.max_memory, options.max_concurrency, options.env, local_code(), shipped,
+            constructor=kept,
+            checkpoint_calls=every if isinstance(every, int) else None,
+            checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
+            restore=options.restore,
         )
         request = m.Create(
             ref,
@@ -112,6 +125,19 @@ class RemoteClass(Generic[H]):
 
     def __ror__(self, other: Any) -> Any:
         return other | self.__asyncluster_original__
+
+
+def _keep_for_restarts(cls: type, constructor: values.Encoded) -> bytes:
+    """The master and the worker hold these bytes, since the creator may be gone by then."""
+    payload, buffers = constructor
+    size = len(payload or b"") + sum(map(len, buffers))
+    if size > MAX_KEPT_CONSTRUCTOR_BYTES:
+        raise ResourceError(
+            f"with max_restarts, {cls.__name__} and its constructor's arguments may take "
+            f"{MAX_KEPT_CONSTRUCTOR_BYTES >> 20} MiB, and these take {size / 2**20:.0f} MiB; "
+            "add the large ones to client.store, and pass their SHA-1 or use restore="
+        )
+    return values.pack(constructor)
 
 
 def plain_class(cls: object) -> type:

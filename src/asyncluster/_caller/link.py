@@ -7,6 +7,7 @@ face. Apart from making calls and handles, everything here runs on the I/O threa
 import asyncio
 import contextlib
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,10 +24,13 @@ from asyncluster._wire import calls, sockets, values
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address, is_loopback
 from asyncluster._wire.connection import Connection
-from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
+from asyncluster.errors import ClusterError, NotConnectedError, ResourceError, StoreError
 
 CAUSE_SECONDS = 2.0  # after a connection ends, for the master to say why
+LONG_AWAY_SECONDS = 1.0
 _MASTER_SECONDS = 10.0
+_HEARD_SECONDS = 1.5  # a worker that the master has heard this lately would have told it of a death
+_ERRORS: dict[str, type[Exception]] = {m.UNPLACED: ResourceError, m.NAME_TAKEN: ValueError, m.NO_STORE: StoreError}
 
 MakeHandle = Callable[["Link", str], Any]
 
@@ -63,6 +67,8 @@ class Link(Channel):
         self._caller_name = b""
         self._constructor_error: Exception | None = None
         self._ending_it = False
+        self._incarnation: m.Incarnation | None = None  # the one at `worker_address`
+        self._away_since: float | None = None
         self._mourners: list[asyncio.Future[None]] = []
 
     # Handles
@@ -135,16 +141,25 @@ class Link(Channel):
         if self._session is None:
             try:
                 session = sessions.current()
-                session.watch(self.ref.job_id, self, m.Watch(self.ref.job_id))
+                session.watch(self.ref.job_id, self)
             except NotConnectedError as error:
                 return error
             self._session = session
         return None
 
+    @property
+    def is_long_away(self) -> bool:
+        """Whether the actor has been between incarnations for a while."""
+        since = self._away_since
+        return since is not None and time.monotonic() - since > LONG_AWAY_SECONDS
+
     def placed(self, message: m.Placed) -> None:
+        if self._incarnation and message.incarnation.epoch > self._incarnation.epoch:
+            self.restarting(m.Restarting(self.ref.job_id, message.incarnation, None))  # that news was lost
         with self._lock:
             session = self._session
         if session and not self.worker_address:
+            self._incarnation = message.incarnation
             self.worker_address = Address(message.host or session.membership.address.host, message.port)
             session.watch_worker(self.worker_address)
             self._task = session.tasks.spawn(self._dial(session, self.worker_address))
@@ -157,7 +172,7 @@ class Link(Channel):
         except ClusterError as error:
             await self._await_cause(session, str(error))
         else:
-            self._task = None
+            self._task = self._away_since = None
             sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
             self._attach(Connection(sock, lock=self._lock))
 
@@ -203,16 +218,46 @@ class Link(Channel):
                 self._task.cancel()
             self._task = session.tasks.spawn(self._await_cause(session, reason))
 
+    def moving(self) -> None:
+        self._pause()
+
+    def restarting(self, news: m.Restarting) -> None:
+        """The incarnation has ended. From here on, nothing that it sends is read."""
+        if self._task:
+            self._task.cancel()
+        ended, self._incarnation, self.worker_address, self._task = self._incarnation, None, None, None
+        self._away_since = self._away_since or time.monotonic()
+        crashed = not ended or news.incarnation.crashes > ended.crashes
+        replies, lost, deadly = self._await_next_incarnation(news.culprit, crashed=crashed)
+        cause = news.incarnation.cause or "was replaced"
+        for waiters_, remark in (
+            (lost, "It is being restarted. This call may have run, and is sent again only with retry_calls=True."),
+            (deadly, "It is being restarted. It has died too often during this call, which is not sent again."),
+        ):
+            replies += [(waiter, FAILED, died(self.ref, f"{cause}\n{remark}"), ()) for waiter in waiters_]
+        deliver(replies, None)
+
     async def _await_cause(self, session: Session, reason: str) -> None:
-        """Usually the actor has died, and `ended` cancels this. If not, we are cut off from it."""
-        with contextlib.suppress(ClusterError, TimeoutError):
-            # The master may share a loop that is standing still; count from when it is heard.
-            await patiently(_MASTER_SECONDS, session.ask(m.ActorQuery(self.ref.job_id, None), m.ActorReport))
-        await asyncio.sleep(CAUSE_SECONDS)
+        """Usually the actor has died, and the master's word cancels this. If not, we are cut off from it."""
+        question = m.ActorQuery(self.ref.job_id, None)
+        if self.ref.max_restarts:
+            self._away_since = self._away_since or time.monotonic()
+            while True:  # only the master can say whether it will be back, however long that takes
+                await asyncio.sleep(CAUSE_SECONDS)
+                report = await session.ask(question, m.ActorReport)
+                if report.info and not report.is_unsure and report.silence < _HEARD_SECONDS:
+                    break
+        else:
+            with contextlib.suppress(ClusterError, TimeoutError):
+                # The master may share a loop that is standing still; count from when it is heard.
+                await patiently(_MASTER_SECONDS, session.ask(question, m.ActorReport, waits=False))
+            await asyncio.sleep(CAUSE_SECONDS)
         address = self.worker_address
         hint = "check the network, and the worker's --host and --advertise"
         if address and is_loopback(address.host) and not is_loopback(session.membership.address.host):
             hint = "that worker joined over loopback; start it with the master's outside address"
+        if session.is_without_master:
+            hint = "it has probably died, but the master, which would say why, is away"
         cause = f"cannot be reached at {address}: {reason}; {hint}"
         if self.constructed and not self.constructed.done():
             session.send(m.End(self.ref.job_id, cause, graceful=False))
@@ -249,6 +294,8 @@ class Link(Channel):
                 if not self.worker_address and self._pending.keys() == {self._constructor_id}:
                     self._ending_it = True
                     self._session.send(m.Withdraw(self.ref.job_id))
+                if self.ref.max_restarts:
+                    self._session.send(m.Retire(self.ref.job_id))
                 self.submit(_OwnWaiter(lambda *reply: failures.append(reply)), calls.STOP, "__exit__", (), ())
         await mourner
         if failures:
@@ -263,16 +310,16 @@ class Link(Channel):
         self._let_go_if_unused()
 
     def _error_for(self, death: m.Ended) -> Exception:
-        if death.kind == "died":
-            return died(self.ref, death.cause)
-        kind = ValueError if death.kind == "name taken" else ResourceError
-        return kind(f"{describe(self.ref)} {death.cause}")
+        if kind := _ERRORS.get(death.kind):
+            return kind(f"{describe(self.ref)} {death.cause}")
+        return died(self.ref, death.cause)
 
     def _reset(self, make_error: Callable[[], Exception]) -> None:
         """Fail all that is pending. Unless the actor is dead, the next call looks for it afresh."""
         with self._lock:
             replies, unanswered = self._detach()
             session, self._session, self.worker_address = self._session, None, None
+            self._incarnation = self._away_since = None
             mourners, self._mourners = self._mourners, []
             if session:
                 session.unwatch(self.ref.job_id, self)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from asyncluster._job.generators import Source
+from asyncluster._job.ledger import Book
 from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
@@ -16,7 +17,7 @@ from asyncluster._wire.linger import Linger
 
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, this caller's calls wait until it has read its replies
 
-ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING, calls.NEXT, calls.CLOSE})
+ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING, calls.NEXT, calls.CLOSE, calls.CHECKPOINT})
 
 Request = tuple[
     "Caller", tuple[Any, ...], Sequence[Any]
@@ -34,6 +35,8 @@ class Caller:
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.parked: deque[Request] = deque()
         self.streams: dict[int, Source] = {}
+        self.book: Book | None = None  # if it sends calls again after a restart
+        self.has_paused = False
         self.direct = ORDINARY  # the operations that may join the actor's queue without a further look
         self._behind: deque[Request] = deque()  # a relayed call whose buffers have yet to come, and all after it
         self._parcels: dict[int, Sequence[Any]] = {}

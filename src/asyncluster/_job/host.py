@@ -11,15 +11,17 @@ import os
 import socket
 from collections import deque
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
 from time import monotonic
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, cast
 
-from asyncluster._activity import CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
+from asyncluster._activity import CALL, CALLER, CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._job import generators
 from asyncluster._job.caller import ORDINARY, Caller, Request
+from asyncluster._job.endings import Ending
+from asyncluster._job.keeper import Keeper
+from asyncluster._wire import messages as m
 from asyncluster._tasks import Tasks
 from asyncluster._wire import calls, failures, values
 from asyncluster._wire.frames import encode
@@ -27,17 +29,10 @@ from asyncluster._wire.frames import encode
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
 _PURGE_SECONDS = 0.02
+_PAUSING_SECONDS = 2.0  # for the callers of an actor that is moving to stop sending
 
 _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
 _CALL, _PLAIN = calls.CALL, calls.PLAIN
-
-
-@dataclass(frozen=True)
-class Ending:
-    """``code`` is the exit code after a failure, and None at a graceful end."""
-
-    cause: str
-    code: int | None = None
 
 
 def _is_bound_method(value: Any) -> bool:
@@ -49,13 +44,16 @@ def _is_bound_method(value: Any) -> bool:
 class Host:
     """``creation`` gets the request to construct the actor, and ``ending`` the first reason to end it."""
 
-    def __init__(self, class_name: str, worker_id: str, actor: HostedActor) -> None:
+    def __init__(self, class_name: str, worker_id: str, actor: HostedActor, keeper: Keeper) -> None:
         self._loop = asyncio.get_running_loop()
         self.creation: asyncio.Future[Request] = self._loop.create_future()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
         self.instance: Any = None
         self.actor = actor
         self.activity = Activity()
+        self.keeper = keeper
+        keeper.wake, keeper.give_up = self._pause, lambda cause: self.end(Ending(cause, 1, m.CRASHED))
+        self._move: Ending | None = None
         self.place = f"on worker {worker_id}"
         self.context = contextvars.Context()  # one for all calls, as for a local object
         self.stop_requests: list[Request] = []
@@ -66,9 +64,9 @@ class Host:
         self._holding: list[Caller] = []
         self._quick: dict[str, bool] = {}
         self._tasks = Tasks()
-        self._task_starts: dict[asyncio.Task[None], tuple[str, float]] = {}  # oldest first
+        self._task_starts: dict[asyncio.Task[None], tuple[Request, float]] = {}  # oldest first
         self._purge_timer: asyncio.TimerHandle | None = None
-        self._created = False
+        self.is_created = False
         self._paused = False
         self._open = False  # to calls: from the end of the constructor until the actor's end begins
         self._stopping = False  # what is queued still runs, and nothing more is taken
@@ -120,11 +118,16 @@ class Host:
                 caller.cancel(message[1])
                 if not self._purge_timer:
                     self._purge_timer = self._loop.call_later(_PURGE_SECONDS, self._purge_cancelled)
+            elif message[0] == calls.RECEIPT:
+                caller.book = caller.book or self.keeper.ledger.open(message[2])
+                caller.book.acknowledge(message[1], message[3])
             else:
                 for request in caller.in_order((caller, message, buffers)):
                     self._admit(request)
         if connection.lost and self._callers.pop(caller.name, None):  # what it has already sent still runs
             connection.close()
+            if caller.book:
+                self.keeper.ledger.close(caller.book)
             for stream_id in caller.streams:
                 self._queue.append((caller, (calls.CLOSE, -stream_id, "close", (stream_id,), ()), ()))
                 self._pause()
@@ -134,11 +137,18 @@ class Host:
         caller, (operation, call_id, *_), _ = request
         if operation in ORDINARY and not self._stopping:
             self._queue.append(request)
-        elif operation == calls.CREATE and not self._created:
-            self._created = True
+        elif operation == calls.CREATE and not self.is_created:
+            self.is_created = True
             self.creation.set_result(request)
+        elif operation == calls.CREATE:  # an earlier incarnation's answer did not arrive
+            self._admit((caller, (calls.PING, call_id, "", (), ()), ()))
+        elif operation == calls.PAUSED:
+            caller.has_paused = True
+            if self._move and all(each.has_paused for each in self._callers.values()):
+                self._loop.call_soon(self._stop_for_move)
         elif operation != calls.STOP:
-            caller.reply(call_id, calls.REFUSED, None)
+            if self.stop_requests or not self._move:  # else the next incarnation may get it
+                caller.reply(call_id, calls.REFUSED, None)
         elif not self._stopping:
             self._queue.append(request)
 
@@ -157,6 +167,7 @@ class Host:
         activity, cells = self.activity, self.activity.cells
         begun = previous = monotonic()
         finished = 0
+        keeper = self.keeper if self.keeper.is_active else None
         _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
         try:
             while queue and self._open and len(actor.tasks) < actor.max_concurrency:
@@ -169,6 +180,13 @@ class Host:
                     continue
                 if self._holding and not quick.get(name):
                     self._flush()
+                if keeper:
+                    if keeper.replay(request):
+                        continue
+                    if not quick.get(name):  # or finished calls' replies would wait for this one
+                        keeper.between_calls(self.instance, may_wait=False)
+                        previous = monotonic()
+                    self._blame(request)
                 actor.blocked_callers = blocked
                 if name != activity.method:
                     activity.name(name)
@@ -184,7 +202,7 @@ class Host:
                 except BaseException as error:
                     self.fail(request, error)
                 else:
-                    if not _is_plain(result):
+                    if keeper or not _is_plain(result):
                         if self._return_object(request, result):
                             break
                     elif not queue:
@@ -198,6 +216,9 @@ class Host:
                 if now - begun > SLICE_SECONDS:
                     self._pause()
                     break
+            if keeper and self._open:
+                self._blame(next(iter(self._task_starts.values()))[0] if len(self._task_starts) == 1 else None)
+                keeper.between_calls(self.instance, may_wait=True)
         finally:
             _set_running_loop(self._loop)
             actor.blocked_callers = None
@@ -210,9 +231,18 @@ class Host:
             self._finish_stop()
 
     def _name_oldest_task(self) -> float:
-        name, since = next(iter(self._task_starts.values()), (self.activity.method, monotonic()))
-        self.activity.name(name)
-        return since
+        for request, since in self._task_starts.values():
+            self.activity.name(request[1][2])
+            return since
+        return monotonic()
+
+    def _blame(self, request: Request | None) -> None:
+        """Leave word of which call is running, so that a crash is not held against the others."""
+        cells = self.activity.cells
+        if request and (book := request[0].book):
+            cells[CALLER], cells[CALL] = calls.caller_number(book.caller_id), request[1][1]
+        else:
+            cells[CALL] = 0
 
     def _return_object(self, request: Request, result: object) -> bool:
         """Reply with ``result``, or else start it as a task and return True."""
@@ -220,6 +250,7 @@ class Host:
         if operation != calls.GET and issubclass(type(result), Coroutine):
             _set_running_loop(self._loop)
             self._start_task(request, cast(Coroutine[Any, Any, Any], result))
+            _set_running_loop(None)
             return True
         if operation == calls.GET and _is_bound_method(result):
             caller.reply(call_id, calls.METHOD, None)
@@ -230,6 +261,8 @@ class Host:
     def _perform(self, caller: Caller, operation: int, name: str, payload: Any, buffers: Sequence[Any]) -> object:
         if operation == calls.PING:
             return None
+        if operation == calls.CHECKPOINT:
+            return self.keeper.checkpoint_on_request(self.instance)
         if operation == calls.NEXT:
             return caller.streams[payload[0]].next() if payload[0] in caller.streams else generators.LOST
         if operation == calls.CLOSE:
@@ -258,7 +291,7 @@ class Host:
         self._pause()
 
     def _start_task(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
-        caller, (_, call_id, name, _, blocked), _ = request
+        caller, (_, call_id, _, _, blocked), _ = request
         cells = self.activity.cells
 
         async def run() -> None:
@@ -283,7 +316,7 @@ class Host:
 
         task = caller.tasks[call_id] = self._tasks.spawn(run())
         self.actor.tasks[task] = blocked
-        self._task_starts[task] = name, monotonic()
+        self._task_starts[task] = (caller, request[1], ()), monotonic()
         cells[TASKS] = len(self._task_starts)
         task.add_done_callback(forget)
         self._pause()  # it must begin before the next call does
@@ -294,27 +327,33 @@ class Host:
         caller, (operation, call_id, name, *_), _ = request
         try:
             if values.is_plain(result):
-                caller.reply(call_id, calls.PLAIN, result)
+                self._reply(request, calls.PLAIN, result)
             elif result is generators.EXHAUSTED:
-                caller.reply(call_id, calls.EXHAUSTED, None)
+                self._reply(request, calls.EXHAUSTED, None)
             elif result is generators.LOST:
                 caller.reply(call_id, calls.REFUSED, f"was restarted or cut off, which ended the stream from {name}")
             elif operation == calls.CALL and isinstance(result, generators.KINDS):
                 caller.streams[call_id] = generators.Source(result)
-                caller.reply(call_id, calls.STREAM, (call_id, name))
+                self._reply(request, calls.STREAM, (call_id, name))
             else:
-                caller.reply(call_id, calls.PICKLED, *values.dumps(result))
+                self._reply(request, calls.PICKLED, *values.dumps(result))
         except Exception as error:
             self.fail(request, error)
 
     def fail(self, request: Request, error: BaseException) -> None:
-        caller, (_, call_id, name, *_), _ = request
+        name = request[1][2]
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
         else:
             self.activity.cells[ERRORS] += 1
             origin = f"{self._class_name}.{name} {self.place} (pid {self._pid})"
-            caller.reply(call_id, calls.RAISED, *failures.encode_failure(error, origin))
+            self._reply(request, calls.RAISED, *failures.encode_failure(error, origin))
+
+    def _reply(self, request: Request, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
+        if self.keeper.is_active:
+            self.keeper.reply(request, outcome, payload, buffers)
+        else:
+            request[0].reply(request[1][1], outcome, payload, buffers)
 
     def _flush(self) -> None:
         for caller in self._holding:
@@ -327,10 +366,29 @@ class Host:
         """Begin to run calls on ``instance``."""
         del self.creation  # and with it the constructor's arguments
         self._open = not self.ending.done()
+        self.keeper.start_clock()
         self._pause()
 
     def _begin_stop(self, request: Request) -> None:
         self.stop_requests.append(request)
+        self._take_no_more()
+
+    def move(self, ending: Ending, seconds: float) -> None:
+        """End once the callers have paused and their calls have run, or else after ``seconds``."""
+        self._move = ending
+        if all(caller.has_paused for caller in self._callers.values()):
+            self._stop_for_move()
+        self._loop.call_later(_PAUSING_SECONDS, self._stop_for_move)
+        self._loop.call_later(seconds, self.end, ending)
+
+    def _stop_for_move(self) -> None:
+        if self._open:
+            self._take_no_more()
+            self._pause()
+        elif not self.ending.done():  # it has yet to be constructed
+            self._loop.call_later(_PURGE_SECONDS, self._stop_for_move)
+
+    def _take_no_more(self) -> None:
         if not self._stopping:
             for caller in list(self._callers.values()):
                 self._read(caller, True)
@@ -338,7 +396,7 @@ class Host:
 
     def _finish_stop(self) -> None:
         if not any(caller.parked for caller in self._callers.values()):
-            self.end(Ending("was stopped"))
+            self.end(self._move if self._move and not self.stop_requests else Ending("was stopped"))
 
     def exit_for(self, error: BaseException) -> None:
         """End as a script would on ``error``: a `SystemExit`, or anything uncaught in a forked child."""
@@ -348,7 +406,7 @@ class Host:
             os.write(2, f"{status}\n".encode(errors="replace"))
         if os.getpid() != self._pid:
             os._exit(code)  # the loop and the sockets are the job's
-        self.end(Ending(f"exited with code {code} (sys.exit was called)", code))
+        self.end(Ending(f"exited with code {code} (sys.exit was called)", code, m.CRASHED))
 
     def end(self, ending: Ending) -> None:
         """Start no more calls."""

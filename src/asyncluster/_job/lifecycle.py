@@ -22,7 +22,9 @@ import uvloop
 
 from asyncluster import _processes
 from asyncluster._job import environment
-from asyncluster._job.host import Ending, Host
+from asyncluster._job.endings import Ending
+from asyncluster._job.host import Host
+from asyncluster._wire import messages as m
 from asyncluster._job.orders import Orders
 from asyncluster._job.rehearsal import rehearse
 from asyncluster._tasks import wake
@@ -50,7 +52,7 @@ def run_job(tag: int, control: int, door: int) -> NoReturn:
     rehearse()
     loop = uvloop.new_event_loop()
     orders = Orders(loop, tag, control, door)
-    life = _Life(loop, loop.run_until_complete(orders.host))
+    life = _Life(loop, loop.run_until_complete(orders.host), orders)
     ending = life.live()
     orders.announce_exit(ending)
     life.clear_loop()
@@ -66,14 +68,19 @@ def _flush_open_files() -> None:
 
 
 class _Life:
-    def __init__(self, loop: asyncio.AbstractEventLoop, host: Host) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, host: Host, orders: Orders) -> None:
+        self._orders = orders
         self._loop = loop
         self._host = host
+        self._is_whole = False  # constructed and restored
         self._leave_context: Callable[[], object] | None = None
 
     def live(self) -> Ending:
         host = self._host
-        self._run_until(host.creation, host.ending)
+        # Only until it has once been constructed is its creator sure to be there, to hear how that goes.
+        host.is_created = self._orders.start.incarnation.was_constructed
+        if not host.is_created:
+            self._run_until(host.creation, host.ending)
         if not host.ending.done():
             self._construct()
         self._run_until(host.ending)
@@ -81,6 +88,8 @@ class _Life:
         if ending.code is None:
             self._cancel(host.actor.tasks)
             host.drop_streams()
+            if self._is_whole:
+                self._call(lambda: host.keeper.finish(host.instance, is_moving=ending.kind == m.MOVED), ())
             ending = self._leave(ending)
         # Exiting would take with it the replies that the callers' kernels do not have yet.
         deadline = time.monotonic() + (math.inf if ending.code is None else _LAST_REPLIES_SECONDS)
@@ -97,9 +106,14 @@ class _Life:
 
     def _construct(self) -> None:
         host = self._host
-        caller, (_, call_id, _, payload, blocked), buffers = request = host.creation.result()
+        request = host.creation.result() if host.creation.done() else None
+        blocked = request[1][4] if request else ()
 
         def build() -> None:
+            if kept := self._orders.start.request.spec.constructor:
+                payload, buffers = values.unpack(kept)
+            elif request:
+                payload, buffers = request[1][3], request[2]
             (cls, *args), kwargs = values.loads(payload, buffers, host.place)
             host.instance = cls(*args, **kwargs)
 
@@ -112,12 +126,17 @@ class _Life:
                     self._call(getattr(host.instance, enter), blocked, host.ending)
                     self._leave_context = functools.partial(getattr(host.instance, leave), None, None, None)
                     break
+            self._call(lambda: host.keeper.checkpoints.restore(host.instance), blocked)
         except BaseException as error:
             if not host.ending.done():
-                host.fail(request, error)
+                if request:
+                    host.fail(request, error)
                 host.end(Ending(f"failed in its constructor:\n{failures.format_failure(error)}", code=1))
         else:
-            caller.reply(call_id, calls.PLAIN, None)
+            self._is_whole = True
+            self._orders.announce_construction()
+            if request:
+                request[0].reply(request[1][1], calls.PLAIN, None)
             host.open()
 
     def _leave(self, ending: Ending) -> Ending:
@@ -127,7 +146,8 @@ class _Life:
         except BaseException as error:
             for request in self._host.stop_requests:
                 self._host.fail(request, error)
-            return Ending(f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}")
+            cause = f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
+            return Ending(cause, kind=ending.kind)
         return ending
 
     def _call(

@@ -20,6 +20,10 @@ CANCEL = 6  # give up the call that has this id; has no reply
 NEXT = 7  # give the next item of the generator that the call with this id (the one argument) returned
 CLOSE = 8  # close that generator
 RELAYED = 9  # the payload is [operation, payload], and the buffers come through the worker
+CHECKPOINT = 10  # save the state, and reply with its SHA-1
+RECEIPT = 11  # from a caller that resends: the id is its lowest pending one, the name is its own
+#               id, and the payload lists the calls that have ended since the last receipt
+PAUSED = 12  # the caller has heard that the actor is moving, and sends no more calls
 
 # Outcomes
 PLAIN = 0  # the payload is the result itself
@@ -29,3 +33,8 @@ METHOD = 3  # the attribute is a method, to be called and not copied
 REFUSED = 4  # the actor is stopping, and the call did not run; or the payload says why else
 STREAM = 5  # the method returned a generator; the payload is [call id, the method's name]
 EXHAUSTED = 6  # the generator has no more items
+
+
+def caller_number(caller_id: str) -> int:
+    """Return as much of a caller's id as a float holds exactly."""
+    return int(caller_id[:12], 16)

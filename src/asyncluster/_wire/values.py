@@ -13,6 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+import msgpack
 
 from asyncluster import _tensors
 from asyncluster._wire import definitions, wrappers
@@ -93,6 +94,17 @@ def loads(payload: bytes | None, buffers: Sequence[Any], place: str = "in this p
         raise SerializationError(
             f"cannot rebuild a value{f' of type {names}' if names else ''} {place}: {describe(error)}{remedy}"
         ) from error
+
+
+def pack(encoded: Encoded) -> bytes:
+    """Return what `dumps` gave as one piece, which can be kept."""
+    return msgpack.packb(encoded)  # type: ignore[no-any-return]
+
+
+def unpack(packed: bytes) -> tuple[Any, Sequence[Any]]:
+    """Return the arguments for `loads`."""
+    payload, buffers = msgpack.unpackb(packed)
+    return payload, [bytearray(buffer) for buffer in buffers]
 
 
 def type_name(kind: type) -> str:

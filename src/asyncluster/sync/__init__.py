@@ -24,6 +24,7 @@ from asyncluster._caller.handles import BlockingHandle, Handle
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES, CallFuture
 from asyncluster._code.collect import Patterns
 from asyncluster._service import Service
+from asyncluster._wire import calls as operations
 from asyncluster.actor import original
 from asyncluster.errors import (
     ActorDiedError,
@@ -63,6 +64,7 @@ __all__ = [
     "StoreError",
     "UnknownObjectError",
     "Worker",
+    "checkpoint",
     "connect",
     "disconnect",
     "get_actor",
@@ -186,6 +188,12 @@ def stop(actor: Handle | Group) -> None:
 def kill(actor: Handle | Group) -> None:
     """See `asyncluster.kill`."""
     _io_thread.block(_actor.kill(actor))
+
+
+def checkpoint(actor: Handle) -> str:
+    """See `asyncluster.checkpoint`."""
+    sha1: str = handles.make_call(actor, operations.CHECKPOINT, "checkpoint", (), {})
+    return sha1
 
 
 def info(actor: Handle) -> ActorInfo:

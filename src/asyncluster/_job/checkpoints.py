@@ -1,0 +1,106 @@
+"""An actor's checkpoints in the cluster's store: copied on the main thread, committed on the I/O thread.
+
+One commit is under way at a time. Of the copies that are made meanwhile only the newest is kept,
+and it answers for the others.
+"""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgpack
+
+from asyncluster import _io_thread
+from asyncluster._caller.session import Membership
+from asyncluster._job import state
+from asyncluster._job.ledger import Ledger
+from asyncluster._wire import messages as m
+from asyncluster.errors import NotConnectedError, StoreError
+
+T = TypeVar("T")
+
+KEPT_CHECKPOINTS = 2
+_RETRY_SECONDS = 0.1  # while the master is away; if it stays away, the worker ends this job
+
+
+class Checkpoints:
+    def __init__(self, start: m.Start, membership: Membership, ledger: Ledger) -> None:
+        self._start, self._membership, self._ledger = start, membership, ledger
+        self._name = start.request.name or m.CHECKPOINT_PREFIX + start.job_id
+        self._epoch = start.incarnation.epoch
+        self._lock = threading.Lock()
+        self._next: tuple[Any, bytes] | None = None
+        self._promised: list[concurrent.futures.Future[str]] = []
+        self.is_busy = False
+
+    def _store(self) -> Any:
+        if not self._start.has_store:
+            raise StoreError("the cluster has no store to keep a checkpoint; start the master with --store DIR")
+        return self._membership.open_store()
+
+    def restore(self, instance: object) -> None:
+        """Load the newest checkpoint of this very actor, or else what ``restore=`` names."""
+        ref = self._start.request.spec.restore
+        if self._start.incarnation.restarts and self._start.has_store:
+            # From here on, no earlier incarnation can commit: what is read now stays the newest.
+            sha1, note = self._block(lambda: self._store()._claim(self._name, self._epoch))
+            job_id, books = msgpack.unpackb(note) if note else (None, ())
+            if job_id == self._start.job_id:  # and not another's that had the name before
+                ref = sha1
+                self._ledger.load(books)
+        if ref is not None:
+            with state.standing_for(instance):
+                saved = self._block(lambda: self._store().get(ref, allow_pickle=True))
+            state.restore(instance, saved)
+
+    def take(self, instance: object) -> concurrent.futures.Future[str]:
+        """Copy the state now, and return a future for the SHA-1 of it, or of a later one."""
+        store, captured = self._store(), state.capture(instance)
+        with state.standing_for(instance):
+            copy = store._snapshot(captured)
+        note = msgpack.packb((self._start.job_id, self._ledger.dump()))
+        promise: concurrent.futures.Future[str] = concurrent.futures.Future()
+        promise.set_running_or_notify_cancel()
+        with self._lock:
+            self._next = copy, note
+            self._promised.append(promise)
+            if not self.is_busy:
+                self.is_busy = True
+                asyncio.run_coroutine_threadsafe(self._commit_all(), _io_thread.loop())
+        return promise
+
+    async def _commit_all(self) -> None:
+        while True:
+            with self._lock:
+                newest, self._next, promised, self._promised = self._next, None, self._promised, []
+            assert newest
+            outcome = await self._commit(*newest)
+            with self._lock:
+                self.is_busy = goes_on = self._next is not None
+            for promise in promised:
+                if isinstance(outcome, str):
+                    promise.set_result(outcome)
+                else:
+                    promise.set_exception(outcome)
+            if not goes_on:
+                return
+
+    async def _commit(self, copy: Any, note: bytes) -> str | Exception:
+        terms = {"name": self._name, "keep": KEPT_CHECKPOINTS, "fence": (self._name, self._epoch), "note": note}
+        try:
+            return await _persist(lambda: self._store()._commit(copy, **terms))
+        except Exception as error:
+            return error
+
+    def _block(self, operation: Callable[[], Awaitable[T]]) -> T:
+        return _io_thread.block(_persist(operation))
+
+
+async def _persist(operation: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await operation()
+        except NotConnectedError:
+            await asyncio.sleep(_RETRY_SECONDS)
