@@ -32,7 +32,10 @@ async def test_a_group_is_a_sequence_with_no_public_names(group):
 async def test_a_call_reaches_every_member_and_works_as_a_single_call_does(group):
     call = group.add_one(1)
     assert call.actor is group and await call == [2, 2, 2]
-    assert await asyncio.gather(group.echo(value="a"), asyncio.create_task(group(1))) == [["a"] * 3, [("called", 1)] * 3]
+    assert await asyncio.gather(group.echo(value="a"), asyncio.create_task(group(1))) == [
+        ["a"] * 3,
+        [("called", 1)] * 3,
+    ]
     await asyncluster.set_attr(group, "value", 4)
     assert await group.doubled == [8, 8, 8]
     with pytest.raises(AttributeError, match="set_attr"):
@@ -47,7 +50,7 @@ async def test_arguments_are_serialised_once(group):
 
     pickled = []
     assert await group.echo(Counted()) == [7, 7, 7] and len(pickled) == 1
-    call = group.echo((each for each in ()))
+    call = group.echo(each for each in ())
     with pytest.raises(SerializationError, match="generator"):
         await call
 

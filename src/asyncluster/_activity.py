@@ -55,7 +55,9 @@ def read(path: str) -> Reading:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            calls, errors, seconds, since, tasks, caller, call, name = _LAYOUT.unpack(os.read(descriptor, _LAYOUT.size))
+            calls, errors, seconds, since, tasks, caller, call, name = _LAYOUT.unpack(
+                os.read(descriptor, _LAYOUT.size)
+            )
         finally:
             os.close(descriptor)
     except (OSError, struct.error):  # the job has not made it yet
@@ -64,4 +66,10 @@ def read(path: str) -> Reading:
     if not since:
         return Reading(*totals)
     method = name.rstrip(b"\0").decode("utf-8", "ignore")
-    return Reading(*totals, max(1, int(tasks)), method, max(0.0, time.monotonic() - since), (int(caller), int(call)) if call else None)
+    return Reading(
+        *totals,
+        max(1, int(tasks)),
+        method,
+        max(0.0, time.monotonic() - since),
+        (int(caller), int(call)) if call else None,
+    )

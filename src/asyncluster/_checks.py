@@ -27,6 +27,14 @@ def seconds(name: str, value: Any) -> float | None:
     return 0.0 if isinstance(value, int | float) and value < 0 else amount(name, value)
 
 
+def master_timeout(value: Any) -> float | None:
+    """Return the seconds, or None for the master's own setting. Infinity becomes a very long time."""
+    if value is None:
+        return None
+    limit = seconds("master_timeout", value)
+    return _MAX_AMOUNT if limit is None else limit
+
+
 def count(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")

@@ -11,10 +11,10 @@ from asyncluster import _checks, _io_thread
 from asyncluster._caller import deadlock, handles, options, session
 from asyncluster._caller.classes import RemoteClass, decorate, plain_class
 from asyncluster._caller.handles import ActorHandle, Handle
+from asyncluster._caller.link import Link
 from asyncluster._caller.waiters import ASYNC, CallFuture, died
 from asyncluster._wire import calls as operations
 from asyncluster._wire import messages as m
-from asyncluster._caller.link import Link
 from asyncluster.group import Group, all_of, call_all, members_of
 from asyncluster.status import ActorInfo
 
@@ -80,13 +80,17 @@ async def stop(actor: Handle | Group) -> None:
 
 async def kill(actor: Handle | Group) -> None:
     """End the actor, or a group's, at once, failing pending calls. Returns when the resources are free."""
-    orders = {link: m.End(link.ref.job_id, "was killed by kill()", graceful=False) for link in _links_of(actor)}
+    orders = {
+        link: m.End(link.ref.job_id, "was killed by kill()", graceful=False) for link in _links_of(actor)
+    }
     await _io_thread.run(all_of(link.end(order) for link, order in orders.items()))
 
 
 async def checkpoint(actor: Handle) -> str:
     """Save the actor's state in the cluster's store, after the calls made so far, and return its SHA-1."""
-    sha1: str = await handles.send_call(handles.link_of(actor).handle(ASYNC), operations.CHECKPOINT, "checkpoint", (), {})
+    sha1: str = await handles.send_call(
+        handles.link_of(actor).handle(ASYNC), operations.CHECKPOINT, "checkpoint", (), {}
+    )
     return sha1
 
 

@@ -1,16 +1,24 @@
 """A process's link to a cluster."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from asyncluster import _http, _io_thread
 from asyncluster._caller import session
+from asyncluster._caller.membership import Membership
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ClusterStatus
+
+if TYPE_CHECKING:
+    from asyncluster.store import SHA1Store
 
 
 class Client:
     """What `connect` gives. A process has one at a time, and a forked child may use its parent's."""
 
-    def __init__(self, membership: session.Membership) -> None:
+    def __init__(self, membership: Membership) -> None:
         self._membership = membership
 
     def __repr__(self) -> str:
@@ -29,13 +37,19 @@ class Client:
     @property
     def monitor_url(self) -> str | None:
         """``http://host:port`` of the master's monitor, or None if it has none."""
-        port = self._session().monitor_port
+        port = self._session().welcome.monitor_port
         return _http.url(self._membership.address._replace(port=port)) if port else None
 
     @property
     def dashboard_url(self) -> str | None:
         """`monitor_url` with the view token, for a browser."""
         return _http.dashboard_url(self.monitor_url, self._membership.token)
+
+    @property
+    def store(self) -> SHA1Store | None:
+        """The cluster's store, or None if its master has none. Paths and decoding are on this side."""
+        self._session()
+        return self._membership.open_store() if self._membership.has_store else None
 
     async def status(self) -> ClusterStatus:
         """Return a frozen snapshot of the cluster."""

@@ -13,14 +13,15 @@ import uvloop
 from asyncluster import _checks, _forks, _io_thread
 from asyncluster._caller import echo as echoing
 from asyncluster._caller import session
+from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._code import bundle, collect
 from asyncluster._hosting import hardware
+from asyncluster._master_store import TEMPORARY, store_folder
 from asyncluster._private_cluster import PrivateCluster
 from asyncluster._service import Service
 from asyncluster._tasks import logger, off_loop
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster._wire import messages as m
-from asyncluster._wire.peer import ask_master_once
 from asyncluster.client import Client
 from asyncluster.errors import AuthenticationError
 from asyncluster.master import Master
@@ -39,21 +40,29 @@ def connect(
     *,
     files: collect.Patterns = (),
     cpu_num: float | None = None,
+    store: str | os.PathLike[str] | None = None,
     echo: bool | None = None,
+    master_timeout: float | None = None,
     token: str | None = None,
 ) -> "Connecting":
     """Join a cluster, and give the `Client`. Await it, or use ``async with`` to disconnect on leaving.
 
     With no ``address``, that is the cluster this process is in already, else the one at
     ``$ASYNCLUSTER_ADDRESS``, else a new one in a child process. That one rations its CPUs only if
-    ``cpu_num`` is given.
+    ``cpu_num`` is given, and has a temporary store unless ``store`` names a folder.
 
     The project's modules, and the files, folders and globs in ``files``, go to the workers that
     cannot see them. Connecting again gives the same client, and ships them afresh.
 
     What this process's actors print also appears on its own standard output, unless ``echo`` is
     False, or is not given and ``$ASYNCLUSTER_ECHO`` is 0.
+
+    A master that is lost later is waited for for ``master_timeout`` seconds: by default, what it says.
     """
+    if store is not None and address is not None:
+        raise ValueError(
+            "store is for a cluster that connect() starts; give it to `asyncluster master` instead"
+        )
     echoing.is_wanted(echo)
     if cpu_num is not None:
         cpu_num = _checks.amount("cpu_num", cpu_num)
@@ -64,7 +73,13 @@ def connect(
     patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
     return Connecting(
         _Request(
-            None if address is None else addresses.parse_address(address), patterns, cpu_num, token, echo
+            None if address is None else addresses.parse_address(address),
+            patterns,
+            cpu_num,
+            token,
+            echo,
+            store=None if store is None else store_folder(store),
+            master_timeout=_checks.master_timeout(master_timeout),
         )
     )
 
@@ -82,6 +97,8 @@ class _Request:
     token: str | None
     echo: bool | None
     embedded: bool = False
+    store: str | None = None
+    master_timeout: float | None = None
 
 
 class Connecting:
@@ -109,7 +126,8 @@ class LocalCluster(Service):
     """A master and ``workers`` workers on the running loop, and this process connected to them.
 
     Use it with ``async with``. ``cpu_num`` and ``resources`` are per worker; by default the workers
-    share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster acts only while its
+    share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster's store is temporary
+    unless ``store`` names a folder. The cluster acts only while its
     loop runs, so a blocking call from that loop's thread is a `RuntimeError`. ``echo`` is as for
     `connect`. ``dashboard_url`` is ``monitor_url`` with the view token, for a browser.
     """
@@ -124,6 +142,7 @@ class LocalCluster(Service):
         cpu_num: float | None = None,
         *,
         workers: int = 1,
+        store: str | os.PathLike[str] | None = None,
         gpus: str | Iterable[int | str] | None = None,
         resources: Mapping[str, float] | None = None,
         preload: str | Iterable[str] = (),
@@ -143,7 +162,13 @@ class LocalCluster(Service):
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         self._echo = echoing.is_wanted(echo)
         self._token = _token_for_own_cluster(token)
-        self._master = Master(0, monitor_port=monitor_port or 0, token=self._token)
+        self._master = Master(
+            0,
+            monitor_port=monitor_port or 0,
+            store=TEMPORARY if store is None else store,
+            master_timeout=0,
+            token=self._token,
+        )
         self._cleanup = contextlib.AsyncExitStack()
 
     async def _start(self) -> None:
@@ -158,6 +183,7 @@ class LocalCluster(Service):
                 gpus=self._gpus[index :: self._count],
                 resources=self._resources,
                 preload=self._preload,
+                drain_seconds=0,
                 token=self._token,
             )
             for index in range(self._count)
@@ -202,8 +228,8 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 await _stop_private_cluster()  # of a connection that was lost
                 membership = await _new_membership(request)
                 session.start(membership, sockets.HANDSHAKE_SECONDS)
-            elif request.cpu_num is not None:
-                logger.warning("asyncluster: cpu_num is ignored, as this process is connected already")
+            else:
+                _ignore_own_cluster_options(request, "this process is connected already")
             if is_new or request.echo is not None:
                 membership.echo = echoing.is_wanted(request.echo)
             current = session.current()
@@ -220,8 +246,14 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
         return _client, is_new
 
 
-async def _membership_to_keep(request: _Request) -> session.Membership | None:
-    membership = session.inherited()
+def _ignore_own_cluster_options(request: _Request, reason: str) -> None:
+    for name in ("cpu_num", "store"):
+        if getattr(request, name) is not None:
+            logger.warning("asyncluster: %s is ignored, as %s", name, reason)
+
+
+async def _membership_to_keep(request: _Request) -> Membership | None:
+    membership = inherited()
     if (
         membership is None
         or request.address is None
@@ -245,16 +277,19 @@ async def _same_place(first: addresses.Address, second: addresses.Address) -> bo
         return False
 
 
-async def _new_membership(request: _Request) -> session.Membership:
+async def _new_membership(request: _Request) -> Membership:
     address = request.address
     if address is None and (from_environment := addresses.address_from_environment()):
         address = addresses.parse_address(from_environment)
     if address is not None:
-        return session.Membership(address, tokens.find_token(request.token), ships=not request.embedded)
+        if request.store:
+            logger.warning("asyncluster: store is ignored, as the cluster at %s has its own or none", address)
+        token = tokens.find_token(request.token)
+        return Membership(address, token, ships=not request.embedded, master_timeout=request.master_timeout)
     token = _token_for_own_cluster(request.token)
     _state.private = PrivateCluster()
-    address = addresses.parse_address(await _state.private.start(request.cpu_num, token))
-    return session.Membership(address, token, ships=False)
+    address = addresses.parse_address(await _state.private.start(request.cpu_num, request.store, token))
+    return Membership(address, token, ships=False)
 
 
 def _token_for_own_cluster(given: str | None) -> str:
@@ -269,17 +304,13 @@ def _token_for_own_cluster(given: str | None) -> str:
 
 async def _ship(current: session.Session, files: collect.Patterns) -> None:
     code, data = await off_loop(lambda: bundle.pack(collect.select(files)))
-    membership = current.membership
-    if not (await current.ask(m.CodeOffer(code.digest), m.CodeReceipt)).held:
-        await ask_master_once(
-            membership.address, membership.token, m.CodeUpload(code.digest, data), m.CodeReceipt
-        )
-    membership.shipped = code
+    await current.ship(m.CodeUpload(code.digest, data))
+    current.membership.shipped = code
 
 
 async def _disconnect(only: Client | None) -> None:
     async with _state.lock:
-        if only is None or session.inherited() in (None, only._membership):
+        if only is None or inherited() in (None, only._membership):
             await _leave()
 
 
@@ -287,8 +318,8 @@ async def _leave() -> None:
     try:
         if current := session.active():
             await current.leave()
-        elif (membership := session.inherited()) and not membership.permanent:
-            session.inherit(None)
+        elif (membership := inherited()) and not membership.permanent:
+            inherit(None)
     finally:
         await _stop_private_cluster()
 
@@ -304,7 +335,7 @@ def _leave_nothing_behind() -> None:
     if _state.private:
         _io_thread.block(_disconnect(None))
     elif current := session.active():
-        _io_thread.block(current.flush_output())
+        _io_thread.block(current.workers.flush_output())
 
 
 def _forget_in_child() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
 from asyncluster import _checks, _io_thread
-from asyncluster._caller import deadlock, fanout, handles
+from asyncluster._caller import fanout, handles
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.mapping import Results
 from asyncluster._caller.streams import discard
@@ -30,7 +30,9 @@ class Group:
 
     def __init__(self, handles: Iterable[Any]) -> None:
         if isinstance(handles, Handle) or not isinstance(handles, Iterable):
-            raise TypeError(f"Group takes a list of handles, as in Group(Cls() for _ in range(4)), not {handles!r}")
+            raise TypeError(
+                f"Group takes a list of handles, as in Group(Cls() for _ in range(4)), not {handles!r}"
+            )
         members = tuple(handles)
         for member in members:
             if not isinstance(member, Handle):
@@ -178,11 +180,15 @@ class _Method:
     def _column(self, what: str, column: Iterable[Any]) -> Sequence[Any]:
         size = len(self._group)
         if not isinstance(column, Iterable):
-            raise TypeError(f"each takes one value for each actor, but {what} is {column!r}; use [x] * {size}")
+            raise TypeError(
+                f"each takes one value for each actor, but {what} is {column!r}; use [x] * {size}"
+            )
         items = column if type(column) is list else list(itertools.islice(column, size + 1))
         if len(items) != size:
             count = len(items) if len(items) < size else "more"
-            raise ValueError(f"the group has {size} actors, but {what} has {count} items; for any number, use map")
+            raise ValueError(
+                f"the group has {size} actors, but {what} has {count} items; for any number, use map"
+            )
         return items
 
     def _give(self, call: Any) -> Any:

@@ -5,10 +5,13 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
+import secrets
 import socket
 import time
 
-from asyncluster import _http, _processes
+from asyncluster import _checks, _http, _processes
+from asyncluster._master_store import MasterStore
 from asyncluster._overview import Observer
 from asyncluster._scheduler import Disconnected, Event, Scheduler, Tick
 from asyncluster._service import Service
@@ -18,10 +21,12 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
 from asyncluster._wire.peer import Peer
 from asyncluster._wire.tokens import find_token
+from asyncluster._wire.uplink import MASTER_TIMEOUT
 
 TICK_SECONDS = 0.25
 SHUTDOWN_SECONDS = 15.0  # for the actors to end, and again for the workers to leave
 _MAX_COUNTED_PAUSE = 1.0
+_TICKS_PER_BUNDLE_SWEEP = 8
 _SELF = 0  # the peer that ticks come from
 
 
@@ -29,7 +34,10 @@ class Master(Service):
     """Places actors on workers and keeps the registry. Use it with ``async with``.
 
     Port 0 picks a free one. Leaving the block stops the whole cluster. With a ``monitor_port``, it
-    also serves the dashboard and the metrics.
+    also serves the dashboard and the metrics. ``store`` is the folder of the cluster's store.
+
+    If this process dies, calls go on, and a master that is started at the same address within
+    ``master_timeout`` seconds takes the cluster over.
     """
 
     def __init__(
@@ -38,6 +46,8 @@ class Master(Service):
         *,
         host: str = "127.0.0.1",
         monitor_port: int | None = None,
+        store: str | os.PathLike[str] | None = None,
+        master_timeout: float = MASTER_TIMEOUT,
         token: str | None = None,
     ) -> None:
         super().__init__()
@@ -45,7 +55,16 @@ class Master(Service):
         self._monitor_address = None if monitor_port is None else parse_listen_address(host, monitor_port)
         self._monitor: _http.HttpPort | None = None
         self._token = find_token(token)
-        self._scheduler = Scheduler(m.PYTHON_VERSION)
+        self._master_timeout = _checks.master_timeout(master_timeout) or 0.0
+        self._scheduler = Scheduler(
+            m.PYTHON_VERSION,
+            master_id=secrets.token_hex(8),
+            first_epoch=time.time_ns(),
+            has_store=store is not None,
+        )
+        actors = self._scheduler.actors, self._scheduler.ended
+        self._store = None if store is None else MasterStore(store, *actors)
+        self._leaves_cluster_running = False
         self._observer = Observer(self._scheduler, lambda: self._now)
         self._listener: sockets.Listener | None = None
         self._peers: dict[int, Peer] = {}
@@ -75,6 +94,8 @@ class Master(Service):
 
     async def _start(self) -> None:
         _processes.raise_descriptor_limit()
+        if self._store:
+            await self._store.start()
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
         if self._monitor_address:
             here = reachable_here(self._listener.address)
@@ -84,12 +105,20 @@ class Master(Service):
         self._tasks.spawn(self._tick_forever())
 
     async def _stop(self) -> None:
-        if not self._listener:
-            return
-        scheduler = self._scheduler
         if self._monitor:
             await self._monitor.close()
-        await self._listener.close()
+        if self._listener:
+            if not self._leaves_cluster_running:
+                await self._stop_cluster()
+            await self._listener.close()
+        for peer in self._peers.values():
+            peer.close()
+        await self._tasks.close()
+        if self._store:
+            await self._store.close()
+
+    async def _stop_cluster(self) -> None:
+        scheduler = self._scheduler
         self._apply(_SELF, m.Shutdown())
         await self._wait_until_empty(scheduler.actors)
         goodbye = m.Goodbye("the cluster was stopped", deliberate=True)
@@ -98,8 +127,6 @@ class Master(Service):
         await self._wait_until_empty(scheduler.workers)
         for peer in self._peers.values():
             peer.send(goodbye)
-            peer.close()
-        await self._tasks.close()
 
     async def _wait_until_empty(self, records: object) -> None:
         async def wait() -> None:
@@ -111,6 +138,10 @@ class Master(Service):
             await patiently(SHUTDOWN_SECONDS, wait())
 
     async def _greet(self, sock: socket.socket, job_id: str | None) -> None:
+        if job_id == handshake.STORE_ROUTE and self._store:
+            await sockets.authenticate(sock, self._token, job_id)
+            self._store.adopt(sock)
+            return
         if job_id is not None:
             raise handshake.no_such_job()
         await sockets.authenticate(sock, self._token)
@@ -128,7 +159,8 @@ class Master(Service):
             case observing.Inquiry():
                 self._tasks.spawn(self._observer.answer(peer, message))
             case m.CodeOffer(digest):
-                self._apply(number, message)
+                if number in self._scheduler.clients:
+                    self._apply(number, message)
                 peer.send(m.CodeReceipt(held=digest in self._bundles))
             case m.CodeUpload(digest, data):
                 self._bundles[digest] = data
@@ -136,6 +168,7 @@ class Master(Service):
             case m.CodeQuery(digest):
                 peer.send(m.Bundle(self._bundles.get(digest)))
             case m.Shutdown():
+                self._leaves_cluster_running = False
                 self._end()
             case _:
                 self._apply(number, message)
@@ -152,8 +185,11 @@ class Master(Service):
         self._now += min(self._clock - previous, _MAX_COUNTED_PAUSE)
         for target, message in self._scheduler.handle(number, event, self._now):
             if peer := self._peers.get(target):
-                if isinstance(message, m.Welcome) and self._monitor:
-                    message = dataclasses.replace(message, monitor_port=self._monitor.address.port)
+                if isinstance(message, m.Welcome):
+                    port = self._monitor.address.port if self._monitor else None
+                    message = dataclasses.replace(
+                        message, monitor_port=port, master_timeout=self._master_timeout
+                    )
                 peer.send(message)
                 if isinstance(message, m.Goodbye):
                     self._peers.pop(target).close()
@@ -162,9 +198,9 @@ class Master(Service):
         self._changed.set()
 
     async def _tick_forever(self) -> None:
-        while True:
+        for ticks in itertools.count(1):
             await asyncio.sleep(TICK_SECONDS)
             self._apply(_SELF, Tick())
-            if self._bundles:
+            if self._bundles and ticks % _TICKS_PER_BUNDLE_SWEEP == 0 and not self._scheduler.is_recovering:
                 for digest in self._bundles.keys() - self._scheduler.code_in_use():
                     del self._bundles[digest]

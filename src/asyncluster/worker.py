@@ -2,40 +2,38 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import math
 import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from asyncluster import _checks, _http, _processes
 from asyncluster._code.cache import CodeCache
-from asyncluster._hosting import hardware, logs, memory
+from asyncluster._hosting import hardware, logs
 from asyncluster._hosting.inspector import Inspector
-from asyncluster._hosting.job import Job, last_lines
 from asyncluster._hosting.pool import Pool
+from asyncluster._hosting.roster import Roster
 from asyncluster._service import Service
-from asyncluster._tasks import Tasks, off_loop, patiently
+from asyncluster._tasks import Tasks, logger, off_loop
 from asyncluster._wire import addresses, handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.tokens import find_token
+from asyncluster._wire.uplink import Uplink
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
+A = TypeVar("A", bound=m.Answer)
+
 HEARTBEAT_SECONDS = 1.0
-MEMORY_CHECK_SECONDS = 0.2
-
-
-@dataclass
-class _Hosted:
-    start: m.Start
-    task: asyncio.Task[None]
-    job: Job | None = None
-    cause: str = "was ended with its worker"  # for when there is no job to say
+DRAIN_SECONDS = 25.0  # within the 30 that Kubernetes and Slurm give by default
+_CODE_SECONDS = 15.0  # for a bundle to be given to a new master again
+_CODE_RETRY_SECONDS = 0.25
 
 
 class Worker(Service):
@@ -49,6 +47,10 @@ class Worker(Service):
     and is served over HTTP on ``log_server_port``. The oldest of it is dropped past ``max_log_bytes``
     for one actor or ``max_total_log_bytes`` for all.
     The modules in ``preload`` are imported once, ahead of all actors.
+
+    A master that is not there yet, or is lost, is waited for for ``master_timeout`` seconds: by
+    default 300 at first, and then what the master says. Leaving the block drains the worker: actors
+    that can restart get ``drain_seconds`` to finish their calls, checkpoint, and move to another.
     """
 
     def __init__(
@@ -66,6 +68,8 @@ class Worker(Service):
         max_log_bytes: int | str = logs.MAX_LOG_BYTES,
         max_total_log_bytes: int | str = logs.MAX_TOTAL_LOG_BYTES,
         preload: str | Iterable[str] = (),
+        master_timeout: float | None = None,
+        drain_seconds: float = DRAIN_SECONDS,
         token: str | None = None,
     ) -> None:
         super().__init__()
@@ -87,8 +91,9 @@ class Worker(Service):
         if not all(isinstance(name, str) for name in self._preload):
             raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
         self._token = find_token(token)
-        self._worker_id = ""
-        self._hosted: dict[str, _Hosted] = {}
+        self._drain_seconds = _checks.amount("drain_seconds", drain_seconds)
+        timeout = _checks.master_timeout(master_timeout)
+        self._uplink = Uplink(self._master_address, self._token, timeout, self._receive, logger.warning)
         self._callers: set[Peer] = set()
         self._tasks = Tasks()
         self._cleanup = contextlib.AsyncExitStack()
@@ -96,7 +101,7 @@ class Worker(Service):
     @property
     def worker_id(self) -> str:
         """Its name in `Client.status` and in errors. Empty until it has joined."""
-        return self._worker_id
+        return self._uplink.welcome.peer_id
 
     # Starting and stopping
 
@@ -112,10 +117,8 @@ class Worker(Service):
                 raise ResourceError(
                     f"{reason}; give --log-dir or log_dir= a folder that can be written"
                 ) from None
-        sock = await sockets.dial_master(self._master_address, self._token)
-        own_ip = sock.getsockname()[0]
-        self._master = Peer(sock, self._receive, self._lose_master)
-        cleanup.callback(self._master.close)  # last, so that the master knows when all else is gone
+        own_ip = await self._uplink.find_own_ip()
+        cleanup.callback(self._uplink.close)  # last, so that the master knows when all else is gone
         bound = await sockets.bind(
             self._bind_address if self._host_given else self._bind_address._replace(host=own_ip)
         )
@@ -139,12 +142,26 @@ class Worker(Service):
         cleanup.push_async_callback(self._pool.close)
         await self._pool.start()
         cleanup.push_async_callback(self._tasks.close)
-        cleanup.push_async_callback(self._end_actors)
+        self._roster = Roster(self._pool, self._code, self._inspector, self._assignment, self._report)
+        cleanup.push_async_callback(self._drain)
         public = self._public_address(listener.address, own_ip)
         log_host = public.host or _http.public_host(listener.address.host)
-        await self._join(public, _http.url(log_server.address._replace(host=log_host)))
+        self._hello = m.WorkerHello(
+            python=m.PYTHON_VERSION,
+            hostname=socket.gethostname(),
+            pid=os.getpid(),
+            host=public.host,
+            port=public.port,
+            cpus=self._cpus,
+            ration_cpus=self._ration_cpus,
+            gpus=self._gpus,
+            resources=self._resources,
+            log_server_url=_http.url(log_server.address._replace(host=log_host)),
+        )
+        await self._uplink.join(self._introduce, seconds=self._uplink.timeout)
+        self._joined()
+        self._tasks.spawn(self._stay_joined())
         self._tasks.spawn(self._beat_forever())
-        self._tasks.spawn(self._check_memory_forever())
 
     def _public_address(self, bound: addresses.Address, own_ip: str) -> addresses.Address:
         if self._advertise:
@@ -154,37 +171,12 @@ class Worker(Service):
             return bound._replace(host="" if addresses.is_loopback(own_ip) else own_ip)
         return bound
 
-    async def _join(self, address: addresses.Address, log_server_url: str) -> None:
-        hello = m.WorkerHello(
-            python=m.PYTHON_VERSION,
-            hostname=socket.gethostname(),
-            pid=os.getpid(),
-            host=address.host,
-            port=address.port,
-            cpus=self._cpus,
-            ration_cpus=self._ration_cpus,
-            gpus=self._gpus,
-            resources=self._resources,
-            log_server_url=log_server_url,
-        )
-        try:
-            welcome = await patiently(sockets.HANDSHAKE_SECONDS, self._master.ask(hello, m.Welcome))
-        except (NotConnectedError, TimeoutError) as error:
-            reason = str(error) or "no answer came"
-            raise NotConnectedError(f"cannot join the master at {self._master_address}: {reason}") from None
-        self._worker_id = welcome.peer_id
-        self._inspector.start_over()
-
     async def _stop(self) -> None:
         await self._cleanup.aclose()
 
-    async def _end_actors(self) -> None:
-        if self._worker_id:
-            self._master.send(m.Leave())
-        while self._hosted:
-            for job_id in self._hosted:
-                self._end_actor(m.End(job_id, f"was ended with its worker, {self._worker_id}", graceful=True))
-            await asyncio.wait([hosted.task for hosted in self._hosted.values()])
+    async def _drain(self) -> None:
+        self._uplink.send(m.Leave())
+        await self._roster.drain(self._drain_seconds)
 
     def _dismiss_callers(self) -> None:
         for caller in self._callers:
@@ -192,93 +184,76 @@ class Worker(Service):
 
     # The master
 
+    def _introduce(self, master: Peer, previous_master: str) -> asyncio.Future[m.Welcome]:
+        holdings = self._roster.holdings()
+        hello = dataclasses.replace(
+            self._hello,
+            previous_master=previous_master,
+            previous_id=self.worker_id,
+            holdings=len(holdings),
+            leaving=self._teardown is not None,
+        )
+        welcome = master.ask(hello, m.Welcome)
+        for holding in holdings:
+            master.send(holding)
+        return welcome
+
+    def _joined(self) -> None:
+        self._roster.worker_id = self.worker_id
+        self._roster.forget_told()
+        self._inspector.start_over()
+        self._tasks.spawn(self._return_bundles())
+
+    async def _stay_joined(self) -> None:
+        goodbye = await self._uplink.keep_up(self._introduce, self._joined)
+        self._drain_seconds = 0.0  # there is nowhere to move to
+        self._end(None if goodbye.deliberate else NotConnectedError(goodbye.reason))
+
+    def _report(self, message: m.Message) -> bool:
+        self._uplink.send(message)
+        return self._uplink.is_up
+
     def _receive(self, message: m.Message) -> None:
         match message:
-            case m.Start(job_id):
-                task = self._tasks.spawn(self._host(job_id))
-                self._hosted[job_id] = _Hosted(message, task)
-                task.add_done_callback(
-                    lambda _: self._master.send(m.Ended(job_id, self._hosted.pop(job_id).cause))
-                )
+            case m.Start():
+                self._roster.start(message)
             case m.End():
-                self._end_actor(message)
+                self._roster.end(message)
+            case m.Forget(job_id):
+                self._roster.forget(job_id)
             case _:
                 raise ProtocolError(f"the master sent {type(message).__name__}")
 
-    def _lose_master(self, goodbye: m.Goodbye) -> None:
-        if self._worker_id:  # until then, `_start` finds out for itself
-            lost = NotConnectedError(f"lost the master at {self._master_address}: {goodbye.reason}")
-            self._end(None if goodbye.deliberate else lost)
-
     async def _beat_forever(self) -> None:
-        while not self._master.goodbye:
-            self._master.send(m.Heartbeat(self._inspector.usage()))
+        while True:
+            self._uplink.send(m.Heartbeat(self._inspector.usage()))
             await asyncio.sleep(HEARTBEAT_SECONDS)
-        self._lose_master(self._master.goodbye)
+
+    def _assignment(
+        self, start: m.Start, cwd: str, paths: tuple[str, ...], log_path: str, stem: str
+    ) -> m.Assignment:
+        master, timeout = str(self._master_address), self._uplink.timeout
+        return m.Assignment(start, self.worker_id, master, self._token, cwd, paths, log_path, stem, timeout)
 
     async def _fetch_bundle(self, digest: str) -> bytes:
-        bundle = await ask_master_once(self._master_address, self._token, m.CodeQuery(digest), m.Bundle)
-        if bundle.data is None:
-            raise FileNotFoundError("the master no longer holds its creator's files; connect again")
-        return bundle.data
+        waited = 0.0
+        while waited < _CODE_SECONDS:
+            with contextlib.suppress(NotConnectedError):  # if the master stays away, this worker ends
+                if (data := (await self._ask(m.CodeQuery(digest), m.Bundle)).data) is not None:
+                    return data
+                waited += _CODE_RETRY_SECONDS
+            await asyncio.sleep(_CODE_RETRY_SECONDS)
+        raise FileNotFoundError("the master no longer holds its creator's files; connect again")
 
-    # Actors
+    async def _return_bundles(self) -> None:
+        """A new master needs our actors' code: to restart them elsewhere, and for those that they create."""
+        with contextlib.suppress(ClusterError, OSError):  # the next master will be given them
+            for digest in self._code.in_use():
+                if not (await self._ask(m.CodeOffer(digest), m.CodeReceipt)).held:
+                    await self._ask(m.CodeUpload(digest, await self._code.read(digest)), m.CodeReceipt)
 
-    async def _host(self, job_id: str) -> None:
-        """See an actor from its start to its end, and leave the cause of that in its record."""
-        hosted = self._hosted[job_id]
-        try:
-            with self._inspector.watching(job_id) as (log_path, stem):
-                async with self._code.provide(hosted.start.spec) as (cwd, import_paths):
-                    master = str(self._master_address)
-                    job = hosted.job = await self._pool.assign(
-                        m.Assignment(
-                            hosted.start,
-                            self._worker_id,
-                            master,
-                            self._token,
-                            cwd,
-                            import_paths,
-                            log_path,
-                            stem,
-                        )
-                    )
-                    self._inspector.started(job_id, job)
-                    self._master.send(m.Started(job_id, job.pid or 0, log_path))
-                    await job.ended.wait()
-        except (ClusterError, OSError, ValueError) as error:
-            hosted.cause = f"could not start on worker {self._worker_id}: {error}"
-            return
-        hosted.cause = job.cause or _processes.describe_exit(job.code)
-        if output := last_lines(log_path):
-            hosted.cause += f"\nIts last output:\n{output}"
-
-    def _end_actor(self, request: m.End) -> None:
-        hosted = self._hosted.get(request.job_id)
-        if hosted and hosted.job:
-            hosted.job.end(request)
-        elif hosted:
-            hosted.cause = request.cause
-            hosted.task.cancel()
-
-    async def _check_memory_forever(self) -> None:
-        while True:
-            await asyncio.sleep(MEMORY_CHECK_SECONDS)
-            limits = {
-                hosted.job: limit
-                for hosted in self._hosted.values()
-                if hosted.job and (limit := hosted.start.spec.max_memory)
-            }
-            try:
-                usage = memory.resident_bytes(limits) if limits else {}
-            except OSError:  # no descriptor to spare just now
-                continue
-            for job, used in usage.items():
-                if used > limits[job]:
-                    job.kill(
-                        f"was killed for using {used / 2**20:.0f} MiB, past its max_memory of "
-                        f"{limits[job] / 2**20:g} MiB; raise the limit or use less"
-                    )
+    async def _ask(self, question: m.Message, kind: type[A]) -> A:
+        return await ask_master_once(self._master_address, self._token, question, kind)
 
     # Callers
 
@@ -286,11 +261,14 @@ class Worker(Service):
         if job_id is None:
             await sockets.authenticate(sock, self._token)
             caller: Peer = Peer(
-                sock, lambda message: self._hear(caller, message), lambda _: self._forget(caller)
+                sock,
+                lambda message: self._hear(caller, message),
+                lambda _: self._forget(caller),
+                on_cargo=self._relay,
             )
             self._callers.add(caller)
-        elif (hosted := self._hosted.get(job_id)) and hosted.job:
-            await hosted.job.hand_over(sock)
+        elif self.worker_id and (job := self._roster.job(job_id)):
+            await job.hand_over(sock)
         else:
             raise handshake.no_such_job()
 
@@ -299,7 +277,14 @@ class Worker(Service):
         self._inspector.forget(caller)
 
     def _hear(self, caller: Peer, message: m.Message) -> None:
-        if not isinstance(message, m.Cancel):
+        if isinstance(message, m.End):  # from a creator that is leaving while the master is away
+            self._roster.end(message)
+        elif not isinstance(message, m.Cancel):
             self._inspector.receive(caller, message)
-        elif (hosted := self._hosted.get(message.job_id)) and hosted.job:
-            hosted.job.control.send(message)
+        elif job := self._roster.job(message.job_id):
+            job.control.send(message)
+
+    def _relay(self, message: m.Message, buffers: Sequence[Any]) -> None:
+        if not isinstance(message, m.Relay):
+            raise ProtocolError(f"a caller sent {type(message).__name__} with buffers")
+        self._roster.relay(message, buffers)

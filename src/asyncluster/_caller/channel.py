@@ -135,7 +135,9 @@ class Channel(ABC):
                 pass
             elif type(buffers) is Parcel and self in buffers.relayed:
                 buffers.relayed[self].append(call_id)
-                connection.send(receipt + encode((calls.RELAYED, call_id, name, (operation, payload), blocked)))
+                connection.send(
+                    receipt + encode((calls.RELAYED, call_id, name, (operation, payload), blocked))
+                )
             elif buffers:
                 with InterruptGuard():
                     connection.send(head, buffers)
@@ -327,7 +329,9 @@ class Channel(ABC):
             resends = self._resends
             if resends and (receipt := resends.receipt(next(iter(self._pending), self._last_id + 1))):
                 frames.insert(0, memoryview(receipt))
-            self._backlog = {key: frame for key, frame in self._backlog.items() if resends and resends.has(key)}
+            self._backlog = {
+                key: frame for key, frame in self._backlog.items() if resends and resends.has(key)
+            }
             connection.send_owned(frames)
 
     def _lose(self, connection: Connection) -> None:
@@ -353,7 +357,9 @@ class Channel(ABC):
         self._connection = self._open = self._reader = None
         return replies
 
-    def _await_next_incarnation(self, culprit: Sequence[int] | None, *, crashed: bool) -> tuple[list[Reply], list[Waiter], list[Waiter]]:
+    def _await_next_incarnation(
+        self, culprit: Sequence[int] | None, *, crashed: bool
+    ) -> tuple[list[Reply], list[Waiter], list[Waiter]]:
         """Hang up. Returns the last replies, the calls that cannot be sent again, and those given up."""
         with self._lock:
             was_connected, replies = self._connection is not None, self._hang_up()

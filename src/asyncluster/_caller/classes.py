@@ -56,13 +56,25 @@ class RemoteClass(Generic[H]):
         constructor = values.dumps(((cls, *args), kwargs))
         limits = options.max_pending_calls, options.max_pending_bytes
         ref = m.ActorRef(
-            job_id, cls.__name__, _method_names(cls), face, *limits, options.prefetch, options.max_restarts, options.retry_calls
+            job_id,
+            cls.__name__,
+            _method_names(cls),
+            face,
+            *limits,
+            options.prefetch,
+            options.max_restarts,
+            options.retry_calls,
         )
         kept, every = None, options.checkpoint_every
         if options.max_restarts:
             kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
         spec = m.JobSpec(
-            options.n_cpu, options.max_memory, options.max_concurrency, options.env, local_code(), shipped,
+            options.n_cpu,
+            options.max_memory,
+            options.max_concurrency,
+            options.env,
+            local_code(),
+            shipped,
             constructor=kept,
             checkpoint_calls=every if isinstance(every, int) else None,
             checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,

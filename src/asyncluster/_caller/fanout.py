@@ -14,6 +14,7 @@ from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import FAILED, new_call
 from asyncluster._wire import calls, values
 from asyncluster._wire.addresses import Address
+from asyncluster._wire.messages import ActorRef
 
 MIN_RELAYED_BYTES = 32 << 10  # less is not worth the way round through the worker
 
@@ -53,7 +54,7 @@ class Gathering:
     """The origin of a group's call. The first failure ends it, and cancels the members' calls."""
 
     def __init__(self, group: object, face: str, members: Sequence[Handle], parts: list[Any]) -> None:
-        self.refs = [handles.link_of(member).ref for member in members]
+        self.refs: Sequence[ActorRef] = [handles.link_of(member).ref for member in members]
         self._group = group
         self._parts = parts
         self._left = set(parts)

@@ -16,8 +16,8 @@ from typing import Any, ClassVar, NoReturn, Self
 from asyncluster import _io_thread
 from asyncluster._caller import deadlock, link, waiters
 from asyncluster._caller.interrupts import InterruptGuard
-from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, CallFuture, new_call
 from asyncluster._caller.streams import Stream
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, CallFuture, new_call
 from asyncluster._wire import calls, values
 from asyncluster._wire import messages as m
 from asyncluster.errors import SerializationError
@@ -42,7 +42,12 @@ def link_of(actor: object) -> link.Link:
 
 
 def send_call(
-    handle: "Handle", operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: values.Encoded | None = None
+    handle: "Handle",
+    operation: int,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    encoded: values.Encoded | None = None,
 ) -> Any:
     """Send a call, and return a future for it. ``encoded`` stands in for the arguments."""
     origin = handle._asyncluster_link
@@ -74,7 +79,9 @@ def make_call(
     outcome, payload, received = origin.block(operation, name, payload, buffers, blocked)
     if outcome == calls.PLAIN:
         return payload
-    result, error = waiters.decode(origin, handle._asyncluster_face, outcome, payload, received, awaited=False)
+    result, error = waiters.decode(
+        origin, handle._asyncluster_face, outcome, payload, received, awaited=False
+    )
     if error is None:
         return result
     try:

@@ -30,7 +30,11 @@ CAUSE_SECONDS = 2.0  # after a connection ends, for the master to say why
 LONG_AWAY_SECONDS = 1.0
 _MASTER_SECONDS = 10.0
 _HEARD_SECONDS = 1.5  # a worker that the master has heard this lately would have told it of a death
-_ERRORS: dict[str, type[Exception]] = {m.UNPLACED: ResourceError, m.NAME_TAKEN: ValueError, m.NO_STORE: StoreError}
+_ERRORS: dict[str, type[Exception]] = {
+    m.UNPLACED: ResourceError,
+    m.NAME_TAKEN: ValueError,
+    m.NO_STORE: StoreError,
+}
 
 MakeHandle = Callable[["Link", str], Any]
 
@@ -102,11 +106,13 @@ class Link(Channel):
             if session and self.constructed and not self.constructed.done():
                 if not self.kept and not self.worker_address:
                     self._ending_it = True
-                    session.send(m.Withdraw(job_id))
+                    session.order(m.Withdraw(job_id))
                 return  # the constructor is a pending call too
             del _links[job_id]
             if session and not self.kept:
-                session.send(m.End(job_id, "was ended because its creator dropped the handle", graceful=True))
+                session.order(
+                    m.End(job_id, "was ended because its creator dropped the handle", graceful=True)
+                )
             self._reset(lambda: died(self.ref, "was let go"))
 
     # Starting
@@ -126,7 +132,9 @@ class Link(Channel):
     def _constructor_ended(self, outcome: int, payload: Any, buffers: Sequence[Any]) -> None:
         if outcome == calls.RAISED:
             # Raised once the job has ended, so that its name and resources are free by then.
-            self._constructor_error = waiters.decode(self, waiters.ASYNC, outcome, payload, buffers, awaited=True)[1]
+            self._constructor_error = waiters.decode(
+                self, waiters.ASYNC, outcome, payload, buffers, awaited=True
+            )[1]
         elif outcome == calls.PLAIN and self.constructed:
             if session := self._session:
                 session.send(m.Constructed(self.ref.job_id))
@@ -153,16 +161,15 @@ class Link(Channel):
         since = self._away_since
         return since is not None and time.monotonic() - since > LONG_AWAY_SECONDS
 
-    def placed(self, message: m.Placed) -> None:
-        if self._incarnation and message.incarnation.epoch > self._incarnation.epoch:
-            self.restarting(m.Restarting(self.ref.job_id, message.incarnation, None))  # that news was lost
+    def placed(self, address: Address, incarnation: m.Incarnation) -> None:
+        if self._incarnation and incarnation.epoch > self._incarnation.epoch:
+            self.restarting(m.Restarting(self.ref.job_id, incarnation, None))  # that news was lost
         with self._lock:
             session = self._session
         if session and not self.worker_address:
-            self._incarnation = message.incarnation
-            self.worker_address = Address(message.host or session.membership.address.host, message.port)
-            session.watch_worker(self.worker_address)
-            self._task = session.tasks.spawn(self._dial(session, self.worker_address))
+            self._incarnation, self.worker_address = incarnation, address
+            session.workers.watch(address)
+            self._task = session.tasks.spawn(self._dial(session, address))
 
     async def _dial(self, session: Session, address: Address) -> None:
         try:
@@ -180,14 +187,14 @@ class Link(Channel):
         session, address = self._session, self.worker_address
         if session and address:
             message = m.Cancel(self.ref.job_id, self._caller_name, call_id)
-            _io_thread.call_soon(lambda: session.tasks.spawn(session.tell_worker(address, message)))
+            _io_thread.call_soon(session.workers.tell, address, message)
 
     def relaying_worker(self) -> Address | None:
         """Return the worker that can pass a broadcast on to the actor, unless there is a better way."""
         connection, session, address = self._connection, self._session, self.worker_address
         if self._is_nested() or not (connection and session and address) or connection.shares_memory():
             return None
-        return address if session.worker_at(address) else None
+        return address if session.workers.get(address) else None
 
     @staticmethod
     def relay(links: Sequence["Link"], parcel: Parcel) -> None:
@@ -199,7 +206,7 @@ class Link(Channel):
         )
         for link in links if targets else ():  # some may have ended meanwhile
             session, address = link._session, link.worker_address
-            if session and address and (worker := session.worker_at(address)):
+            if session and address and (worker := session.workers.get(address)):
                 worker.send(m.Relay(targets), parcel)
                 return
 
@@ -231,8 +238,14 @@ class Link(Channel):
         replies, lost, deadly = self._await_next_incarnation(news.culprit, crashed=crashed)
         cause = news.incarnation.cause or "was replaced"
         for waiters_, remark in (
-            (lost, "It is being restarted. This call may have run, and is sent again only with retry_calls=True."),
-            (deadly, "It is being restarted. It has died too often during this call, which is not sent again."),
+            (
+                lost,
+                "It is restarting. This call may have run, and is sent again only with retry_calls=True.",
+            ),
+            (
+                deadly,
+                "It is restarting. It has died too often during this call, which is not sent again.",
+            ),
         ):
             replies += [(waiter, FAILED, died(self.ref, f"{cause}\n{remark}"), ()) for waiter in waiters_]
         deliver(replies, None)
@@ -260,7 +273,7 @@ class Link(Channel):
             hint = "it has probably died, but the master, which would say why, is away"
         cause = f"cannot be reached at {address}: {reason}; {hint}"
         if self.constructed and not self.constructed.done():
-            session.send(m.End(self.ref.job_id, cause, graceful=False))
+            session.order(m.End(self.ref.job_id, cause, graceful=False))
         self._task = None
         self._reset(lambda: died(self.ref, cause))
 
@@ -274,7 +287,7 @@ class Link(Channel):
         """End the actor without waiting. For any thread."""
         if session := self._session:
             self._ending_it = True
-            session.send(m.End(self.ref.job_id, cause, graceful=False))
+            session.order(m.End(self.ref.job_id, cause, graceful=False))
 
     async def end(self, how: m.End | None) -> None:
         """End the actor as ``how`` says, or else after its queued calls, and wait until it is gone."""
@@ -289,13 +302,13 @@ class Link(Channel):
             self._mourners.append(mourner)
             if how:
                 self._ending_it = True
-                self._session.send(how)
+                self._session.order(how)
             else:
                 if not self.worker_address and self._pending.keys() == {self._constructor_id}:
                     self._ending_it = True
-                    self._session.send(m.Withdraw(self.ref.job_id))
+                    self._session.order(m.Withdraw(self.ref.job_id))
                 if self.ref.max_restarts:
-                    self._session.send(m.Retire(self.ref.job_id))
+                    self._session.order(m.Retire(self.ref.job_id))
                 self.submit(_OwnWaiter(lambda *reply: failures.append(reply)), calls.STOP, "__exit__", (), ())
         await mourner
         if failures:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import math
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 from asyncluster import _checks
@@ -26,6 +28,11 @@ class Options:
     placement_timeout: float | None = 300.0
     name: str | None = None
     detached: bool = False
+    prefetch: int = 1
+    max_restarts: int = 0
+    checkpoint_every: int | timedelta | None = None
+    restore: str | None = None
+    retry_calls: bool = False
     max_pending_calls: int = 100_000
     max_pending_bytes: int = 2 << 30
 
@@ -74,6 +81,22 @@ def _flag(name: str, value: Any) -> bool:
     return value
 
 
+def _restarts(name: str, value: Any) -> int:
+    return -1 if value in (-1, math.inf) else _checks.count(f"{name} (or -1, for no limit)", value, minimum=0)
+
+
+def _interval(name: str, value: Any) -> int | timedelta | None:
+    if value is None or (isinstance(value, timedelta) and value > timedelta()):
+        return value
+    return _checks.count(f"{name}, unless it is a positive timedelta,", value)
+
+
+def _reference(name: str, value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise TypeError(f"{name} must be a name or a SHA-1 in the cluster's store, not {value!r}")
+    return value
+
+
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "n_cpu": _checks.amount,
     "n_gpu": _gpus,
@@ -84,6 +107,11 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "placement_timeout": _checks.seconds,
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
+    "prefetch": lambda name, value: _checks.count(name, value, minimum=0),
+    "max_restarts": _restarts,
+    "checkpoint_every": _interval,
+    "restore": _reference,
+    "retry_calls": _flag,
     "max_pending_calls": _checks.count,
     "max_pending_bytes": parse_size,
 }

@@ -1,49 +1,40 @@
-"""This process's connection to the master, kept on the I/O thread, and how children inherit it."""
+"""This process's standing with the master, kept on the I/O thread.
+
+Nothing is queued while there is no master. The session remembers what it has asked for about each
+actor, and tells all of that to every master that it joins.
+"""
 
 import asyncio
 import contextlib
-import multiprocessing
 import os
 import secrets
 import socket
 import sys
-from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from asyncluster import _forks, _io_thread, _processes
 from asyncluster._caller import echo
+from asyncluster._caller.membership import Membership, inherit
+from asyncluster._caller.membership import inherited as inherited
+from asyncluster._caller.workers import Workers
 from asyncluster._tasks import Tasks, logger, patiently
 from asyncluster._wire import messages as m
-from asyncluster._wire import observing, sockets
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.peer import Peer, ask_master_once
+from asyncluster._wire.uplink import Uplink
 from asyncluster.errors import ClusterError, NotConnectedError
 from asyncluster.status import ClientInfo
 
 A = TypeVar("A", bound=m.Answer)
+Order = m.End | m.Withdraw | m.Retire
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0
-FLUSH_SECONDS = 2.0
 _READER_CHECK_SECONDS = 0.5
+_ASK_AGAIN_SECONDS = 0.1
 _NEVER_CONNECTED = "this process is not connected to a cluster; call asyncluster.connect() first"
-
-
-@dataclass(eq=False)
-class Membership:
-    """What a process needs to join, and passes on to its children."""
-
-    address: Address
-    token: str
-    shipped: m.ShippedCode | None = None
-    ships: bool = True  # false for a cluster that a script started, where every worker sees its files
-    permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
-    echo: bool = True
-
-    def __repr__(self) -> str:
-        return f"<membership of {self.address}>"
 
 
 class Watcher(Protocol):
@@ -52,207 +43,248 @@ class Watcher(Protocol):
     worker_address: Address | None
 
     @property
-    def _pending(self) -> Sized: ...
+    def pending_calls(self) -> int: ...
     def check_reader(self) -> None: ...
-    def placed(self, message: m.Placed) -> None: ...
+    def placed(self, address: Address, incarnation: m.Incarnation) -> None: ...
+    def moving(self) -> None: ...
+    def restarting(self, news: m.Restarting) -> None: ...
     def ended(self, message: m.Ended) -> None: ...
     def worker_lost(self, reason: str) -> None: ...
     def session_closed(self, reason: str) -> None: ...
 
 
-class Session:
-    """`send` and `watch` are for any thread; the rest runs on the I/O thread."""
+@dataclass(slots=True)
+class _Interest:
+    """One actor. If this process created it, this lasts until its end, with or without a watcher."""
 
-    def __init__(self, membership: Membership, patience: float) -> None:
+    watcher: Watcher | None
+    request: m.Create | None
+    incarnation: m.Incarnation | None = None  # the latest heard of
+    address: Address | None = None  # None once that is over
+    orders: tuple[Order, ...] = ()
+
+    @property
+    def lowest_epoch(self) -> int:
+        return self.incarnation.epoch + (self.address is None) if self.incarnation else 0
+
+
+class Session:
+    """`order`, `send` and `watch` are for any thread; the rest runs on the I/O thread."""
+
+    def __init__(self, membership: Membership, patience: float, *, waits: bool) -> None:
         self.membership = membership
         self.client_id = secrets.token_hex(16)
         self.tasks = Tasks()
+        self.workers = Workers(membership, self.tasks, self._lose_worker)
         self.leaving = False
         self.abandoned_calls = 0
         self.failure: ClusterError | None = None
-        self.monitor_port: int | None = None
-        self._patience = patience
         self._lock = _io_thread.shared_lock()
-        self._master: Peer | None = None
-        self._unsent: list[m.Message] = []
-        self._watchers: dict[str, Watcher] = {}
-        self._workers: dict[Address, asyncio.Task[Peer | None]] = {}
-        self._labels: dict[str, str] = {}  # of the actors that this process created
-        self._echoing: set[Address] = set()  # the workers that have been asked for output
-        self._backlogs: dict[tuple[Address, str], int] = {}  # as the workers last heard them
-        self._settled = asyncio.Event()  # joined, or failed to
-        _io_thread.call_soon(lambda: self.tasks.spawn(self._join()))
+        self._uplink = Uplink(
+            membership.address, membership.token, membership.master_timeout, self._receive, self._tell_user
+        )
+        self._master: Peer | None = None  # once it has been told all that came before
+        self._interests: dict[str, _Interest] = {}
+        self._bundle: m.CodeUpload | None = None
+        self._changed = asyncio.Event()
+        _io_thread.call_soon(lambda: self.tasks.spawn(self._stay_joined(patience, waits)))
+
+    @property
+    def welcome(self) -> m.Welcome:
+        return self._uplink.welcome
+
+    @property
+    def is_without_master(self) -> bool:
+        return not self._uplink.is_up
 
     def send(self, message: m.Message) -> None:
+        """Send what a later master can do without."""
         with self._lock:
             if self._master:
                 self._master.send(message)
-            else:
-                self._unsent.append(message)
 
-    def watch(self, job_id: str, watcher: Watcher, request: m.Watch | m.Create) -> None:
+    def order(self, order: Order) -> None:
+        with self._lock:
+            if (interest := self._interests.get(order.job_id)) and order not in interest.orders:
+                interest.orders += (order,)
+            self.send(order)
+
+    def watch(self, job_id: str, watcher: Watcher, request: m.Create | None = None) -> None:
+        """With ``request``, create the actor too."""
         with self._lock:
             if self.failure:
                 raise NotConnectedError(str(self.failure))
-            self._watchers[job_id] = watcher
-            if isinstance(request, m.Create):
-                self._labels[job_id] = echo.label(request)
-            self.send(request)
+            interest = self._interests.setdefault(job_id, _Interest(None, request))
+            interest.watcher = watcher
+            self.send(request or m.Watch(job_id, interest.lowest_epoch))
 
     def unwatch(self, job_id: str, watcher: Watcher) -> None:
         with self._lock:
-            if self._watchers.get(job_id) is watcher:
-                del self._watchers[job_id]
-                self._labels.pop(job_id, None)
-                self.send(m.Unwatch(job_id))
+            if (interest := self._interests.get(job_id)) and interest.watcher is watcher:
+                interest.watcher = None
+                if not interest.request:
+                    del self._interests[job_id]
+                    self.send(m.Unwatch(job_id))
 
     async def joined(self) -> Peer:
-        await self._settled.wait()
-        if self.failure or not self._master:
-            raise type(self.failure or NotConnectedError())(str(self.failure))
-        return self._master
+        """Wait for as long as the master is waited for."""
+        while not self.failure:
+            if self._master and self._uplink.is_up and self.welcome.master_id:
+                return self._master
+            self._changed.clear()
+            await self._changed.wait()
+        raise type(self.failure)(str(self.failure))
 
-    async def ask(self, question: m.Message, kind: type[A]) -> A:
-        return await (await self.joined()).ask(question, kind)
+    async def ask(self, question: m.Message, kind: type[A], *, waits: bool = True) -> A:
+        """With ``waits``, a question that a master leaves unanswered is put to the next."""
+        if not waits and self.is_without_master:
+            raise NotConnectedError("the master is away")
+        while True:
+            master = await self.joined()
+            try:
+                return await master.ask(question, kind)
+            except NotConnectedError:
+                if not waits:
+                    raise
+
+    async def find_actor(self, question: m.ActorQuery) -> m.ActorReport:
+        """A new master may not have heard of the actor yet."""
+        while (report := await self.ask(question, m.ActorReport)).is_unsure and not report.info:
+            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+        return report
+
+    async def ship(self, bundle: m.CodeUpload) -> None:
+        self._bundle = bundle
+        if not (await self.ask(m.CodeOffer(bundle.digest), m.CodeReceipt)).held:
+            await ask_master_once(self.membership.address, self.membership.token, bundle, m.CodeReceipt)
 
     async def leave(self) -> None:
         """End the actors that this process owns, wait for that, and hang up."""
         self.leaving = True
         try:
-            if self._master:
-                self._master.send(m.Leave())
-                await patiently(LEAVE_SECONDS, self._master.wait_closed())
-                await self.flush_output()
+            if master := self._master:
+                master.send(m.Leave())
+                await patiently(LEAVE_SECONDS, master.wait_closed())
+                if not (master.goodbye and master.goodbye.deliberate):
+                    self._end_owned_without_master()
+                await self.workers.flush_output()
         except TimeoutError:
             pass  # hanging up ends them too
         finally:
             self._close(NotConnectedError(_NEVER_CONNECTED))
             await self.tasks.close()
+            if store := self.membership.store:
+                await store.__aexit__()
         if self.abandoned_calls:
             logger.warning(
                 "disconnected with %d calls unfinished; await or cancel them first", self.abandoned_calls
             )
 
-    async def flush_output(self) -> None:
-        """Show what this process's actors have printed so far."""
+    def _end_owned_without_master(self) -> None:
+        for job_id, interest in list(self._interests.items()):
+            if interest.request and not interest.request.detached and interest.address:
+                order = m.End(job_id, "was ended because its creator disconnected", graceful=True)
+                self.workers.tell(interest.address, order)
 
-        async def flush(dialling: asyncio.Task[Peer | None]) -> None:
-            if worker := await asyncio.shield(dialling):
-                await worker.ask(observing.Flush(), observing.Flushed)
-
-        with contextlib.suppress(TimeoutError):
-            flushes = [flush(task) for address, task in self._workers.items() if address in self._echoing]
-            await patiently(FLUSH_SECONDS, asyncio.gather(*flushes, return_exceptions=True))
-            await patiently(FLUSH_SECONDS, echo.shown())
-
-    # Workers. A data connection cannot tell a busy job from a vanished host, since neither reads.
-    # So each worker gets one connection that is always read, where the kernel's keep-alive can.
-
-    def watch_worker(self, address: Address) -> None:
-        if address not in self._workers:
-            self._workers[address] = self.tasks.spawn(self._dial_worker(address))
-
-    async def tell_worker(self, address: Address, message: m.Message) -> None:
-        if (dialling := self._workers.get(address)) and (worker := await asyncio.shield(dialling)):
-            worker.send(message)
-
-    async def _dial_worker(self, address: Address) -> Peer | None:
-        try:
-            sock, _ = await sockets.dial(address, self.membership.token)
-        except ClusterError as error:
-            self._lose_worker(address, str(error))
-            return None
-        return Peer(sock, self._hear_worker, lambda goodbye: self._lose_worker(address, goodbye.reason))
-
-    def _hear_worker(self, message: m.Message) -> None:
-        if not isinstance(message, observing.Output):
-            raise ProtocolError(f"a worker sent {type(message).__name__}")
-        if self.membership.echo:
-            echo.show(message)
-
-    def _ask_for_output(self, job_id: str, address: Address | None) -> None:
-        # A child of an actor has the actor's log for its output, and nowhere to relay to.
-        wanted = self.membership.echo and (echo.relay or not self.membership.permanent)
-        if wanted and address and (label := self._labels.get(job_id)):
-            self._echoing.add(address)
-            self.tasks.spawn(self.tell_worker(address, observing.Follow(job_id, label)))
-
-    def _report_backlogs(self) -> None:
-        """A busy job reads nothing, so only its callers know how many calls are waiting for it."""
-        told, self._backlogs = (
-            self._backlogs,
-            {
-                (watcher.worker_address, job_id): count
-                for job_id, watcher in list(self._watchers.items())
-                if (count := len(watcher._pending)) and watcher.worker_address
-            },
-        )
-        news: dict[Address, dict[str, int]] = {}
-        for (address, job_id), _ in told.items() ^ self._backlogs.items():
-            news.setdefault(address, {})[job_id] = self._backlogs.get((address, job_id), 0)
-        for address, calls in news.items():
-            self.tasks.spawn(self.tell_worker(address, observing.Backlog(calls)))
+    def _watchers(self) -> list[tuple[str, Watcher]]:
+        return [(job_id, each.watcher) for job_id, each in list(self._interests.items()) if each.watcher]
 
     def _lose_worker(self, address: Address, reason: str) -> None:
-        self._workers.pop(address, None)
-        self._echoing.discard(address)
-        for watcher in list(self._watchers.values()):
+        for _, watcher in self._watchers():
             if watcher.worker_address == address:
                 watcher.worker_lost(reason)
-
-    # The master
-
-    async def _join(self) -> None:
-        address, shipped = self.membership.address, self.membership.shipped
-        script = getattr(sys.modules["__main__"], "__file__", None) or "<interactive>"
-        info = ClientInfo(
-            client_id=self.client_id, hostname=socket.gethostname(), pid=os.getpid(), script=str(script)
-        )
-        _processes.raise_descriptor_limit()
-        try:
-            sock = await sockets.dial_master(address, self.membership.token, patience=self._patience)
-            master = Peer(sock, self._receive, self._lose_master)
-            with self._lock:
-                self._master = master
-                hello = m.ClientHello(m.PYTHON_VERSION, info, shipped.digest if shipped else None)
-                welcome = master.ask(hello, m.Welcome)
-                for message in self._unsent:
-                    master.send(message)
-                self._unsent.clear()
-            self.monitor_port = (await welcome).monitor_port
-            self.tasks.spawn(self._check_readers_forever())
-        except ClusterError as error:
-            self._close(error)
-        self._settled.set()
 
     async def _check_readers_forever(self) -> None:
         while True:
             await asyncio.sleep(_READER_CHECK_SECONDS)
-            for watcher in list(self._watchers.values()):
+            backlogs = {}
+            for job_id, watcher in self._watchers():
                 watcher.check_reader()
-            self._report_backlogs()
+                if (count := watcher.pending_calls) and watcher.worker_address:
+                    backlogs[watcher.worker_address, job_id] = count
+            self.workers.report_backlogs(backlogs)
+
+    # The master
+
+    async def _stay_joined(self, patience: float, waits: bool) -> None:
+        _processes.raise_descriptor_limit()
+        try:
+            await self._uplink.join(
+                self._introduce, seconds=self._uplink.timeout if waits else 0, patience=patience
+            )
+        except ClusterError as error:
+            self._close(error)
+            return
+        self.membership.master_timeout, self.membership.has_store = (
+            self._uplink.timeout,
+            self.welcome.has_store,
+        )
+        self._changed.set()
+        self.tasks.spawn(self._check_readers_forever())
+        goodbye = await self._uplink.keep_up(self._introduce, self._joined_again)
+        if not self.leaving:  # else `leave` closes the rest, once it has the last output
+            self._close(NotConnectedError(goodbye.reason))
+
+    def _introduce(self, master: Peer, previous_master: str) -> asyncio.Future[m.Welcome]:
+        script = getattr(sys.modules["__main__"], "__file__", None) or "<interactive>"
+        info = ClientInfo(
+            client_id=self.client_id, hostname=socket.gethostname(), pid=os.getpid(), script=str(script)
+        )
+        digest = self.membership.shipped.digest if self.membership.shipped else None
+        with self._lock:
+            self._master = master
+            welcome = master.ask(m.ClientHello(m.PYTHON_VERSION, info, digest, previous_master), m.Welcome)
+            for job_id, interest in list(self._interests.items()):
+                if interest.request:
+                    master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))
+                for message in (m.Watch(job_id, interest.lowest_epoch), *interest.orders):
+                    master.send(message)
+        return welcome
+
+    def _joined_again(self) -> None:
+        async def ship_again(bundle: m.CodeUpload) -> None:
+            with contextlib.suppress(ClusterError):  # then there will be another time
+                await self.ship(bundle)
+
+        self._changed.set()
+        if self._bundle:
+            self.tasks.spawn(ship_again(self._bundle))
+
+    def _tell_user(self, text: str) -> None:
+        if not (self.membership.permanent or self.leaving):  # an actor's log has only its own words
+            logger.warning("asyncluster: %s", text)
 
     def _receive(self, message: m.Message) -> None:
-        match message:
-            case m.Placed(job_id):
-                if watcher := self._watchers.get(job_id):
-                    watcher.placed(message)
-                    self._ask_for_output(job_id, watcher.worker_address)
-            case m.Ended(job_id):
-                self._labels.pop(job_id, None)
-                if watcher := self._watchers.pop(job_id, None):
-                    watcher.ended(message)
-            case m.Notice(text):
-                logger.warning("asyncluster: %s", text)
-            case _:
-                raise ProtocolError(f"the master sent {type(message).__name__}")
+        if isinstance(message, m.Notice):
+            logger.warning("asyncluster: %s", message.text)
+        elif not isinstance(message, m.Placed | m.Moving | m.Restarting | m.Ended):
+            raise ProtocolError(f"the master sent {type(message).__name__}")
+        elif interest := self._interests.get(message.job_id):
+            self._hear_of(interest, message)
 
-    def _lose_master(self, goodbye: m.Goodbye) -> None:
-        if self.leaving:
-            return  # `leave` closes the rest, once it has the last output
-        what = "lost" if self._settled.is_set() else "cannot join"
-        reason = f"{what} the master at {self.membership.address}: {goodbye.reason}"
-        self._close(NotConnectedError(reason))
+    def _hear_of(self, interest: _Interest, news: m.Message) -> None:
+        watcher = interest.watcher
+        match news:
+            case m.Placed(job_id, host, port, incarnation) if incarnation.epoch >= interest.lowest_epoch:
+                address = Address(host or self.membership.address.host, port)
+                if interest.request and incarnation != interest.incarnation:
+                    self.workers.follow_output(address, job_id, echo.label(interest.request))
+                interest.incarnation, interest.address = incarnation, address
+                for order in interest.orders:  # it may have come before this master knew the actor
+                    self.send(order)
+                if watcher:
+                    watcher.placed(address, incarnation)
+            case m.Moving() if watcher:
+                watcher.moving()
+            case m.Restarting(_, incarnation) if incarnation.epoch >= interest.lowest_epoch:
+                interest.incarnation, interest.address = incarnation, None
+                if watcher:
+                    watcher.restarting(news)
+            case m.Ended(job_id):
+                with self._lock:
+                    watcher = self._interests.pop(job_id, interest).watcher
+                if watcher:
+                    watcher.ended(news)
 
     def _close(self, failure: ClusterError) -> None:
         global _session, _last_failure
@@ -260,50 +292,36 @@ class Session:
             if self.failure:
                 return
             self.failure = failure
-            watchers, self._watchers = self._watchers, {}
+            watchers = self._watchers()
+            self._interests.clear()
         with _lock:
             if _session is self:
                 _session, _last_failure = None, str(failure)
                 if not self.membership.permanent:
                     inherit(None)
-        self._settled.set()
+        self._changed.set()
         self.tasks.cancel()
-        workers = [task.result() for task in self._workers.values() if task.done() and not task.cancelled()]
-        for peer in (self._master, *workers):
-            if peer:
-                peer.close(m.Goodbye(str(failure), deliberate=self.leaving))
-        for watcher in watchers.values():
+        self._uplink.close(m.Goodbye(str(failure), deliberate=self.leaving))
+        self.workers.close()
+        for _, watcher in watchers:
             watcher.session_closed("this process disconnected" if self.leaving else str(failure))
 
 
 _lock = _io_thread.shared_lock()
 _session: Session | None = None
-_membership: Membership | None = None
 _last_failure = _NEVER_CONNECTED
-
-
-def inherit(membership: Membership | None) -> None:
-    """Set the cluster that this process and its children join when they first need one."""
-    global _membership
-    _membership = membership
-    # multiprocessing hands this on to its children under every start method, and to nobody else.
-    multiprocessing.current_process()._config["asyncluster"] = membership  # type: ignore[attr-defined]
-
-
-def inherited() -> Membership | None:
-    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    return _membership or config.get("asyncluster")
 
 
 def active() -> Session | None:
     return _session
 
 
-def start(membership: Membership, patience: float) -> Session:
+def start(membership: Membership, patience: float, *, waits: bool = False) -> Session:
+    """With ``waits``, a master that is absent now is waited for like one that is lost later."""
     global _session
     with _lock:
         inherit(membership)
-        _session = Session(membership, patience)
+        _session = Session(membership, patience, waits=waits)
         return _session
 
 
@@ -313,7 +331,7 @@ def current() -> Session:
         if _session:
             return _session
         if membership := inherited():
-            return start(membership, INHERITED_JOIN_SECONDS)
+            return start(membership, INHERITED_JOIN_SECONDS, waits=True)
         raise NotConnectedError(_last_failure)
 
 

@@ -194,7 +194,11 @@ class CallFuture(concurrent.futures.Future[Any]):
     def _log_if_unseen(self) -> None:
         error, self._unseen_error = self._unseen_error, None
         if error is not None:
-            logger.error("nobody waited for this failure of %s", ", ".join(map(describe, self._origin.refs[:3])), exc_info=error)
+            logger.error(
+                "nobody waited for this failure of %s",
+                ", ".join(map(describe, self._origin.refs[:3])),
+                exc_info=error,
+            )
 
     __del__ = _log_if_unseen
 
@@ -233,7 +237,9 @@ class CallFuture(concurrent.futures.Future[Any]):
             del self  # or a failure's traceback would hold the future that holds the failure
 
     def _deliver(self, outcome: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
-        result, error = decode(self._origin, self._face, outcome, payload, buffers, awaited=self._face == ASYNC)
+        result, error = decode(
+            self._origin, self._face, outcome, payload, buffers, awaited=self._face == ASYNC
+        )
         self._handle = None
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled meanwhile
             if error is None:

@@ -14,6 +14,7 @@ from asyncluster._tasks import off_loop
 from asyncluster._wire.messages import JobSpec
 
 MAX_IDLE_BUNDLES = 8  # kept although no job uses them
+_ARCHIVE = "bundle"
 
 
 class CodeCache:
@@ -46,21 +47,32 @@ class CodeCache:
         finally:
             self._users -= Counter([code.digest])
 
+    def in_use(self) -> list[str]:
+        return [digest for digest in self._users if digest in self._unpacked]
+
+    async def read(self, digest: str) -> bytes:
+        """Return a bundle as it came."""
+        if digest not in self._unpacked:
+            raise FileNotFoundError(digest)
+        return await off_loop((self._unpacked[digest].parent / _ARCHIVE).read_bytes)
+
     async def _unpack(self, digest: str) -> None:
         async with self._fetching:
             if digest in self._unpacked:
                 return
             idle = [held for held in self._unpacked if held not in self._users]
             for folder in [self._unpacked.pop(held) for held in idle[:-MAX_IDLE_BUNDLES]]:
-                await off_loop(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+                await off_loop(functools.partial(shutil.rmtree, folder.parent, ignore_errors=True))
             data = await self._fetch(digest)
             self._unpacked[digest] = await off_loop(lambda: self._write(data, digest))
 
     def _write(self, data: bytes, digest: str) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="code-", dir=self._folder))
         try:
-            bundle.unpack(data, digest, folder)
+            (folder / _ARCHIVE).write_bytes(data)
+            (folder / "files").mkdir()
+            bundle.unpack(data, digest, folder / "files")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        return folder
+        return folder / "files"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 
 from asyncluster import _processes
@@ -20,7 +21,7 @@ _LOG_TAIL_LINES = 10
 
 
 class Job:
-    """``cause`` is the first reason that anyone gave for ending it; ``code`` is its return code."""
+    """``cause`` is the first reason that anyone gave for ending it; ``kind`` is as in `Ended`."""
 
     def __init__(
         self, tag: int, control: socket.socket, door: socket.socket, on_change: Callable[[], object]
@@ -29,12 +30,16 @@ class Job:
         self.pid: int | None = None
         self.code: int | None = None
         self.cause: str | None = None
+        self.kind = m.CRASHED
+        self.early_news: list[m.AboutJob] = []  # from before anyone was listening
+        self.on_news: Callable[[m.AboutJob], object] = self.early_news.append
         self.ended = asyncio.Event()
         self.control = Peer(control, self._receive, self._hung_up)
         self.on_output: Callable[[Output], object] = lambda _: None  # from the actors that it created
         self._door = door
         self._on_change = on_change
         self._orphaned = False
+        self._move_deadline: FairTimer | None = None
         self._deadline: FairTimer | None = None
 
     async def hand_over(self, sock: socket.socket) -> None:
@@ -48,16 +53,21 @@ class Job:
                 sock.close()
                 return
 
-    def end(self, request: m.End) -> None:
+    def end(self, request: m.End, kind: str = m.DIED) -> None:
         if not request.graceful:
-            self.kill(request.cause)
+            self.kill(request.cause, kind)
         elif self._deadline is None:
             self.control.send(request)
-            self._kill_later(request.cause, BUSY_GRACE_SECONDS)
+            self._kill_later(request.cause, BUSY_GRACE_SECONDS, kind)
 
-    def kill(self, cause: str | None = None) -> None:
+    def move(self, order: m.Move) -> None:
+        self.control.send(order)
+        cause = f"{order.cause}, and was killed when its time for that was up"
+        self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self.kill(cause, m.MOVED))
+
+    def kill(self, cause: str | None = None, kind: str = m.CRASHED) -> None:
         """Kill the job's process group. The rest of its descendants follow when it has exited."""
-        self.cause = self.cause or cause
+        self._note(cause, kind)
         if self.pid and not self.ended.is_set():
             _processes.kill_group(self.pid)
 
@@ -80,8 +90,8 @@ class Job:
                 _processes.kill_tagged(self.tag.__eq__)
         self.control.close()
         self._door.close()
-        if self._deadline:
-            self._deadline.cancel()
+        for timer in filter(None, (self._deadline, self._move_deadline)):
+            timer.cancel()
         self.ended.set()
         self._on_change()
 
@@ -90,8 +100,10 @@ class Job:
             case m.Ready(pid):
                 self.pid = pid
                 self._on_change()
-            case m.Exiting(cause, seconds):
-                self._kill_later(cause, seconds)
+            case m.Exiting(cause, seconds, kind):
+                self._kill_later(cause, seconds, kind)
+            case m.Constructed() | m.Trouble():
+                self.on_news(message)
             case Output():
                 self.on_output(message)
             case _:
@@ -105,8 +117,12 @@ class Job:
             cause = "was killed for closing its link to the worker, as os.exec and os.closerange do"
             self._deadline = FairTimer(BUSY_GRACE_SECONDS, lambda: self.kill(cause))
 
-    def _kill_later(self, cause: str, seconds: float) -> None:
-        self.cause = self.cause or cause
+    def _note(self, cause: str | None, kind: str) -> None:
+        if cause and not self.cause:
+            self.cause, self.kind = cause, kind
+
+    def _kill_later(self, cause: str, seconds: float, kind: str) -> None:
+        self._note(cause, kind)
         if self._deadline:
             self._deadline.cancel()
         self._deadline = FairTimer(seconds, self.kill)

@@ -17,7 +17,9 @@ from asyncluster._wire.linger import Linger
 
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, this caller's calls wait until it has read its replies
 
-ORDINARY = frozenset({calls.CALL, calls.GET, calls.SET, calls.PING, calls.NEXT, calls.CLOSE, calls.CHECKPOINT})
+ORDINARY = frozenset(
+    {calls.CALL, calls.GET, calls.SET, calls.PING, calls.NEXT, calls.CLOSE, calls.CHECKPOINT}
+)
 
 Request = tuple[
     "Caller", tuple[Any, ...], Sequence[Any]
@@ -38,7 +40,9 @@ class Caller:
         self.book: Book | None = None  # if it sends calls again after a restart
         self.has_paused = False
         self.direct = ORDINARY  # the operations that may join the actor's queue without a further look
-        self._behind: deque[Request] = deque()  # a relayed call whose buffers have yet to come, and all after it
+        self._behind: deque[Request] = (
+            deque()
+        )  # a relayed call whose buffers have yet to come, and all after it
         self._parcels: dict[int, Sequence[Any]] = {}
         poller = select.poll()
         poller.register(sock, select.POLLIN)

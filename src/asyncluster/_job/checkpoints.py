@@ -4,24 +4,30 @@ One commit is under way at a time. Of the copies that are made meanwhile only th
 and it answers for the others.
 """
 
+from __future__ import annotations
+
 import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgpack
 
 from asyncluster import _io_thread
-from asyncluster._caller.session import Membership
+from asyncluster._caller.membership import Membership
 from asyncluster._job import state
 from asyncluster._job.ledger import Ledger
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError, StoreError
 
+if TYPE_CHECKING:
+    from asyncluster.store import SHA1Store
+
 T = TypeVar("T")
 
 KEPT_CHECKPOINTS = 2
+MAX_LEDGER_BYTES = 96 << 20
 _RETRY_SECONDS = 0.1  # while the master is away; if it stays away, the worker ends this job
 
 
@@ -35,9 +41,11 @@ class Checkpoints:
         self._promised: list[concurrent.futures.Future[str]] = []
         self.is_busy = False
 
-    def _store(self) -> Any:
+    def _store(self) -> SHA1Store:
         if not self._start.has_store:
-            raise StoreError("the cluster has no store to keep a checkpoint; start the master with --store DIR")
+            raise StoreError(
+                "the cluster has no store to keep a checkpoint; start the master with --store DIR"
+            )
         return self._membership.open_store()
 
     def restore(self, instance: object) -> None:
@@ -61,6 +69,11 @@ class Checkpoints:
         with state.standing_for(instance):
             copy = store._snapshot(captured)
         note = msgpack.packb((self._start.job_id, self._ledger.dump()))
+        if len(note) > MAX_LEDGER_BYTES:
+            raise StoreError(
+                f"with retry_calls, results that are on their way are saved too, and may take "
+                f"{MAX_LEDGER_BYTES >> 20} MiB; return less, or have fewer calls in flight"
+            )
         promise: concurrent.futures.Future[str] = concurrent.futures.Future()
         promise.set_running_or_notify_cancel()
         with self._lock:
@@ -88,9 +101,11 @@ class Checkpoints:
                 return
 
     async def _commit(self, copy: Any, note: bytes) -> str | Exception:
-        terms = {"name": self._name, "keep": KEPT_CHECKPOINTS, "fence": (self._name, self._epoch), "note": note}
+        name, fence = self._name, (self._name, self._epoch)
         try:
-            return await _persist(lambda: self._store()._commit(copy, **terms))
+            return await _persist(
+                lambda: self._store()._commit(copy, name=name, keep=KEPT_CHECKPOINTS, fence=fence, note=note)
+            )
         except Exception as error:
             return error
 

@@ -18,18 +18,18 @@ def reseed() -> None:
 
 
 def prepare(assignment: Assignment) -> None:
-    start = assignment.start
+    start, spec = assignment.start, assignment.start.request.spec
     # Straight into a file, unbuffered: a print then waits for nobody, and survives kill -9.
     log = os.open(assignment.log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(start.spec.n_cpu)))))
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(spec.n_cpu)))))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
     os.environ["PWD"] = assignment.cwd
-    os.environ.update(start.spec.env)
+    os.environ.update(spec.env)
     os.chdir(assignment.cwd)
-    extra_paths = start.spec.env.get("PYTHONPATH", "").split(os.pathsep)
+    extra_paths = spec.env.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [*assignment.import_paths, *filter(None, extra_paths)]
     importlib.invalidate_caches()
     if any(os.environ[name] != "1" for name in THREAD_VARIABLES):

@@ -21,9 +21,9 @@ from asyncluster._job import generators
 from asyncluster._job.caller import ORDINARY, Caller, Request
 from asyncluster._job.endings import Ending
 from asyncluster._job.keeper import Keeper
-from asyncluster._wire import messages as m
 from asyncluster._tasks import Tasks
 from asyncluster._wire import calls, failures, values
+from asyncluster._wire import messages as m
 from asyncluster._wire.frames import encode
 
 SLICE_SECONDS = 0.001
@@ -217,7 +217,9 @@ class Host:
                     self._pause()
                     break
             if keeper and self._open:
-                self._blame(next(iter(self._task_starts.values()))[0] if len(self._task_starts) == 1 else None)
+                self._blame(
+                    next(iter(self._task_starts.values()))[0] if len(self._task_starts) == 1 else None
+                )
                 keeper.between_calls(self.instance, may_wait=True)
         finally:
             _set_running_loop(self._loop)
@@ -258,7 +260,9 @@ class Host:
             self._succeed(request, result)
         return False
 
-    def _perform(self, caller: Caller, operation: int, name: str, payload: Any, buffers: Sequence[Any]) -> object:
+    def _perform(
+        self, caller: Caller, operation: int, name: str, payload: Any, buffers: Sequence[Any]
+    ) -> object:
         if operation == calls.PING:
             return None
         if operation == calls.CHECKPOINT:
@@ -331,7 +335,9 @@ class Host:
             elif result is generators.EXHAUSTED:
                 self._reply(request, calls.EXHAUSTED, None)
             elif result is generators.LOST:
-                caller.reply(call_id, calls.REFUSED, f"was restarted or cut off, which ended the stream from {name}")
+                caller.reply(
+                    call_id, calls.REFUSED, f"was restarted or cut off, which ended the stream from {name}"
+                )
             elif operation == calls.CALL and isinstance(result, generators.KINDS):
                 caller.streams[call_id] = generators.Source(result)
                 self._reply(request, calls.STREAM, (call_id, name))
@@ -349,7 +355,9 @@ class Host:
             origin = f"{self._class_name}.{name} {self.place} (pid {self._pid})"
             self._reply(request, calls.RAISED, *failures.encode_failure(error, origin))
 
-    def _reply(self, request: Request, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
+    def _reply(
+        self, request: Request, outcome: int, payload: object, buffers: Sequence[memoryview] = ()
+    ) -> None:
         if self.keeper.is_active:
             self.keeper.reply(request, outcome, payload, buffers)
         else:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from asyncluster._caller.session import Membership
+from asyncluster._caller.membership import Membership
 from asyncluster._job.caller import Caller, Request
 from asyncluster._job.checkpoints import Checkpoints
 from asyncluster._job.ledger import Ledger

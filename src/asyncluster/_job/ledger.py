@@ -42,7 +42,9 @@ class Ledger:
                 del self._books[each.caller_id]
 
     def dump(self) -> list[tuple[str, list[tuple[int, bytes]]]]:
-        return [(caller_id, list(book.replies.items())) for caller_id, book in self._books.items() if book.replies]
+        return [
+            (caller_id, list(book.replies.items())) for caller_id, book in self._books.items() if book.replies
+        ]
 
     def load(self, dumped: Iterable[tuple[str, Iterable[tuple[int, bytes]]]]) -> None:
         for caller_id, replies in dumped:

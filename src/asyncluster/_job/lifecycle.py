@@ -24,11 +24,11 @@ from asyncluster import _processes
 from asyncluster._job import environment
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
-from asyncluster._wire import messages as m
 from asyncluster._job.orders import Orders
 from asyncluster._job.rehearsal import rehearse
 from asyncluster._tasks import wake
 from asyncluster._wire import calls, failures, values
+from asyncluster._wire import messages as m
 
 _LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
 _POLL_SECONDS = 0.001

@@ -4,11 +4,17 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
+from collections.abc import Sequence
+from typing import Any
 
 from asyncluster import _forks, _processes
-from asyncluster._caller import deadlock, echo, session
+from asyncluster._caller import deadlock, echo
+from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script
-from asyncluster._job.host import Ending, Host
+from asyncluster._job.endings import Ending
+from asyncluster._job.host import Host
+from asyncluster._job.keeper import Keeper
 from asyncluster._tasks import Tasks
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing, sockets
@@ -21,7 +27,9 @@ FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear o
 
 
 class Orders:
-    """``host`` gets its result once the job has been assigned an actor."""
+    """``host`` gets its result once the job has been assigned an actor, and ``start`` says which."""
+
+    start: m.Start
 
     def __init__(self, loop: asyncio.AbstractEventLoop, tag: int, control: int, door: int) -> None:
         self.host: asyncio.Future[Host] = loop.create_future()
@@ -35,10 +43,13 @@ class Orders:
     def announce_exit(self, ending: Ending) -> None:
         self._loop.remove_reader(self._door.fileno())
         seconds = EXIT_GRACE_SECONDS if ending.code is None else FAILURE_GRACE_SECONDS
-        self._worker.send(m.Exiting(ending.cause, seconds))
+        self._worker.send(m.Exiting(ending.cause, seconds, ending.kind))
+
+    def announce_construction(self) -> None:
+        self._worker.send(m.Constructed(self.start.job_id))
 
     def _report(self, control: socket.socket) -> None:
-        self._worker = Peer(control, self._receive, self._lose_worker)
+        self._worker = Peer(control, self._receive, self._lose_worker, on_cargo=self._receive_parcel)
         self._worker.send(m.Ready(os.getpid()))
 
     def _receive(self, message: m.Message) -> None:
@@ -51,10 +62,18 @@ class Orders:
             case m.End(_, cause):
                 self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
                 self.host.result().end(Ending(cause))
+            case m.Move(cause, deadline):
+                # The second half of the time is for the checkpoint.
+                self.host.result().move(Ending(cause, kind=m.MOVED), (deadline - time.monotonic()) / 2)
             case observing.StackQuery():
                 self._worker.send(observing.Stack(inspection.describe_awaits(self.host.result().actor.tasks)))
             case _:
                 raise ProtocolError(f"the worker sent {type(message).__name__}")
+
+    def _receive_parcel(self, message: m.Message, buffers: Sequence[Any]) -> None:
+        if not isinstance(message, m.CallAddress):
+            raise ProtocolError(f"the worker sent {type(message).__name__} with buffers")
+        self.host.result().add_parcel(message.caller, message.call_id, buffers)
 
     def _lose_worker(self, goodbye: m.Goodbye) -> None:
         # The fork server does this too, but it may have been killed along with the worker.
@@ -63,20 +82,24 @@ class Orders:
         _processes.kill_group(os.getpid())
 
     def _accept(self, assignment: m.Assignment) -> None:
-        start = assignment.start
-        deadlock.hosted = deadlock.HostedActor(start.job_id, start.spec.max_concurrency)
-        host = Host(start.class_name, assignment.worker_id, deadlock.hosted)
+        start = self.start = assignment.start
+        spec, master = start.request.spec, parse_address(assignment.master)
+        membership = Membership(
+            master, assignment.token, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
+        )
+        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency)
+        keeper = Keeper(start, membership, lambda text: self._worker.send(m.Trouble(start.job_id, text)))
+        host = Host(start.request.ref.class_name, assignment.worker_id, deadlock.hosted, keeper)
         host.activity = inspection.expose(assignment.stem)
         self.host.set_result(host)
         try:
             environment.prepare(assignment)
         except (OSError, ValueError) as error:
-            host.end(Ending(f"could not start on worker {assignment.worker_id}: {error}", code=1))
+            host.end(Ending(f"could not start on worker {assignment.worker_id}: {error}", 1, m.CRASHED))
             return
         script.adopt()
         echo.relay = self._worker.send
-        master = parse_address(assignment.master)
-        session.inherit(session.Membership(master, assignment.token, start.spec.shipped, permanent=True))
+        inherit(membership)
         self._loop.add_reader(self._door.fileno(), self._open_door, host, assignment)
 
     def _open_door(self, host: Host, assignment: m.Assignment) -> None:

@@ -9,6 +9,7 @@ import importlib
 
 from asyncluster._wire import frames, handshake, values
 from asyncluster._wire import messages as m
+from asyncluster.status import ClientInfo
 
 
 def rehearse() -> None:
@@ -17,10 +18,12 @@ def rehearse() -> None:
             pass
 
     spec = m.JobSpec(1.0, None, 1, {}, m.LocalCode("", (), ""), None)
-    parsed: list[frames.Frame] = []
-    frames.Parser().feed(
-        m.encode_message(m.Assignment(m.Start("", "", spec, ()), "", "", "", "", (), "", "")), parsed
+    request = m.Create(m.ActorRef("", "", (), "", 1, 1), spec, 0.0, {}, None, False, None)
+    start = m.Start(
+        request, ClientInfo(client_id="", hostname="", pid=0, script=""), m.Incarnation(0), (), False
     )
+    parsed: list[frames.Frame] = []
+    frames.Parser().feed(m.encode_message(m.Assignment(start, "", "", "", "", (), "", "")), parsed)
     m.decode_message(parsed[0][0])
     importlib.invalidate_caches()
     caller, server = handshake.as_caller("", None), handshake.as_server("", None)

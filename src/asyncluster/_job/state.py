@@ -44,7 +44,7 @@ def capture(instance: Any) -> Any:
 
 
 def restore(instance: Any, state: Any) -> None:
-    kind = type(instance)
+    kind: Any = type(instance)
     if _has_state_dict(instance):
         instance.load_state_dict(state)
     elif hasattr(kind, "__setstate__"):

@@ -46,9 +46,9 @@ class Capacity:
             and (amount > self.free.get(name, 0) or (name == GPU and not self._pick_gpus(amount)))
         }
 
-    def book(self, demand: Demand) -> tuple[str, ...]:
-        """Take ``demand``, which must fit, and return the GPUs that it got."""
-        gpus = self._pick_gpus(dict(demand).get(GPU, 0))
+    def book(self, demand: Demand, gpus: tuple[str, ...] = ()) -> tuple[str, ...]:
+        """Take ``demand``, which must fit, and return the GPUs that it got, unless it has them already."""
+        gpus = gpus or self._pick_gpus(dict(demand).get(GPU, 0))
         self._adjust(demand, gpus, -1)
         return gpus
 

@@ -1,22 +1,14 @@
-"""The registry and its rules: ``(peer, event, now) -> messages to send``.
+"""The master's decisions: ``(peer, event, now) -> messages to send``.
 
-Invariants, after every event:
-
-- An actor that has not ended is either waiting or booked on exactly one worker.
-- What a worker has free is its total less what its actors have booked. A booking is released only
-  when the worker reports that the process is gone, or is itself lost.
-- A name belongs to at most one actor that has not ended.
-- Whoever watches an actor hears `Ended` exactly once, unless it stops watching.
-- A peer's last message is a `Goodbye`, after which it is forgotten.
+A peer's last message is a `Goodbye`, after which it is forgotten. `registry` has the other invariants.
 """
 
 import itertools
-from collections import OrderedDict
 from dataclasses import dataclass
 
-from asyncluster._scheduler import placement
-from asyncluster._scheduler.capacity import CPU, UNIT, Capacity, make_demand
+from asyncluster._scheduler.capacity import Capacity, Demand
 from asyncluster._scheduler.records import ActorRecord, ClientRecord, WorkerRecord
+from asyncluster._scheduler.recovery import Recovery
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
 from asyncluster.status import ClusterStatus
@@ -24,8 +16,6 @@ from asyncluster.status import ClusterStatus
 HEARTBEAT_TIMEOUT = 10.0
 EXPLAIN_AFTER = 5.0  # seconds of waiting for a worker, after which the creator is told why
 EXPLAIN_EVERY = 60.0
-UNKNOWN_ACTOR_TIMEOUT = 5.0  # a handle can reach its user before its `Create` reaches us
-MAX_ENDED_ACTORS = 1000  # remembered with their causes
 
 
 class Tick:
@@ -40,25 +30,17 @@ class Disconnected:
 Event = m.Message | Tick | Disconnected
 
 
-class Scheduler:
+class Scheduler(Recovery):
     """Peers are numbers that the caller chooses. ``fixed`` says that no more workers will come."""
 
-    def __init__(self, python: str) -> None:
+    def __init__(
+        self, python: str, *, master_id: str = "master", first_epoch: int = 0, has_store: bool = False
+    ) -> None:
+        super().__init__(master_id, first_epoch, has_store=has_store)
         self.fixed = False
-        self.stopping = False
-        self.workers: dict[int, WorkerRecord] = {}
-        self.clients: dict[int, ClientRecord] = {}
-        self.actors: dict[str, ActorRecord] = {}
-        self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
-        self.waiting = placement.Waiting()
         self._python = python
-        self._names: dict[str, ActorRecord] = {}
-        self._watchers: dict[str, dict[ClientRecord, float]] = {}  # and since when
-        self._serials = itertools.count()
+        self._worker_ids: dict[str, WorkerRecord] = {}
         self._worker_numbers = itertools.count(1)
-        self._may_place = False
-        self._now = 0.0
-        self._outgoing: list[tuple[int, m.Message]] = []
 
     def handle(self, peer: int, event: Event, now: float) -> list[tuple[int, m.Message]]:
         """Raises `ProtocolError`, and changes nothing, if ``peer`` may not send ``event``."""
@@ -67,11 +49,16 @@ class Scheduler:
             case Tick():
                 self._tick()
             case Disconnected(reason):
-                self._forget(peer, reason)
+                if worker := self.workers.get(peer):
+                    self._forget_worker(worker, reason)
+                elif client := self.clients.get(peer):
+                    self._forget_client(client)
             case m.StatusQuery():
                 self._send(peer, m.StatusReport(self.status()))
             case m.Shutdown():
-                self._shut_down()
+                self.stopping = True
+                for actor in list(self.actors.values()):
+                    self._end(actor, "was ended because the cluster was stopped", graceful=True)
             case _ if peer in self.workers:
                 self._from_worker(self.workers[peer], event)
             case _ if peer in self.clients:
@@ -80,9 +67,7 @@ class Scheduler:
                 self._join(peer, event)
             case _:
                 raise ProtocolError(f"{type(event).__name__} came before a hello")
-        if self._may_place:
-            self._may_place = False
-            self._place()
+        self._place()
         return self._outgoing
 
     def status(self) -> ClusterStatus:
@@ -105,46 +90,47 @@ class Scheduler:
 
     def _join(self, peer: int, hello: m.WorkerHello | m.ClientHello) -> None:
         if self.stopping:
-            self._send(peer, m.Goodbye("the cluster is stopping", deliberate=False))
+            self._send(
+                peer, m.Goodbye("the cluster is stopping", deliberate=bool(hello.previous_master), final=True)
+            )
         elif hello.python != self._python:
             reason = (
                 f"the master runs Python {self._python} and this process runs Python {hello.python}; "
                 "code cannot travel between minor versions, so use the same one on both"
             )
-            self._send(peer, m.Goodbye(reason, deliberate=False))
+            self._send(peer, m.Goodbye(reason, deliberate=False, final=True))
         elif isinstance(hello, m.ClientHello):
-            self.clients[peer] = ClientRecord(peer, hello.client, [hello.digest])
-            self._send(peer, m.Welcome(hello.client.client_id))
+            self._welcome_client(peer, hello)
+            self._send(peer, m.Welcome(hello.client.client_id, self.master_id, self.has_store))
         else:
+            self._welcome_worker(peer, hello)
+
+    def _welcome_worker(self, peer: int, hello: m.WorkerHello) -> None:
+        self._comes_from_elsewhere(hello.previous_master)
+        worker_id = hello.previous_id
+        holder = self._worker_ids.get(worker_id)
+        if holder and (holder.hello.pid, holder.hello.port) == (hello.pid, hello.port):
+            self._dismiss(holder, "it lost its connection to the master")
+        while not worker_id or worker_id in self._worker_ids:
             worker_id = f"{hello.hostname}-{next(self._worker_numbers)}"
-            capacity = Capacity(hello.cpus, hello.gpus, hello.resources, ration_cpus=hello.ration_cpus)
-            self.workers[peer] = WorkerRecord(peer, worker_id, hello, capacity, self._now)
-            self._send(peer, m.Welcome(worker_id))
-            self._may_place = True
+        capacity = Capacity(hello.cpus, hello.gpus, hello.resources, ration_cpus=hello.ration_cpus)
+        worker = WorkerRecord(peer, worker_id, hello, capacity, self._now, unreported=hello.holdings)
+        worker.leaving = hello.leaving
+        self.workers[peer] = self._worker_ids[worker_id] = worker
+        self._send(peer, m.Welcome(worker_id, self.master_id, self.has_store))
+        self.waiting.reconsider(worker)
 
-    def _forget(self, peer: int, reason: str) -> None:
-        if worker := self.workers.pop(peer, None):
-            self._may_place = True
-            for actor in list(worker.actors.values()):
-                self._finish(actor, f"was lost with its worker, {worker.worker_id}: {reason}")
-        elif client := self.clients.pop(peer, None):
-            for job_id in list(client.watched):
-                self._unwatch(client, job_id)
-            self._end_owned(client, "was ended because its creator exited or was lost")
+    def _dismiss(self, worker: WorkerRecord, reason: str) -> None:
+        self._send(worker.peer, m.Goodbye(f"the master gave up on this worker: {reason}", deliberate=False))
+        self._forget_worker(worker, reason)
 
-    def _end_owned(self, client: ClientRecord, cause: str) -> None:
-        for actor in list(client.owned.values()):
-            self._end(actor, cause, graceful=True)
-
-    def _see_off(self, client: ClientRecord) -> None:
-        if client.leaving and not client.owned and client.peer in self.clients:
-            self._send(client.peer, m.Goodbye("this process disconnected", deliberate=True))
-            self._forget(client.peer, "it left")
-
-    def _shut_down(self) -> None:
-        self.stopping = True
-        for actor in list(self.actors.values()):
-            self._end(actor, "was ended because the cluster was stopped", graceful=True)
+    def _forget_worker(self, worker: WorkerRecord, reason: str) -> None:
+        del self.workers[worker.peer], self._worker_ids[worker.worker_id]
+        worker.leaving = True
+        self.waiting.reconsider(worker)
+        cause = f"was lost with its worker, {worker.worker_id}: {reason}"
+        for actor in list(worker.actors.values()):
+            self._incarnation_ended(actor, m.Ended(actor.job_id, cause, m.LOST), None)
 
     # Messages
 
@@ -153,42 +139,61 @@ class Scheduler:
             case m.Heartbeat():
                 pass
             case m.Leave():
-                worker.leaving = self._may_place = True
-            case m.Started(job_id) if actor := worker.actors.get(job_id):
-                actor.started = message
-                for client in self._watchers.get(job_id, ()):
-                    self._send(client.peer, actor.placed())
-            case m.Ended(job_id, cause) if actor := worker.actors.get(job_id):
-                self._finish(actor, cause)
+                worker.leaving = True
+                self.waiting.reconsider(worker)
+            case m.Holding() if worker.unreported:
+                self._adopt(worker, message)
+                worker.unreported -= 1
+                self.waiting.reconsider(worker)
+            case m.Ended(job_id) if job_id in worker.evicting:
+                worker.evicting.remove(job_id)
+                self._send(worker.peer, m.Forget(job_id))
+                self.waiting.reconsider(worker)
+            case m.AboutJob(job_id) if job_id in worker.evicting:
+                pass
+            case m.AboutJob(job_id) if actor := worker.actors.get(job_id):
+                self._from_host(worker, actor, message)
             case _:
                 raise ProtocolError(f"a worker sent an unexpected {type(message).__name__}")
         worker.last_heard = self._now
+
+    def _from_host(self, worker: WorkerRecord, actor: ActorRecord, message: m.AboutJob) -> None:
+        match message:
+            case m.Started():
+                self._mark_started(actor, message)
+            case m.Constructed():
+                self._mark_constructed(actor)
+            case m.Ended():
+                self._incarnation_ended(actor, message, worker)
+            case m.Moving():
+                self._tell_watchers(actor, message)
+            case m.Trouble(_, text):
+                self._tell_watchers(
+                    actor, m.Notice(f"{actor.request.ref.class_name} ({actor.job_id[:8]}) {text}")
+                )
+            case _:
+                raise ProtocolError(f"a worker sent an unexpected {type(message).__name__}")
 
     def _from_client(self, client: ClientRecord, message: m.Message) -> None:
         match message:
             case m.Create():
                 self._create(client, message)
-            case m.Watch(job_id):
-                self._watch(client, job_id)
+            case m.Claim(request, None):
+                if not self._find(request.ref.job_id):
+                    self._create(client, request)
+            case m.Claim(request, known, is_over) if known:
+                self._reclaim(client, request, known, is_over)
+            case m.Watch(job_id, lowest_epoch):
+                self._watch_from(client, job_id, lowest_epoch)
             case m.Unwatch(job_id):
                 self._unwatch(client, job_id)
-            case m.Constructed(job_id):
-                if (actor := self.actors.get(job_id)) and actor.started:
-                    actor.constructed = True
-                    if actor.request.detached and not actor.creator.leaving:
-                        actor.creator.owned.pop(job_id, None)
-            case m.Withdraw(job_id):
-                if (actor := self.actors.get(job_id)) and not actor.worker:
-                    self._finish(actor, "was given up by its creator before it had a worker")
-            case m.End(job_id, cause, graceful):
-                if actor := self.actors.get(job_id):
-                    self._end(actor, cause, graceful=graceful)
+            case m.Constructed() | m.Withdraw() | m.Retire() | m.End():
+                if actor := self.actors.get(message.job_id):
+                    self._obey(actor, message)
             case m.ActorQuery(job_id, name):
-                actor = self._find(job_id) if job_id else self._names.get(name or "")
-                report = (
-                    m.ActorReport(actor.request.ref, actor.info()) if actor else m.ActorReport(None, None)
+                self._send(
+                    client.peer, self._report(self._find(job_id) if job_id else self._names.get(name or ""))
                 )
-                self._send(client.peer, report)
             case m.CodeOffer(digest):
                 client.digests = [client.digests[-1], digest]
             case m.Leave():
@@ -198,118 +203,62 @@ class Scheduler:
             case _:
                 raise ProtocolError(f"a client sent an unexpected {type(message).__name__}")
 
-    # Actors
+    def _obey(self, actor: ActorRecord, order: m.Message) -> None:
+        match order:
+            case m.Constructed() if actor.started and not actor.was_constructed:
+                self._mark_constructed(actor)  # the worker's word may come after the creator's next question
+            case m.Withdraw() if not (actor.worker or actor.is_missing or actor.was_constructed):
+                self._finish(actor, "was given up by its creator before it had a worker")
+            case m.Retire():
+                actor.is_final = True
+            case m.End(_, cause, graceful):
+                self._end(actor, cause, graceful=graceful)
+
+    def _report(self, actor: ActorRecord | None) -> m.ActorReport:
+        if actor is None:
+            return m.ActorReport(None, None, is_unsure=self._names_are_unsure)
+        silence = self._now - actor.worker.last_heard if actor.worker and not actor.ended else 0.0
+        return m.ActorReport(actor.request.ref, actor.info(), actor.is_missing and not actor.ended, silence)
 
     def _create(self, client: ClientRecord, request: m.Create) -> None:
-        job_id, name = request.ref.job_id, request.name
-        if self._find(job_id):
-            raise ProtocolError(f"the job id {job_id} is in use")
-        demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
-        actor = ActorRecord(request, client, demand, next(self._serials), self._now)
-        self.actors[job_id] = client.owned[job_id] = actor
-        self.waiting.add(actor)
-        self._watch(client, job_id)
+        if self._find(request.ref.job_id):
+            raise ProtocolError(f"the job id {request.ref.job_id} is in use")
+        actor = self._register(request, client)
+        self._watch(client, actor.job_id)
         if self.stopping or client.leaving:
             self._finish(actor, "was created while the cluster or its creator was shutting down")
-        elif name in self._names:
-            cause = f"cannot have the name {name!r}, which is taken; use get_actor, or stop that actor first"
-            self._finish(actor, cause, "name taken")
-        elif self.fixed and not any(worker.capacity.could_hold(demand) for worker in self.workers.values()):
-            self._finish(actor, f"can never be placed: {self.explain(actor)}", "unplaced")
-        else:
-            self._may_place = True
-            if name is not None:
-                self._names[name] = actor
-
-    def _place(self) -> None:
-        for actor, worker in self.waiting.place(self.workers.values()):
-            request = actor.request
-            self._send(worker.peer, m.Start(actor.job_id, request.ref.class_name, request.spec, actor.gpus))
-            if worker.capacity.free.get(CPU, 0) < 0 and self._may_tell(
-                actor.creator, "crowded", float("inf")
-            ):
-                cores = worker.capacity.total.get(CPU, 0) / UNIT
-                text = (
-                    f"the actors now ask for more CPUs than the {cores:g} here, and will share them; "
-                    "pass cpu_num= to connect() to have further actors wait instead"
-                )
-                self._send(actor.creator.peer, m.Notice(text))
-
-    def _end(self, actor: ActorRecord, cause: str, *, graceful: bool) -> None:
-        if actor.worker:
-            self._send(actor.worker.peer, m.End(actor.job_id, cause, graceful))
-        else:
-            self._finish(actor, cause)
-
-    def _finish(self, actor: ActorRecord, cause: str, kind: str = "died") -> None:
-        job_id = actor.job_id
-        actor.ended, actor.ended_at = m.Ended(job_id, cause, kind), self._now
-        self._may_place = True
-        if actor.worker:
-            actor.worker.capacity.release(actor.demand, actor.gpus)
-            del actor.worker.actors[job_id]
-        else:
-            self.waiting.remove(actor)
-        if self._names.get(name := actor.request.name or "") is actor:
-            del self._names[name]
-        self.ended[job_id] = self.actors.pop(job_id)
-        if len(self.ended) > MAX_ENDED_ACTORS:
-            self.ended.popitem(last=False)
-        for client in list(self._watchers.get(job_id, ())):
-            self._send(client.peer, actor.ended)
-            self._unwatch(client, job_id)
-        actor.creator.owned.pop(job_id, None)
-        self._see_off(actor.creator)
-
-    def _find(self, job_id: str) -> ActorRecord | None:
-        return self.actors.get(job_id) or self.ended.get(job_id)
-
-    def _watch(self, client: ClientRecord, job_id: str) -> None:
-        actor = self._find(job_id)
-        if actor:
-            self._send(client.peer, actor.ended or actor.placed())
-        if not (actor and actor.ended):
-            self._watchers.setdefault(job_id, {})[client] = self._now
-            client.watched.add(job_id)
-
-    def _unwatch(self, client: ClientRecord, job_id: str) -> None:
-        if job_id in client.watched:
-            client.watched.remove(job_id)
-            del self._watchers[job_id][client]
-            if not self._watchers[job_id]:
-                del self._watchers[job_id]
+        elif request.spec.needs_store and not self.has_store:
+            cause = (
+                "needs a store for checkpoint_every or restore, and the cluster has none; "
+                "start the master with --store DIR"
+            )
+            self._finish(actor, cause, m.NO_STORE)
+        elif self.fixed and not any(w.capacity.could_hold(actor.demand) for w in self.workers.values()):
+            self._finish(actor, f"can never be placed: {self.explain(actor)}", m.UNPLACED)
+        elif not self._must_wait_for_name(actor):
+            self._enqueue(actor)
 
     # Time
 
     def _tick(self) -> None:
-        for worker in list(self.workers.values()):
-            if self._now - worker.last_heard > HEARTBEAT_TIMEOUT:
-                reason = f"it sent no heartbeat for {HEARTBEAT_TIMEOUT:g} s"
-                self._send(worker.peer, m.Goodbye(f"the master gave up on this worker: {reason}", False))
-                self._forget(worker.peer, reason)
+        for worker in [w for w in self.workers.values() if self._now - w.last_heard > HEARTBEAT_TIMEOUT]:
+            self._dismiss(worker, f"it sent no heartbeat for {HEARTBEAT_TIMEOUT:g} s")
+        self._release_held()
+        self._give_up_on_latecomers()
+        self._place()
+        reasons: dict[Demand, str] = {}
+
+        def reason(actor: ActorRecord) -> str:
+            return reasons.get(actor.demand) or reasons.setdefault(actor.demand, self.explain(actor))
+
         for actor in self.waiting:
             waited, limit = self._now - actor.created, actor.request.placement_timeout
             if limit is not None and waited >= limit:
-                self._finish(actor, f"found no worker within {limit:g} s: {self.explain(actor)}", "unplaced")
+                cause = f"found no worker within {limit:g} s: {reason(actor)}"
+                if actor.restart_cause:
+                    self._finish(actor, f"{actor.restart_cause}\nIt was to restart, but {cause}")
+                else:
+                    self._finish(actor, cause, m.UNPLACED)
             elif waited >= EXPLAIN_AFTER and self._may_tell(actor.creator, actor.demand, EXPLAIN_EVERY):
                 text = f"{actor.request.ref.class_name} has waited {waited:.0f} s for a worker"
-                self._send(actor.creator.peer, m.Notice(f"{text}: {self.explain(actor)}"))
-        for job_id in self._watchers.keys() - self.actors.keys():
-            for client, since in list(self._watchers[job_id].items()):
-                if self._now - since >= UNKNOWN_ACTOR_TIMEOUT:
-                    cause = "is unknown to this cluster: it belongs to another, or ended long ago"
-                    self._send(client.peer, m.Ended(job_id, cause))
-                    self._unwatch(client, job_id)
-
-    def explain(self, actor: ActorRecord) -> str:
-        return placement.explain(actor.demand, [w for w in self.workers.values() if not w.leaving])
-
-    def _may_tell(self, client: ClientRecord, topic: object, interval: float) -> bool:
-        if self._now < client.quiet_until.get(topic, self._now):
-            return False
-        client.quiet_until[topic] = self._now + interval
-        return True
-
-    def _send(self, peer: int, message: m.Message | None) -> None:
-        if message is not None:
-            self._outgoing.append((peer, message))
+                self._send(actor.creator.peer, m.Notice(f"{text}: {reason(actor)}"))

@@ -7,64 +7,140 @@ starved by small ones, while one that waits for a GPU does not hold up those tha
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from asyncluster._scheduler.capacity import CPU, UNIT, Demand, describe_demand
 from asyncluster._scheduler.records import ActorRecord, WorkerRecord
 
 _MAX_LISTED = 5
+_SPARE_RANKINGS = 16  # kept for demands that nobody is waiting with
 
 
 class Waiting:
     """The actors without a worker, in one queue per demand: if its first does not fit, none does."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Mapping[int, WorkerRecord]) -> None:
+        self._workers = workers
         self._queues: dict[Demand, OrderedDict[ActorRecord, None]] = {}
+        self._rankings: OrderedDict[Demand, _Ranking] = OrderedDict()  # least recently used first
+        self._has_news = False
 
     def __iter__(self) -> Iterator[ActorRecord]:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
     def add(self, actor: ActorRecord) -> None:
+        self._has_news |= actor.demand not in self._queues
         self._queues.setdefault(actor.demand, OrderedDict())[actor] = None
 
     def remove(self, actor: ActorRecord) -> None:
+        self._has_news = True
         del self._queues[actor.demand][actor]
         if not self._queues[actor.demand]:
             del self._queues[actor.demand]
 
-    def place(self, workers: Collection[WorkerRecord]) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
+    def reconsider(self, worker: WorkerRecord) -> None:
+        """The worker has come, gone, opened, closed or gained room."""
+        self._has_news = True
+        for ranking in self._rankings.values():
+            ranking.changed.add(worker)
+            if len(ranking.changed) > 2 * len(self._workers):  # it is not in use, and would keep lost workers
+                ranking.reset()
+
+    def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
         """Book each actor that can be placed now on a worker, and yield the two."""
         claimed: dict[WorkerRecord, set[str]] = {}
-        firsts = sorted((self._first(demand).serial, demand) for demand in self._queues)
+        blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
+        firsts = (
+            sorted((self._first(demand).serial, demand) for demand in self._queues) if self._has_news else []
+        )
         while firsts:
             demand = heapq.heappop(firsts)[1]
-            names = {name for name, _ in demand}
-            able = [worker for worker in workers if not worker.leaving and worker.capacity.could_hold(demand)]
-            fitting = [
-                worker
-                for worker in able
-                if not worker.capacity.lacks(demand) and names.isdisjoint(claimed.get(worker, ()))
-            ]
-            if fitting:
-                actor, worker = self._first(demand), min(fitting, key=lambda w: _preference(w, names))
-                self.remove(actor)
-                actor.worker, actor.gpus = worker, worker.capacity.book(demand)
-                worker.actors[actor.job_id] = actor
-                yield actor, worker
-                if demand in self._queues:
-                    heapq.heappush(firsts, (self._first(demand).serial, demand))
-            elif able:
-                closest = min(able, key=lambda w: _shortfall(w, demand))
-                claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
+            ranking = self._ranking(demand)
+            worker = ranking.best(claimed)
+            if worker and blocked:
+                while blocked:
+                    self._claim(blocked.pop(), claimed)
+                worker = ranking.best(claimed)
+            if worker is None:
+                blocked.append(demand)
+                continue
+            self.remove(actor := self._first(demand))
+            actor.worker, actor.gpus = worker, worker.capacity.book(demand)
+            worker.actors[actor.job_id] = actor
+            yield actor, worker
+            if demand in self._queues:
+                heapq.heappush(firsts, (self._first(demand).serial, demand))
+        self._has_news = False
 
     def _first(self, demand: Demand) -> ActorRecord:
         return next(iter(self._queues[demand]))
 
+    def _ranking(self, demand: Demand) -> "_Ranking":
+        if demand not in self._rankings:
+            self._rankings[demand] = _Ranking(demand, self._workers)
+        self._rankings.move_to_end(demand)
+        if len(self._rankings) > _SPARE_RANKINGS + len(self._queues):
+            self._rankings.popitem(last=False)
+        return self._rankings[demand]
 
-def _preference(worker: WorkerRecord, needed: set[str]) -> tuple[int, int, int]:
-    """Spare the workers that have something special, and otherwise spread the load."""
-    unused = worker.capacity.total.keys() - needed - {CPU}
-    return len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors)
+    def _claim(self, demand: Demand, claimed: dict[WorkerRecord, set[str]]) -> None:
+        if able := [worker for worker in self._ranking(demand).able if worker.is_open]:
+            closest = min(able, key=lambda worker: (_shortfall(worker, demand), worker.peer))
+            claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
+
+
+class _Ranking:
+    """The workers that have room for one demand, in a heap, so that placing does not look at them all.
+
+    An entry may flatter a worker that has since been booked, and is corrected when it comes to the top.
+    """
+
+    def __init__(self, demand: Demand, workers: Mapping[int, WorkerRecord]) -> None:
+        self._demand, self._names, self._workers = demand, {name for name, _ in demand}, workers
+        self.reset()
+
+    def reset(self) -> None:
+        self.changed = set(self._workers.values())
+        self.able: set[WorkerRecord] = set()  # to hold the demand when empty
+        self._heap: list[tuple[int, ...]] = []
+
+    def best(self, claimed: Mapping[WorkerRecord, set[str]]) -> WorkerRecord | None:
+        if len(self._heap) > 4 * len(self._workers):
+            self.reset()
+        while self.changed:
+            self._enter(self.changed.pop())
+        heap, passed_over = self._heap, []
+        try:
+            while heap:
+                worker = self._workers.get(heap[0][-1])
+                if worker is None or not self._has_room(worker):
+                    heapq.heappop(heap)
+                elif heap[0] != (entry := self._entry(worker)):
+                    heapq.heapreplace(heap, entry)
+                elif not self._names.isdisjoint(claimed.get(worker, ())):
+                    passed_over.append(heapq.heappop(heap))
+                else:
+                    return worker
+            return None
+        finally:
+            for entry in passed_over:
+                heapq.heappush(heap, entry)
+
+    def _enter(self, worker: WorkerRecord) -> None:
+        if worker.leaving or not worker.capacity.could_hold(self._demand):
+            self.able.discard(worker)
+            return
+        self.able.add(worker)
+        if self._has_room(worker):
+            heapq.heappush(self._heap, self._entry(worker))
+
+    def _has_room(self, worker: WorkerRecord) -> bool:
+        return worker.is_open and not worker.capacity.lacks(self._demand)
+
+    def _entry(self, worker: WorkerRecord) -> tuple[int, ...]:
+        """Spare the workers that have something special, and otherwise spread the load."""
+        unused = worker.capacity.total.keys() - self._names - {CPU}
+        return len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors), worker.peer
 
 
 def _shortfall(worker: WorkerRecord, demand: Demand) -> float:

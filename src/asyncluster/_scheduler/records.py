@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from asyncluster._scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address
-from asyncluster._wire.messages import Create, Ended, Placed, Started, WorkerHello
+from asyncluster._wire.messages import Create, Ended, Incarnation, Placed, Started, WorkerHello
 from asyncluster.status import ActorInfo, ClientInfo, WorkerInfo
 
 
@@ -19,6 +19,13 @@ class WorkerRecord:
     last_heard: float
     leaving: bool = False
     actors: dict[str, ActorRecord] = field(default_factory=dict)
+    unreported: int = 0  # actors that it has yet to tell of, after joining again
+    evicting: set[str] = field(default_factory=set)  # jobs that it must kill, which hold unbooked resources
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes new actors."""
+        return not (self.leaving or self.unreported or self.evicting)
 
     def info(self) -> WorkerInfo:
         total = {name: amount / UNIT for name, amount in self.capacity.total.items()}
@@ -40,17 +47,22 @@ class WorkerRecord:
 
 @dataclass(eq=False)
 class ClientRecord:
-    peer: int
+    """``peer`` is None for a creator that is known only from a worker's report, or that has gone."""
+
+    peer: int | None
     info: ClientInfo
     digests: list[str | None]  # its latest bundle, and the one before, which it uses until that is here
+    is_from_other_master: bool = False
     leaving: bool = False
     owned: dict[str, ActorRecord] = field(default_factory=dict)  # the actors that end with it
     watched: set[str] = field(default_factory=set)
     quiet_until: dict[object, float] = field(default_factory=dict)  # by topic, so that notices are few
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ActorRecord:
+    """One actor, through all its incarnations. ``created`` is when it began to wait for a worker."""
+
     request: Create
     creator: ClientRecord
     demand: Demand
@@ -58,12 +70,21 @@ class ActorRecord:
     created: float
     worker: WorkerRecord | None = None
     gpus: tuple[str, ...] = ()
+    epoch: int = 0  # of the latest incarnation
     started: Started | None = None
+    started_at: float = 0.0
     constructed: bool = False
+    was_constructed: bool = False  # in any incarnation
+    is_missing: bool = False  # its creator says that it was running, and no worker has reported it yet
+    is_between: bool = False  # missing, but its creator has heard already that it is to restart
+    is_final: bool = False  # it has been told to end, and so is not restarted
+    restarts: int = 0
+    crashes: int = 0  # the restarts that count against max_restarts
+    quick_crashes: int = 0  # in a row
+    restart_cause: str | None = None
+    last_host: WorkerRecord | None = None  # keeps a copy of this record until the actor has started again
     ended: Ended | None = None
     ended_at: float = 0.0
-    restarts: int = 0
-    restart_cause: str | None = None
 
     @property
     def job_id(self) -> str:
@@ -71,20 +92,28 @@ class ActorRecord:
 
     @property
     def state(self) -> str:
-        return (
-            "dead"
-            if self.ended
-            else "alive"
-            if self.constructed
-            else "starting"
-            if self.worker
-            else "pending"
-        )
+        if self.ended:
+            return "dead"
+        if self.constructed:
+            return "alive"
+        if self.restarts:
+            return "restarting"
+        return "starting" if self.worker else "pending"
+
+    def incarnation(self) -> Incarnation:
+        return Incarnation(self.epoch, self.restarts, self.crashes, self.restart_cause, self.was_constructed)
+
+    def continue_from(self, known: Incarnation) -> None:
+        """Take over what another master knew."""
+        if known.epoch >= self.epoch:
+            self.epoch, self.restart_cause = known.epoch, known.cause
+        self.restarts, self.crashes = max(self.restarts, known.restarts), max(self.crashes, known.crashes)
+        self.was_constructed |= known.was_constructed
 
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):
             return None
-        return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port)
+        return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port, self.incarnation())
 
     def info(self) -> ActorInfo:
         logs = self.worker.hello.log_server_url if self.worker and self.started else None

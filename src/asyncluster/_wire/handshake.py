@@ -31,6 +31,7 @@ ROUTE = struct.Struct("<8sH16s")
 CHALLENGE = struct.Struct("<8sHB32s")
 RESULT = struct.Struct("<B32s")
 ACCEPTED, WRONG_VERSION, NO_SUCH_JOB, WRONG_TOKEN = range(4)
+STORE_ROUTE = "00" * 15 + "01"  # in place of a job id, it asks a master for its store
 
 Exchange = Generator[tuple[bytes, int], bytes, bytes]  # returns the caller's nonce, which names it
 
@@ -72,7 +73,11 @@ def as_caller(token: str, job_id: str | None) -> Exchange:
             "install the same asyncluster on both"
         )
     if verdict != ACCEPTED:
-        raise ProtocolError("the actor is not there")
+        raise ProtocolError(
+            "it has none; start the master with --store DIR"
+            if job_id == STORE_ROUTE
+            else "the actor is not there"
+        )
     transcript = route + nonce + their_nonce
     verdict, proof = RESULT.unpack((yield _proof(token, b"caller", transcript), RESULT.size))
     if verdict != ACCEPTED or not hmac.compare_digest(proof, _proof(token, b"server", transcript)):

@@ -17,6 +17,15 @@ from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
+# How an incarnation or an actor can end.
+DIED = "died"  # as someone asked, or in a way that no restart would mend
+CRASHED = "crashed"
+LOST = "lost"  # with its worker
+MOVED = "moved"  # off a worker that is draining
+UNPLACED, NAME_TAKEN, NO_STORE = "unplaced", "name taken", "no store"
+
+CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
+
 _KINDS: dict[str, Any] = {}
 
 
@@ -32,6 +41,10 @@ class Answer(Message):
     """A reply to a question. Questions on one connection are answered in order."""
 
 
+class AboutJob(Message):
+    job_id: str
+
+
 # Parts of other messages
 
 
@@ -44,6 +57,13 @@ class ActorRef(Message):
     face: str
     max_pending_calls: int
     max_pending_bytes: int
+    prefetch: int = 1
+    max_restarts: int = 0  # -1 for no limit
+    retry_calls: bool = False
+
+    @property
+    def resends(self) -> bool:
+        return self.retry_calls and bool(self.max_restarts)
 
 
 class ShippedCode(Message):
@@ -71,6 +91,24 @@ class JobSpec(Message):
     env: dict[str, str]
     local: LocalCode
     shipped: ShippedCode | None
+    constructor: bytes | None = None  # the class and its arguments, if it can restart; only a job decodes it
+    checkpoint_calls: int | None = None
+    checkpoint_seconds: float | None = None
+    restore: str | None = None
+
+    @property
+    def needs_store(self) -> bool:
+        return bool(self.checkpoint_calls or self.checkpoint_seconds or self.restore)
+
+
+class Incarnation(Message):
+    """One start of an actor. ``crashes`` counts the ``restarts`` that were not moves."""
+
+    epoch: int
+    restarts: int = 0
+    crashes: int = 0
+    cause: str | None = None
+    was_constructed: bool = False
 
 
 # Anyone and the master
@@ -80,6 +118,9 @@ class Welcome(Answer):
     """The peer has joined, under this id. The master's monitor, if it has one, is on the master's host."""
 
     peer_id: str
+    master_id: str
+    has_store: bool
+    master_timeout: float = 0.0
     monitor_port: int | None = None
 
 
@@ -88,6 +129,11 @@ class Goodbye(Message):
 
     reason: str
     deliberate: bool
+    final: bool = False  # a refusal that would only be repeated
+
+    @property
+    def is_final(self) -> bool:
+        return self.deliberate or self.final
 
 
 class StatusQuery(Message):
@@ -130,6 +176,7 @@ class ClientHello(Message):
     python: str
     client: ClientInfo
     digest: str | None
+    previous_master: str = ""
 
 
 class CodeOffer(Message):
@@ -153,31 +200,45 @@ class Create(Message):
     detached: bool
     placement_timeout: float | None
 
-
-class Watch(Message):
-    """Ask for `Placed` and `Ended`."""
-
-    job_id: str
-
-
-class Unwatch(Message):
-    job_id: str
+    def without_constructor(self) -> "Create":
+        if self.spec.constructor is None:
+            return self
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, constructor=None))
 
 
-class Constructed(Message):
-    job_id: str
+class Claim(Message):
+    """On joining: the client has created this actor, and last heard of this incarnation, if of any."""
+
+    request: Create
+    incarnation: Incarnation | None
+    is_over: bool
 
 
-class Withdraw(Message):
-    """End the actor if it is still waiting for a worker."""
+class Watch(AboutJob):
+    """Ask for `Placed`, `Moving`, `Restarting` and `Ended`. Incarnations below this epoch are over."""
 
-    job_id: str
+    lowest_epoch: int = 0
 
 
-class End(Message):
+class Unwatch(AboutJob):
+    pass
+
+
+class Constructed(AboutJob):
+    """From the creator, and from the job through its worker."""
+
+
+class Withdraw(AboutJob):
+    """End the actor if it is still waiting for its first worker."""
+
+
+class Retire(AboutJob):
+    """Do not restart the actor again."""
+
+
+class End(AboutJob):
     """End an actor; the master passes it on to the worker."""
 
-    job_id: str
     cause: str
     graceful: bool
 
@@ -190,16 +251,31 @@ class ActorQuery(Message):
 
 
 class ActorReport(Answer):
+    """``is_unsure`` while a new master may yet learn better. ``silence`` is that of the actor's worker."""
+
     ref: ActorRef | None
     info: ActorInfo | None
+    is_unsure: bool = False
+    silence: float = 0.0
 
 
-class Placed(Message):
+class Placed(AboutJob):
     """The actor takes calls at ``host`` and ``port``. An empty host means the master's."""
 
-    job_id: str
     host: str
     port: int
+    incarnation: Incarnation
+
+
+class Moving(AboutJob):
+    """From worker to master to watchers: keep new calls back for the next incarnation."""
+
+
+class Restarting(AboutJob):
+    """The incarnation with this epoch is over. The counts and the cause are already the next one's."""
+
+    incarnation: Incarnation
+    culprit: tuple[int, ...] | None
 
 
 class Notice(Message):
@@ -208,12 +284,12 @@ class Notice(Message):
     text: str
 
 
-class Ended(Message):
-    """From worker to master to watchers. ``kind`` is "died", "unplaced" or "name taken"."""
+class Ended(AboutJob):
+    """From worker to master, and to watchers if it is for good. ``culprit`` is the call that was running."""
 
-    job_id: str
     cause: str
-    kind: str = "died"
+    kind: str = DIED
+    culprit: tuple[int, ...] | None = None
 
 
 # A worker and the master
@@ -230,6 +306,10 @@ class WorkerHello(Message):
     gpus: tuple[str, ...]
     resources: dict[str, float]
     log_server_url: str | None = None
+    previous_master: str = ""
+    previous_id: str = ""
+    holdings: int = 0  # how many `Holding` messages follow
+    leaving: bool = False
 
 
 class Heartbeat(Message):
@@ -239,16 +319,41 @@ class Heartbeat(Message):
 
 
 class Start(Message):
-    job_id: str
-    class_name: str
-    spec: JobSpec
+    """It has all that a new master needs to know."""
+
+    request: Create
+    creator: ClientInfo
+    incarnation: Incarnation
     gpus: tuple[str, ...]
+    has_store: bool
+
+    @property
+    def job_id(self) -> str:
+        return self.request.ref.job_id
 
 
-class Started(Message):
-    job_id: str
+class Started(AboutJob):
     pid: int
     log_path: str
+
+
+class Holding(Message):
+    """On joining: the worker has this actor, or had it until it ``ended``."""
+
+    start: Start
+    started: Started | None
+    constructed: bool
+    ended: Ended | None
+
+
+class Forget(AboutJob):
+    """The worker need no longer remember the end of this actor for a later master."""
+
+
+class Trouble(AboutJob):
+    """From a job, for those who watch it."""
+
+    text: str
 
 
 # A worker and its jobs
@@ -271,6 +376,7 @@ class Assignment(Message):
     import_paths: tuple[str, ...]
     log_path: str
     stem: str
+    master_timeout: float = 0.0
 
 
 class Accepted(Answer):
@@ -282,14 +388,31 @@ class Exiting(Message):
 
     cause: str
     seconds: float
+    kind: str = DIED
 
 
-class Cancel(Message):
-    """From a caller through the worker: a cancellation that need not queue behind large calls."""
+class Move(Message):
+    """Finish the calls, checkpoint and exit, by this time on the monotonic clock."""
 
-    job_id: str
+    cause: str
+    deadline: float
+
+
+class CallAddress(AboutJob):
+    """One call of one caller. With buffers, it is from the worker to the job: they are that call's."""
+
     caller: bytes
     call_id: int
+
+
+class Cancel(CallAddress):
+    """From a caller through the worker: a cancellation that need not queue behind large calls."""
+
+
+class Relay(Message):
+    """From a caller to a worker: the buffers that follow are those of all these calls."""
+
+    targets: tuple[CallAddress, ...]
 
 
 def encode_message(message: Message) -> bytes:

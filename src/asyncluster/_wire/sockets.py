@@ -27,6 +27,10 @@ _DIAL_ATTEMPTS = 3
 _ACCEPTS_PER_TURN = 32
 
 
+class Refused(NotConnectedError):
+    """The other end is there and will not have us, so that trying again is of no use."""
+
+
 def keep_alive(sock: socket.socket, seconds: int) -> None:
     """Have the kernel end an idle connection whose other host has been silent for ``seconds``."""
     interval = seconds // 5
@@ -76,7 +80,7 @@ async def dial(
         except OSError as error:
             raise NotConnectedError(error.strerror or str(error)) from None
         except ProtocolError as error:
-            raise NotConnectedError(str(error)) from None
+            raise Refused(str(error)) from None
     raise NotConnectedError("it hung up during the handshake")
 
 
@@ -86,7 +90,7 @@ async def dial_master(address: Address, token: str, *, patience: float = HANDSHA
     except NotConnectedError as error:
         advice = "check the address, or start one with `asyncluster master` (and --host for other machines)"
         reason = str(error) if ";" in str(error) else f"{error}; {advice}"
-        raise NotConnectedError(f"cannot join a master at {address}: {reason}") from None
+        raise type(error)(f"cannot join a master at {address}: {reason}") from None
 
 
 async def authenticate(sock: socket.socket, token: str, job_id: str | None = None) -> bytes:

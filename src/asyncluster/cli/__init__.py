@@ -15,11 +15,13 @@ _MODULES = {
     "master": "servers",
     "monitor": "servers",
     "stack": "inspection",
+    "run": "run",
     "status": "admin",
     "stop": "admin",
     "store": "store",
     "token": "admin",
     "worker": "servers",
+    "xparl": "xparl",
 }
 
 

@@ -18,9 +18,12 @@ import asyncluster
 from asyncluster import _http
 from asyncluster._hosting import logs
 from asyncluster._wire import addresses, sockets, tokens
+from asyncluster._wire.uplink import MASTER_TIMEOUT
 from asyncluster.cli import options
+from asyncluster.worker import DRAIN_SECONDS
 
 _CPUS = click.FloatRange(min=0)
+_SECONDS = click.FloatRange(min=0)
 _PORT = click.IntRange(0, 65535)
 _MONITOR_PORT = 8011
 
@@ -44,6 +47,12 @@ def _read_resources(ctx: click.Context, param: click.Parameter, texts: tuple[str
 
 def _worker_options(command: options.F) -> options.F:
     for option in (
+        click.option(
+            "--drain-seconds",
+            type=_SECONDS,
+            metavar="SECONDS",
+            help=f"Time for actors to checkpoint and move when it stops.  [default: {DRAIN_SECONDS:g}]",
+        ),
         click.option(
             "--max-total-log-bytes",
             metavar="SIZE",
@@ -94,6 +103,22 @@ def _make_worker(
 )
 @_listening_host
 @click.option("--monitor-port", type=_PORT, help="Also serve the dashboard and metrics; 0 picks a free port.")
+@click.option(
+    "--store", type=click.Path(path_type=Path), metavar="DIR", help="Keep the cluster's store here."
+)
+@click.option(
+    "--master-timeout",
+    type=_SECONDS,
+    default=MASTER_TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long the cluster waits for a new master if this one is lost.",
+)
+@click.option(
+    "--keep-cluster",
+    is_flag=True,
+    help="On SIGINT or SIGTERM, leave the cluster running for the next master.",
+)
 @click.option("--cpu-num", type=_CPUS, metavar="N", help="Also run a worker here, with this many CPUs.")
 @_worker_options
 @click.option("--detach", is_flag=True, help="Go to the background once it is ready.")
@@ -102,6 +127,9 @@ def master(
     port: int,
     host: str,
     monitor_port: int | None,
+    store: Path | None,
+    master_timeout: float,
+    keep_cluster: bool,
     cpu_num: float | None,
     detach: bool,
     token_file: Path | None,
@@ -111,7 +139,10 @@ def master(
     if cpu_num is None and (name := next((name for name, value in worker_options.items() if value), None)):
         raise click.UsageError(f"--{name.replace('_', '-')} is for a worker; add --cpu-num")
     token = options.read_token(token_file)
-    server = asyncluster.Master(port, host=host, monitor_port=monitor_port, token=token)
+    server = asyncluster.Master(
+        port, host=host, monitor_port=monitor_port, store=store, master_timeout=master_timeout, token=token
+    )
+    server._leaves_cluster_running = keep_cluster
     announce = _go_to_background() if detach else click.echo
 
     async def serve() -> None:
@@ -132,6 +163,12 @@ def master(
 @click.option("--host", help="Where to listen for calls.  [default: the interface that reaches the master]")
 @click.option("--port", type=_PORT, default=0, help="The one port for calls.  [default: a free one]")
 @click.option("--advertise", metavar="HOST[:PORT]", help="Where callers are sent, if that differs.")
+@click.option(
+    "--master-timeout",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help=f"How long to wait for a master.  [default: {MASTER_TIMEOUT:g}, then what the master says]",
+)
 @options.token_file
 def worker(address: str, cpu_num: float | None, token_file: Path | None, **worker_options: Any) -> None:
     """Run a worker, which hosts actors for a master."""

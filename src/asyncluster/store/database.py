@@ -46,7 +46,10 @@ CREATE TABLE packs (name TEXT PRIMARY KEY, size INTEGER NOT NULL, live INTEGER N
 
 CREATE INDEX wasteful_packs ON packs (name) WHERE 4 * live < 3 * size;
 
-CREATE TABLE fences (key TEXT PRIMARY KEY, epoch INTEGER NOT NULL, closed INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE fences (
+    key TEXT PRIMARY KEY, epoch INTEGER NOT NULL, closed INTEGER NOT NULL, sha1 TEXT, note BLOB
+);
+CREATE INDEX open_fences ON fences (key) WHERE NOT closed;
 
 CREATE TRIGGER block_added AFTER INSERT ON blocks BEGIN
     UPDATE packs SET live = live + new.stored WHERE name = new.pack; END;

@@ -87,7 +87,7 @@ class Desk:
         fields: Sequence[Any],
         name: str | None,
         keep: int | None,
-        fence: tuple[str, int] | None,
+        fence: tuple[str, int, bytes] | None,
         *blocks: Block,
     ) -> bool:
         """Make one reference. False means that blocks are missing, and the upload is still open."""
@@ -96,7 +96,9 @@ class Desk:
 
         def change(db: sqlite3.Connection) -> None:
             if fence:
-                index.pass_fence(db, *fence)
+                key, epoch, note = fence
+                index.pass_fence(db, key, epoch)
+                db.execute("UPDATE fences SET sha1 = ?, note = ? WHERE key = ?", [new.sha1, note, key])
             if not index.has_blocks(db, new, staging.places):
                 raise Retry  # deleted since the caller asked
             index.add_object(db, new, staging.places, None if name is None else check_name(name))
@@ -211,9 +213,15 @@ class Desk:
 
     # Fences
 
-    def do_claim(self, key: str, epoch: int) -> None:
+    def do_claim(self, key: str, epoch: int) -> Any:
         with self._database.writing() as db:
             index.pass_fence(db, key, epoch)
+            return db.execute("SELECT sha1, note FROM fences WHERE key = ?", [key]).fetchone()
+
+    def do_open_fences(self, prefix: str) -> list[str]:
+        with self._database.reading() as db:
+            keys = db.execute("SELECT key FROM fences WHERE NOT closed").fetchall()
+        return [key for (key,) in keys if key.startswith(prefix)]
 
     def do_release(self, key: str, name: str | None) -> None:
         def change(db: sqlite3.Connection) -> None:

@@ -190,16 +190,29 @@ class SHA1Store:
 
     # Checkpoints of actors. A fence keeps an actor's old incarnations from committing.
 
-    async def _claim(self, key: str, epoch: int) -> None:
-        """Durably raise the fence of ``key`` to ``epoch``. `StoreError` if it is higher, or closed."""
-        await self._call("claim", key, _checks.count("epoch", epoch, 0))
+    async def _claim(self, key: str, epoch: int) -> tuple[str | None, bytes | None]:
+        """Durably raise the fence of ``key`` to ``epoch``, and return the last commit's SHA-1 and note.
+
+        `StoreError` if the fence is higher, or closed.
+        """
+        sha1, note = await self._call("claim", key, _checks.count("epoch", epoch, 0))
+        return sha1, note
+
+    async def _open_fences(self, prefix: str) -> builtins.list[str]:
+        return [*await self._call("open_fences", prefix)]
+
+    def _snapshot(self, value: Any) -> values.ValueToAdd:
+        """Copy ``value`` now, for `_commit`, which may then be tried any number of times."""
+        return values.ValueToAdd(value, snapshot=True, allow_pickle=True)
 
     def _commit(
-        self, value: Any, *, name: str, keep: int, fence: tuple[str, int], snapshot: bool = False
+        self, value: Any, *, name: str, keep: int, fence: tuple[str, int], note: bytes = b""
     ) -> Coroutine[Any, Any, str]:
         """`add` and `prune` in one transaction, if the fence allows. A ``str`` is a value here."""
-        terms = Terms(check_name(name), _checks.count("keep", keep), fence)
-        return self._add_value(values.ValueToAdd(value, snapshot=snapshot, allow_pickle=True), terms, True)
+        terms = Terms(check_name(name), _checks.count("keep", keep), (*fence, note))
+        return self._add_value(
+            value if isinstance(value, values.ValueToAdd) else self._snapshot(value), terms, True
+        )
 
     async def _release(self, key: str, name: str | None) -> None:
         """Close ``key`` to every later claim and commit, and drop all versions of ``name``."""

@@ -167,8 +167,11 @@ def pass_fence(db: Connection, key: str, epoch: int) -> None:
     if row and row[0] > epoch:
         raise StoreError(f"the checkpoints of {key} have passed from incarnation {epoch} to {row[0]}")
     if not row or row[0] < epoch:
-        db.execute("INSERT OR REPLACE INTO fences VALUES (?, ?, 0)", [key, epoch])
+        db.execute(
+            "INSERT INTO fences (key, epoch, closed) VALUES (?1, ?2, 0) ON CONFLICT (key) DO UPDATE SET epoch = ?2",
+            [key, epoch],
+        )
 
 
 def close_fence(db: Connection, key: str) -> None:
-    db.execute("INSERT INTO fences VALUES (?, 0, 1) ON CONFLICT (key) DO UPDATE SET closed = 1", [key])
+    db.execute("INSERT OR REPLACE INTO fences (key, epoch, closed) VALUES (?, 0, 1)", [key])

@@ -16,14 +16,13 @@ from typing import Any
 
 from asyncluster import _forks, _io_thread
 from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.handshake import STORE_ROUTE as STORE_ROUTE
 from asyncluster._wire.sockets import SILENCE_SECONDS
 from asyncluster.errors import NotConnectedError, StoreError
 from asyncluster.store import protocol
 from asyncluster.store.backend import Reply
 from asyncluster.store.front import SHA1Store
 from asyncluster.store.records import Block
-
-STORE_ROUTE = "00" * 15 + "01"  # in a handshake's place for a job id, it asks a master for its store
 
 Dial = Callable[[], Awaitable[socket.socket]]
 

@@ -27,7 +27,7 @@ class Terms(NamedTuple):
 
     name: str | None
     keep: int | None = None
-    fence: tuple[str, int] | None = None
+    fence: tuple[str, int, bytes] | None = None  # key, epoch, and the note to keep with it
 
 
 class Damaged(CorruptObjectError):

@@ -13,6 +13,7 @@
         assert Actor().add_one(1) == 2
 """
 
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
@@ -150,6 +151,20 @@ class Client:
     def client_id(self) -> str:
         return self._inner.client_id
 
+    @property
+    def monitor_url(self) -> str | None:
+        return self._inner.monitor_url
+
+    @property
+    def dashboard_url(self) -> str | None:
+        return self._inner.dashboard_url
+
+    @property
+    def store(self) -> "SHA1Store | None":
+        from asyncluster.sync.store import SHA1Store
+
+        return None if (inner := self._inner.store) is None else SHA1Store._of(inner)
+
     def status(self) -> ClusterStatus:
         return _io_thread.block(self._inner.status())
 
@@ -159,10 +174,21 @@ def connect(
     *,
     files: Patterns = (),
     cpu_num: float | None = None,
+    store: str | os.PathLike[str] | None = None,
+    echo: bool | None = None,
+    master_timeout: float | None = None,
     token: str | None = None,
 ) -> Client:
     """See `asyncluster.connect`. Call it alone, or use ``with``."""
-    connecting = cluster.connect(address, files=files, cpu_num=cpu_num, token=token)
+    connecting = cluster.connect(
+        address,
+        files=files,
+        cpu_num=cpu_num,
+        store=store,
+        echo=echo,
+        master_timeout=master_timeout,
+        token=token,
+    )
     connected = Client._of(_io_thread.block(connecting.__aenter__()))
     connected._connecting = connecting
     return connected
@@ -213,7 +239,9 @@ def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) ->
         if not isinstance(call, CallFuture):
             raise TypeError(f"sync.wait takes the futures that remote_class(wait=False) gives, not {call!r}")
     if timeout is None:
-        deadlock.check_waiting([call._origin.refs[0].job_id for call in given if not call.done()], len(given) - count)
+        deadlock.check_waiting(
+            [call._origin.refs[0].job_id for call in given if not call.done()], len(given) - count
+        )
     return _io_thread.block(_actor.wait(given, count=count, timeout=timeout))
 
 
@@ -246,6 +274,14 @@ class Master(_Blocking):
     def address(self) -> str:
         return self._service.address
 
+    @property
+    def monitor_url(self) -> str | None:
+        return self._service.monitor_url
+
+    @property
+    def dashboard_url(self) -> str | None:
+        return self._service.dashboard_url
+
 
 class Worker(_Blocking):
     """See `asyncluster.Worker`."""
@@ -265,6 +301,14 @@ class LocalCluster(_Blocking):
     @property
     def address(self) -> str:
         return self._service.address
+
+    @property
+    def monitor_url(self) -> str:
+        return self._service.monitor_url
+
+    @property
+    def dashboard_url(self) -> str:
+        return self._service.dashboard_url
 
     @property
     def client(self) -> Client:

@@ -1,0 +1,69 @@
+"""Which cluster a process belongs to, and how its children inherit that."""
+
+from __future__ import annotations
+
+import multiprocessing
+import socket
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from asyncluster._wire import handshake, sockets
+from asyncluster._wire import messages as m
+from asyncluster._wire.addresses import Address
+from asyncluster.errors import NotConnectedError
+
+if TYPE_CHECKING:
+    from asyncluster.store import SHA1Store
+
+
+@dataclass(eq=False)
+class Membership:
+    """What a process needs to join, and passes on to its children."""
+
+    address: Address
+    token: str
+    shipped: m.ShippedCode | None = None
+    ships: bool = True  # false for a cluster that a script started, where every worker sees its files
+    permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
+    echo: bool = True
+    master_timeout: float | None = None  # until the master has said
+    has_store: bool = False
+    store: SHA1Store | None = None  # once it has been asked for
+
+    def __repr__(self) -> str:
+        return f"<membership of {self.address}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "store": None}
+
+    def open_store(self) -> SHA1Store:
+        from asyncluster.store.remote import remote_store
+
+        address, token = self.address, self.token
+
+        async def dial() -> socket.socket:
+            try:
+                return (await sockets.dial(address, token, job_id=handshake.STORE_ROUTE, patience=60.0))[0]
+            except NotConnectedError as error:
+                raise NotConnectedError(
+                    f"cannot reach the store of the cluster at {address}: {error}"
+                ) from None
+
+        self.store = self.store or remote_store(dial)
+        return self.store
+
+
+_membership: Membership | None = None
+
+
+def inherit(membership: Membership | None) -> None:
+    """Set the cluster that this process and its children join when they first need one."""
+    global _membership
+    _membership = membership
+    # multiprocessing hands this on to its children under every start method, and to nobody else.
+    multiprocessing.current_process()._config["asyncluster"] = membership  # type: ignore[attr-defined]
+
+
+def inherited() -> Membership | None:
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    return _membership or config.get("asyncluster")

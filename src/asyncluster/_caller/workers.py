@@ -1,0 +1,102 @@
+"""A caller's connections to workers, on the I/O thread.
+
+A data connection cannot tell a busy job from a vanished host, since neither reads. So each worker
+gets one connection that is always read, where the kernel's keep-alive can. It also carries what
+must not wait for a job: cancellations, broadcasts, and the actors' output.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+
+from asyncluster._caller import echo
+from asyncluster._caller.membership import Membership
+from asyncluster._tasks import Tasks, patiently
+from asyncluster._wire import messages as m
+from asyncluster._wire import observing, sockets
+from asyncluster._wire.addresses import Address
+from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.peer import Peer
+from asyncluster.errors import ClusterError
+
+FLUSH_SECONDS = 2.0
+
+
+class Workers:
+    def __init__(
+        self, membership: Membership, tasks: Tasks, on_lost: Callable[[Address, str], object]
+    ) -> None:
+        self._membership, self._tasks, self._on_lost = membership, tasks, on_lost
+        self._dialled: dict[Address, asyncio.Task[Peer | None]] = {}
+        self._peers: dict[Address, Peer] = {}
+        self._echoing: set[Address] = set()  # those that have been asked for output
+        self._backlogs: Mapping[tuple[Address, str], int] = {}  # as they last heard them
+
+    def watch(self, address: Address) -> None:
+        if address not in self._dialled:
+            self._dialled[address] = self._tasks.spawn(self._dial(address))
+
+    def get(self, address: Address) -> Peer | None:
+        """Return the connection if it has been made. For any thread."""
+        return self._peers.get(address)
+
+    def tell(self, address: Address, message: m.Message) -> None:
+        if worker := self._peers.get(address):
+            worker.send(message)
+        elif dialling := self._dialled.get(address):
+            dialling.add_done_callback(
+                lambda _: self.tell(address, message) if address in self._peers else None
+            )
+
+    def follow_output(self, address: Address, job_id: str, label: str) -> None:
+        # A child of an actor has the actor's log for its output, and nowhere to relay to.
+        if self._membership.echo and (echo.relay or not self._membership.permanent):
+            self.watch(address)
+            self._echoing.add(address)
+            self.tell(address, observing.Follow(job_id, label))
+
+    async def flush_output(self) -> None:
+        """Show what this process's actors have printed so far."""
+
+        async def flush(dialling: asyncio.Task[Peer | None]) -> None:
+            if worker := await asyncio.shield(dialling):
+                await worker.ask(observing.Flush(), observing.Flushed)
+
+        with contextlib.suppress(TimeoutError):
+            flushes = [flush(task) for address, task in self._dialled.items() if address in self._echoing]
+            await patiently(FLUSH_SECONDS, asyncio.gather(*flushes, return_exceptions=True))
+            await patiently(FLUSH_SECONDS, echo.shown())
+
+    def report_backlogs(self, backlogs: Mapping[tuple[Address, str], int]) -> None:
+        """A busy job reads nothing, so only its callers know how many calls are waiting for it."""
+        told, self._backlogs = self._backlogs, backlogs
+        news: dict[Address, dict[str, int]] = {}
+        for (address, job_id), _ in told.items() ^ backlogs.items():
+            news.setdefault(address, {})[job_id] = backlogs.get((address, job_id), 0)
+        for address, calls in news.items():
+            self.tell(address, observing.Backlog(calls))
+
+    def close(self) -> None:
+        while self._peers:
+            self._peers.popitem()[1].close()
+
+    async def _dial(self, address: Address) -> Peer | None:
+        try:
+            sock, _ = await sockets.dial(address, self._membership.token)
+        except ClusterError as error:
+            self._lose(address, str(error))
+            return None
+        self._peers[address] = Peer(sock, self._hear, lambda goodbye: self._lose(address, goodbye.reason))
+        return self._peers[address]
+
+    def _hear(self, message: m.Message) -> None:
+        if not isinstance(message, observing.Output):
+            raise ProtocolError(f"a worker sent {type(message).__name__}")
+        if self._membership.echo:
+            echo.show(message)
+
+    def _lose(self, address: Address, reason: str) -> None:
+        self._dialled.pop(address, None)
+        self._peers.pop(address, None)
+        self._echoing.discard(address)
+        self._on_lost(address, reason)
