@@ -104,6 +104,9 @@ def _serves_a_fixture(task):
     owner = task.get_coro().__qualname__.partition(".")[0]
     return owner in (
         "Worker",
+        "Roster",
+        "MasterStore",
+        "StoreServer",
         "Listener",
         "Pool",
         "Master",

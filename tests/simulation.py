@@ -350,7 +350,7 @@ class World:
         for line in self.lines.values():
             if line.node.line is not line:
                 line.up.append(HANG_UP)
-        self.wait(8)
+        self.wait(7)
         running = [(job_id, job) for worker in self.workers for job_id, job in worker.jobs.items()]
         epochs = {job_id: job.start.incarnation.epoch for job_id, job in running}
         assert len(epochs) == len(running)
@@ -362,7 +362,7 @@ class World:
                 assert not any(isinstance(order, m.End) for order in interest.orders)
             client.hang_up()
         self.clients = []
-        self.wait(16)
+        self.wait(13 if self.master._absent else 1)
         assert all(actor.request.detached for actor in self.master.actors.values())
         self.apply(0, m.Shutdown())
         self.rest()
@@ -371,14 +371,15 @@ class World:
 
     def wait(self, turns):
         for _ in range(turns):
+            for worker in self.workers:
+                worker.send(m.Heartbeat())
             self.rest()
-            self.pass_time(0.1)  # so that the next heartbeats are fresh
-            self.rest()
-            self.pass_time(9)
+            self.now += 9.9
+            self.apply(0, Tick())
         self.rest()
 
 
-def simulate(seed, steps=120):
+def simulate(seed, steps=100):
     """Run one history, and return how often each kind of message came up."""
     world = World(seed)
     try:

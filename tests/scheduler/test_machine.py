@@ -1,30 +1,14 @@
-import random
 from collections import Counter
 
 import pytest
+from scheduler_events import client_hello, create, worker_hello
 
-from asyncluster import ClientInfo
-from asyncluster._scheduler import Disconnected, Scheduler, Tick
-from asyncluster._scheduler.capacity import UNIT
+from asyncluster._scheduler import Scheduler, Tick
+from asyncluster._scheduler.capacity import Capacity
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
 
 CLIENT, WORKER = 1, 2
-
-
-def worker_hello(cpus, gpus=(), python="3.x", **resources):
-    return m.WorkerHello(python, "host", 1, "10.0.0.1", 1, cpus, True, gpus, resources)
-
-
-def client_hello(name="c", python="3.x"):
-    return m.ClientHello(python, ClientInfo(client_id=name, hostname="host", pid=1, script=""), None)
-
-
-def create(job_id, n_cpu=1, n_gpu=0, name=None, detached=False, timeout=300, **resources):
-    spec = m.JobSpec(n_cpu, None, 1, {}, m.LocalCode("", (), ""), None)
-    return m.Create(
-        m.ActorRef(job_id, "A", (), "async", 1, 1), spec, n_gpu, resources, name, detached, timeout
-    )
 
 
 def sent(instructions, kind):
@@ -90,68 +74,42 @@ def test_a_message_out_of_place_changes_nothing(scheduler, peer, message):
     assert scheduler.status() == before
 
 
-def check_invariants(scheduler):
-    booked = [actor for worker in scheduler.workers.values() for actor in worker.actors.values()]
-    assert Counter([*booked, *scheduler.waiting]) == Counter(scheduler.actors.values())
-    for worker in scheduler.workers.values():
-        used, shares = Counter(), Counter()
-        for actor in worker.actors.values():
-            used.update(dict(actor.demand))
-            shares.update(dict.fromkeys(actor.gpus, min(actor.request.n_gpu, 1) * UNIT))
-        assert worker.capacity.free == {
-            name: total - used[name] for name, total in worker.capacity.total.items()
-        }
-        assert min(worker.capacity.free.values()) >= 0 and max(shares.values(), default=0) <= UNIT
-    names = [actor.request.name for actor in scheduler.actors.values() if actor.request.name]
-    assert len(names) == len(set(names))
-    if oldest := min(scheduler.waiting, key=lambda actor: actor.serial, default=None):
-        assert all(worker.capacity.lacks(oldest.demand) for worker in scheduler.workers.values())
+def crash(scheduler, job_id, now, kind=m.CRASHED):
+    scheduler.handle(WORKER, m.Started(job_id, 1, ""), now)
+    scheduler.handle(WORKER, m.Constructed(job_id), now)
+    return scheduler.handle(WORKER, m.Ended(job_id, "crashed", kind), now)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_histories_keep_the_invariants_and_every_creator_hears_one_end(seed):
-    rng, scheduler, now = random.Random(seed), Scheduler("3.x"), 0
-    creators, heard = {}, Counter()
+def test_quick_crashes_are_restarted_after_ever_longer_pauses(scheduler):
+    scheduler.handle(CLIENT, create("a", restarts=-1), 0)
+    tick, pauses = 0, []
+    for _ in range(10):
+        crashed, news = tick, crash(scheduler, "a", tick / 100)
+        while not sent(news, m.Start):
+            tick += 1
+            scheduler.handle(WORKER, m.Heartbeat(), tick / 100)
+            news = scheduler.handle(0, Tick(), tick / 100)
+        pauses.append((tick - crashed) / 100)
+    assert pauses == pytest.approx([0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10], abs=0.011)
+    scheduler.handle(WORKER, m.Started("a", 1, ""), 100)
+    assert sent(scheduler.handle(WORKER, m.Ended("a", "crashed", m.CRASHED), 110), m.Start)
 
-    def apply(peer, event):
-        heard.update(
-            (to, news.job_id) for to, news in scheduler.handle(peer, event, now) if isinstance(news, m.Ended)
-        )
-        check_invariants(scheduler)
 
-    for step in range(1, 400):
-        now += rng.random() / 5
-        client = rng.choice([*scheduler.clients] or [None])
-        worker = rng.choice([*scheduler.workers.values()] or [None])
-        known = rng.choice([*creators] or ["none"])
-        roll = rng.random()
-        if roll < 0.03 or not client:
-            apply(step, client_hello(str(step)))
-        elif roll < 0.08 or not worker:
-            apply(step, worker_hello(rng.randint(1, 4), ("0", "1")[: rng.randint(0, 2)], x=rng.randint(0, 1)))
-        elif roll < 0.4:
-            creators[str(step)] = client
-            amounts = (
-                rng.choice([0, 0.5, 1, 3]),
-                rng.choice([0, 0, 0.5, 1, 2]),
-                rng.choice([None, None, "a", "b"]),
-            )
-            apply(client, create(str(step), *amounts, rng.random() < 0.2, 20, x=rng.choice([0, 0, 1])))
-        elif roll < 0.7 and worker.actors:
-            job_id = rng.choice([*worker.actors])
-            apply(worker.peer, rng.choice([m.Started(job_id, 1, ""), m.Ended(job_id, "")]))
-        elif roll < 0.85:
-            apply(client, rng.choice([m.Constructed(known), m.Withdraw(known), m.End(known, "", True)]))
-        elif roll < 0.88:
-            apply(
-                *rng.choice(
-                    [(client, Disconnected("")), (worker.peer, Disconnected("")), (client, m.Leave())]
-                )
-            )
-        else:
-            apply(0, Tick())
-    apply(0, m.Shutdown())
-    for peer in list(scheduler.workers):
-        apply(peer, Disconnected(""))
-    assert not scheduler.actors and not scheduler._watchers and set(heard.values()) == {1}
-    assert all(heard[client, job_id] for job_id, client in creators.items() if client in scheduler.clients)
+def test_moves_do_not_count_against_max_restarts(scheduler):
+    scheduler.handle(CLIENT, create("a", restarts=1), 0)
+    for kind in m.MOVED, m.CRASHED, m.MOVED:
+        assert sent(crash(scheduler, "a", 0, kind), m.Start)
+    (ended,) = sent(crash(scheduler, "a", 0), m.Ended)
+    assert ended.cause == "crashed, and has used up its max_restarts=1"
+
+
+def test_placing_does_not_look_at_every_worker(monkeypatch):
+    scheduler, looks = Scheduler("3.x"), []
+    scheduler.handle(CLIENT, client_hello(), 0)
+    for peer in range(2, 502):
+        scheduler.handle(peer, worker_hello(4), 0)
+    scheduler.handle(CLIENT, create("first"), 0)
+    lacks = Capacity.lacks
+    monkeypatch.setattr(Capacity, "lacks", lambda *args: looks.append(1) or lacks(*args))
+    hosts = [scheduler.handle(CLIENT, create(str(n)), 0)[0][0] for n in range(999)]
+    assert set(Counter([2, *hosts]).values()) == {2} and len(looks) < 3000

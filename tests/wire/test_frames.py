@@ -102,7 +102,9 @@ def decoded(data):
 @given(st.text(st.characters()), st.none() | st.integers(0, 2**62), st.dictionaries(st.text(), st.text()))
 def test_control_messages_round_trip(text, number, mapping):
     spec = messages.JobSpec(0.5, number, 3, mapping, messages.LocalCode(text, (text,), text), None)
-    message = messages.Start(text, text, spec, ("0",))
+    message = messages.Create(
+        messages.ActorRef(text, text, (text,), text, 1, 1), spec, 0.5, {}, text, False, None
+    )
     assert decoded(messages.encode_message(message)) == message
 
 

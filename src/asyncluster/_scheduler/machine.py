@@ -178,6 +178,7 @@ class Scheduler(Recovery):
         match message:
             case m.Create():
                 self._create(client, message)
+                self._watch(client, message.ref.job_id)
             case m.Claim(request, None):
                 if not self._find(request.ref.job_id):
                     self._create(client, request)
@@ -224,7 +225,6 @@ class Scheduler(Recovery):
         if self._find(request.ref.job_id):
             raise ProtocolError(f"the job id {request.ref.job_id} is in use")
         actor = self._register(request, client)
-        self._watch(client, actor.job_id)
         if self.stopping or client.leaving:
             self._finish(actor, "was created while the cluster or its creator was shutting down")
         elif request.spec.needs_store and not self.has_store:

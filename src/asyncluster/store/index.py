@@ -168,7 +168,8 @@ def pass_fence(db: Connection, key: str, epoch: int) -> None:
         raise StoreError(f"the checkpoints of {key} have passed from incarnation {epoch} to {row[0]}")
     if not row or row[0] < epoch:
         db.execute(
-            "INSERT INTO fences (key, epoch, closed) VALUES (?1, ?2, 0) ON CONFLICT (key) DO UPDATE SET epoch = ?2",
+            "INSERT INTO fences (key, epoch, closed) VALUES (?, ?, 0) "
+            "ON CONFLICT (key) DO UPDATE SET epoch = excluded.epoch",
             [key, epoch],
         )
 
