@@ -12,7 +12,7 @@ from support import soon, vacant_cpus_reach
 
 import asyncluster
 from asyncluster import ActorDiedError, Group, SerializationError, sync
-from asyncluster._wire import shared
+from asyncluster._wire import shared, shared_files
 
 WEIGHTS = 3 << 20
 
@@ -118,7 +118,7 @@ async def test_bad_members_are_refused(group):
 
 @pytest.mark.parametrize("limit", ["1024", "0"])
 async def test_an_actor_that_writes_to_broadcast_weights_changes_nobody_elses(cluster, monkeypatch, limit):
-    monkeypatch.setenv(shared.LIMIT_VARIABLE, limit)
+    monkeypatch.setenv(shared_files.LIMIT_VARIABLE, limit)
     group = await Group(Probe() for _ in range(3))
     for value in range(1, 5):  # the first go through the worker, and the later ones straight
         weights = {"w": np.full(WEIGHTS, value, np.uint8)}
@@ -164,7 +164,7 @@ async def counted_worker(address, counts):
 
 
 async def test_a_broadcast_crosses_the_network_once_for_each_worker_and_keeps_its_order(monkeypatch):
-    monkeypatch.setenv(shared.LIMIT_VARIABLE, "0")  # as if each worker were another machine
+    monkeypatch.setenv(shared_files.LIMIT_VARIABLE, "0")  # as if each worker were another machine
     counts, weights = [], np.arange(WEIGHTS, dtype=np.uint8)
     async with (
         asyncluster.Master(0) as master,

@@ -12,7 +12,7 @@ from actors import Gate, Probe
 from support import eventually, is_running, read_until, run_script, soon, started, write
 
 import asyncluster
-from asyncluster._wire import shared
+from asyncluster._wire import frames, inlet, shared, shared_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere all bytes go over TCP")
 
@@ -59,11 +59,11 @@ async def test_large_buffers_arrive_mapped_and_their_memory_is_reused(actor):
 
 
 async def test_values_that_are_kept_never_change_however_many_there_are(actor):
-    count = shared.MAX_MAPPED + 10
+    count = inlet.MAX_MAPPED + 10
     await asyncio.gather(*(actor.note(filled(value)) for value in range(count)))
     kept = [await actor.echo(filled(value)) for value in range(count)]
     assert [(array.min(), array.max()) for array in kept] == [(value, value) for value in range(count)]
-    assert sum(map(is_mapped, kept)) == shared.MAX_MAPPED
+    assert sum(map(is_mapped, kept)) == inlet.MAX_MAPPED
     extremes = await actor.run_on_self(lambda self: [(a.min(), a.max()) for a in self.notes])
     assert extremes == [(value, value) for value in range(count)]
 
@@ -88,6 +88,11 @@ async def test_a_receiver_that_writes_in_place_gets_copies_from_then_on(actor):
         return mapped, int(array.min()), int(array.max())
 
     assert [await actor.run(bump, filled(7)) for _ in range(3)] == [(True, 8, 8), *2 * [(False, 8, 8)]]
+
+
+async def test_one_written_byte_does_not_show_in_the_slots_next_value(actor):
+    await actor.run(lambda array: array.__setitem__(12345, 99), filled(1))
+    assert [await actor.run(np.unique, filled(2)) for _ in range(3)] == [2, 2, 2]
 
 
 async def test_a_result_outlives_its_actor_even_if_it_is_read_after_the_death(actor):
@@ -116,7 +121,7 @@ async def test_only_its_owner_can_open_the_arena(actor):
 
 @pytest.mark.parametrize("limit", ["0", "1", "plenty"])
 async def test_bytes_go_over_tcp_where_shared_memory_is_off_or_full(cluster, monkeypatch, limit):
-    monkeypatch.setenv(shared.LIMIT_VARIABLE, limit)
+    monkeypatch.setenv(shared_files.LIMIT_VARIABLE, limit)
     actor = await Probe()
     for value in range(3):
         assert await actor.run(lambda a: (is_mapped(a), a.min()), filled(value)) == (False, value)
@@ -129,11 +134,11 @@ async def test_bytes_go_over_tcp_where_the_system_refuses_the_memory(actor):
 
 
 def test_an_offer_that_names_another_file_is_passed_over(tmp_path):
-    inlet = shared.Inlet()
+    receiver = inlet.Inlet()
     with open(tmp_path / "other", "w") as other:
-        inlet.accept(shared._OFFER.pack(os.getpid(), other.fileno(), 1 << 62, b"0" * 16))
-    with pytest.raises(shared.frames.ProtocolError):
-        inlet.take(shared._PLACE.pack(1 << 62, 0), [10])
+        receiver.accept(shared_files.OFFER.pack(os.getpid(), other.fileno(), 1 << 62, b"0" * 16))
+    with pytest.raises(frames.ProtocolError):
+        receiver.take(shared_files.PLACE.pack(1 << 62, 0, 4096), [10])
 
 
 def test_a_forked_child_keeps_its_values_while_the_parent_goes_on(tmp_path):

@@ -7,6 +7,7 @@ Small calls do not pass through it. It starts on first use, and afresh in a fork
 from __future__ import annotations
 
 import asyncio
+import atexit
 import concurrent.futures
 import contextlib
 import os
@@ -23,6 +24,7 @@ from asyncluster._tasks import logger
 T = TypeVar("T")
 
 _NESTING_CHECK_SECONDS = 0.25
+_STIR_SECONDS = 0.001
 
 _shared_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -126,6 +128,17 @@ def check_may_block() -> None:
         "a blocking call was made on the event loop that runs the cluster, and could never be answered; "
         "use the async API (see sync.unwrap), or move the call into asyncio.to_thread"
     )
+
+
+@atexit.register
+def _meet_finalisation() -> None:
+    """Keep waking, so that finalisation ends this thread. Woken by a timer after it, uvloop would crash."""
+
+    def stir() -> None:
+        loop().call_later(_STIR_SECONDS, stir)
+
+    if _loop:
+        call_soon(stir)
 
 
 def _forget_in_child() -> None:

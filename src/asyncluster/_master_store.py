@@ -68,10 +68,14 @@ class MasterStore:
             if self._server is None:
                 module = await off_loop(lambda: importlib.import_module("asyncluster.store.server"))
                 self._folder = self._folder or tempfile.mkdtemp(prefix="asyncluster-store-")
-                self._server = module.StoreServer(self._folder)
-                assert self._server
-                await self._server.start()
-                self._tasks.spawn(self._sweep_forever(self._server))
+                server: StoreServer = module.StoreServer(self._folder)
+                try:
+                    await server.start()
+                except BaseException:
+                    await server.close()
+                    raise
+                self._server = server
+                self._tasks.spawn(self._sweep_forever(server))
             return self._server
 
     async def _sweep_forever(self, server: StoreServer) -> None:

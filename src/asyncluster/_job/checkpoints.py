@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 KEPT_CHECKPOINTS = 2
 MAX_LEDGER_BYTES = 96 << 20
-_RETRY_SECONDS = 0.1  # while the master is away; if it stays away, the worker ends this job
+_RETRY_SECONDS = 0.1
 
 
 class Checkpoints:
@@ -103,19 +104,19 @@ class Checkpoints:
     async def _commit(self, copy: Any, note: bytes) -> str | Exception:
         name, fence = self._name, (self._name, self._epoch)
         try:
-            return await _persist(
+            return await self._persist(
                 lambda: self._store()._commit(copy, name=name, keep=KEPT_CHECKPOINTS, fence=fence, note=note)
             )
         except Exception as error:
             return error
 
     def _block(self, operation: Callable[[], Awaitable[T]]) -> T:
-        return _io_thread.block(_persist(operation))
+        return _io_thread.block(self._persist(operation))
 
-
-async def _persist(operation: Callable[[], Awaitable[T]]) -> T:
-    while True:
-        try:
-            return await operation()
-        except NotConnectedError:
+    async def _persist(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Try for as long as the master is waited for."""
+        for _ in range(int((self._membership.master_timeout or 0) / _RETRY_SECONDS)):
+            with contextlib.suppress(NotConnectedError):
+                return await operation()
             await asyncio.sleep(_RETRY_SECONDS)
+        return await operation()

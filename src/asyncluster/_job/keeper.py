@@ -22,6 +22,10 @@ from asyncluster._wire.frames import encode
 _CHANGING = frozenset({calls.CALL, calls.SET, calls.NEXT})
 
 
+def _describe(error: BaseException) -> str:
+    return f"could not save a checkpoint: {values.describe(error)}"
+
+
 class Keeper:
     """``is_active`` says that it has to see every call. The callbacks are for the job's loop.
 
@@ -41,7 +45,7 @@ class Keeper:
         self._warn = warn
         self._every_calls, self._every_seconds = spec.checkpoint_calls, spec.checkpoint_seconds
         self._holds_replies = ref.retry_calls and spec.checkpoint_calls == 1
-        self._held: dict[Caller, list[bytes]] = defaultdict(list)
+        self._held: dict[Caller, dict[int, bytes]] = defaultdict(dict)
         self._changes = 0  # calls since the last copy
         self._is_due = False
         self._is_failing = False
@@ -80,7 +84,7 @@ class Keeper:
         if is_change and caller.book:
             caller.book.replies[call_id] = frame
         if must_wait:
-            self._held[caller].append(frame)
+            self._held[caller][call_id] = frame
             self._is_due = True
         else:
             caller.connection.send(frame)
@@ -91,16 +95,21 @@ class Keeper:
             try:
                 self.checkpoint(instance)
             except Exception as error:
+                # Sending these again would only come to the same.
+                for caller, frames in self._held.items():
+                    for call_id in frames:
+                        caller.reply(call_id, calls.REFUSED, f"{_describe(error)}. This call is undone")
+                self._held.clear()
                 self._failed(error)
 
     def checkpoint(self, instance: object) -> concurrent.futures.Future[str]:
         self._changes, self._is_due = 0, False
-        held, self._held = self._held, defaultdict(list)
+        held, self._held = self._held, defaultdict(dict)
 
         def release(commit: concurrent.futures.Future[str]) -> None:
             if not commit.exception():
                 for caller, frames in held.items():
-                    caller.connection.send(b"".join(frames))
+                    caller.connection.send(b"".join(frames.values()))
 
         try:
             commit = self._latest = self.checkpoints.take(instance)
@@ -137,7 +146,7 @@ class Keeper:
         self.wake()
 
     def _failed(self, error: BaseException) -> None:
-        text = f"could not save a checkpoint: {values.describe(error)}"
+        text = _describe(error)
         if self._holds_replies:  # which can now never be sent
             self.give_up(text)
         elif not self._is_failing:

@@ -2,13 +2,13 @@
 
 A sender owns one *arena*: a file in memory that has no name, so it goes with its last user. It
 offers the arena in-band, and a peer that can open it through ``/proc`` does so. From then on the
-sender copies buffers into a *slot*, and the frame says where. The peer maps the slot copy-on-write.
+sender copies buffers into a *slot*, and the frame says where. The peer's side is in `inlet`.
 
 A slot is reused, since fresh pages cost several times more than the copy. All that the sender needs
 to know for that is in the peers' locks on the file, which the kernel keeps true through death and fork:
 
 - A peer holds one byte for each frame that it has yet to take: its *tickets*.
-- A mapping holds the slot's first byte, and takes that before the ticket is given up.
+- A received value holds the slot's first byte, and takes that before the ticket is given up.
 
 So a slot is free when first its tickets, and then its first byte, are found unlocked.
 """
@@ -33,22 +33,13 @@ from asyncluster import _forks, _io_thread
 from asyncluster._tasks import logger
 from asyncluster._tensors import allocate
 from asyncluster._wire import frames
+from asyncluster._wire.shared_files import OFFER, PLACE, TICKETS, is_locked, layout, limit, reopen, set_lock, track
 
-LIMIT_VARIABLE = "ASYNCLUSTER_SHARED_MEMORY"  # MiB that a process may have in its arena; 0 for none
-DEFAULT_LIMIT_MIB = 1024
 MIN_SHARED_BYTES = 512 << 10  # of one frame's buffers; TCP is quicker below
 MAX_SLOTS = 256
-MAX_MAPPED = 32  # frames that a process keeps mapped; it copies the rest, so that they pin no slot
 IDLE_SECONDS = 2.0  # after which a free slot goes back to the system
 
-_ALIGNMENT = 64
-_COPIES_AFTER_A_WRITE = 100
-_PRESENT, _OF_A_FILE = 1 << 63, 1 << 61  # bits of a page's entry in /proc/self/pagemap
-_TICKETS = 1 << 36  # for each peer
 _FIRST_TICKET = 1 << 62  # beyond every slot
-_FLOCK = struct.Struct("hhqqi4x")
-_OFFER = struct.Struct("<IIQ16s")  # pid, descriptor, first ticket, the arena's name
-_PLACE = struct.Struct("<QQ")  # ticket, offset
 
 
 class Broadcast(list[memoryview]):
@@ -75,13 +66,13 @@ class _Slot:
 class _Arena:
     def __init__(self, limit: int) -> None:
         self.name = secrets.token_hex(8)
-        self.peers = itertools.count(_FIRST_TICKET, _TICKETS)
+        self.peers = itertools.count(_FIRST_TICKET, TICKETS)
         self._limit = limit
         self._slots: list[_Slot] = []  # the most recently used first
         self._end = 0
         self._lock = _io_thread.shared_lock()
         with _forks.lock:
-            self.file = _track(os.memfd_create(f"asyncluster-{self.name}"))
+            self.file = track(os.memfd_create(f"asyncluster-{self.name}"))
         # Peers' mappings keep the whole file, so what they do not use must go now.
         weakref.finalize(self, _dismantle, self.file, self._slots)
         os.fchmod(self.file.fileno(), 0o400)
@@ -89,9 +80,9 @@ class _Arena:
 
     def _check_locks(self) -> None:
         """Some sandboxes' kernels accept these locks without keeping them."""
-        with _reopen(self.file.fileno()) as other:
-            _set_lock(other, fcntl.F_RDLCK, 0, 1)
-            held = _is_locked(self.file, 0)
+        with reopen(self.file.fileno()) as other:
+            set_lock(other, fcntl.F_RDLCK, 0, 1)
+            held = is_locked(self.file, 0)
         if not held:
             raise OSError("locks on open files do not work here")
 
@@ -101,7 +92,7 @@ class _Arena:
             return buffers.slot
         if self._lock._is_owned():  # type: ignore[attr-defined]  # a finaliser has interrupted us
             return None
-        *starts, size = _layout(map(len, buffers))
+        *starts, size = layout(map(len, buffers))
         with self._lock:
             slot = self._claim(size, weakref.ref(buffers))
         if slot:
@@ -151,9 +142,9 @@ class _Arena:
 def _is_free(file: io.FileIO, slot: _Slot) -> bool:
     if slot.writer() is not None:
         return False
-    while slot.tickets and not _is_locked(file, slot.tickets[-1]):
+    while slot.tickets and not is_locked(file, slot.tickets[-1]):
         slot.tickets.pop()
-    return not slot.tickets and not _is_locked(file, slot.offset)
+    return not slot.tickets and not is_locked(file, slot.offset)
 
 
 def _trim(file: io.FileIO, slots: list[_Slot], idle_seconds: float) -> None:
@@ -189,7 +180,7 @@ class Outlet:
     @property
     def is_open(self) -> bool:
         """Whether the peer has taken up the offer."""
-        return self._arena is not None and _is_locked(self._arena.file, self._ticket)
+        return self._arena is not None and is_locked(self._arena.file, self._ticket)
 
     def offer(self) -> bytes:
         """Return what to send so that the peer may open the arena: nothing, after the first time."""
@@ -200,7 +191,7 @@ class Outlet:
         if arena is None:
             return b""
         self._ticket = next(arena.peers)
-        offer = _OFFER.pack(os.getpid(), arena.file.fileno(), self._ticket, arena.name.encode())
+        offer = OFFER.pack(os.getpid(), arena.file.fileno(), self._ticket, arena.name.encode())
         return frames.encode_note(frames.OFFER, offer)
 
     def divert(self, buffers: Sequence[memoryview]) -> tuple[bytes, Sequence[memoryview]]:
@@ -215,138 +206,26 @@ class Outlet:
         ticket = self._ticket
         self._ticket += 1
         slot.tickets.append(ticket)
-        return frames.encode_note(frames.PLACE, _PLACE.pack(ticket, slot.offset)), ()
+        return frames.encode_note(frames.PLACE, PLACE.pack(ticket, slot.offset, len(slot.memory))), ()
 
     def close(self) -> None:
         self._arena, self._offered = None, True
 
 
-class Inlet:
-    """One connection's view of its peer's arena."""
-
-    def __init__(self) -> None:
-        self._file: io.FileIO | None = None
-        self._first_ticket = 0
-        self._to_copy = 0
-
-    def __del__(self) -> None:
-        self.close()
-
-    def accept(self, offer: bytes) -> None:
-        """Open the arena if it is within reach. If not, the peer goes on using TCP."""
-        pid, descriptor, self._first_ticket, name = _OFFER.unpack(offer)
-        if self._file or not _limit():
-            return
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack, _forks.lock:
-            # The same numbers may mean anything on another host. O_PATH opens nothing of it yet.
-            found = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
-            stack.callback(os.close, found)
-            if os.readlink(b"/proc/self/fd/%d" % found) == b"/memfd:asyncluster-%b (deleted)" % name:
-                self._file = _track(os.open(f"/proc/self/fd/{found}", os.O_RDONLY))
-                _set_lock(self._file, fcntl.F_RDLCK, self._first_ticket, _TICKETS)
-
-    def take(self, place: bytes, sizes: Sequence[int]) -> list[Any]:
-        """Return a frame's buffers, private and writable."""
-        ticket, offset = _PLACE.unpack(place)
-        *starts, size = _layout(sizes)
-        file = self._file
-        if file is None or offset + size > os.fstat(file.fileno()).st_size:
-            raise frames.ProtocolError("a frame points outside the shared memory")
-        if not self._to_copy and (memory := _map(file, offset, size)) is not None:
-            buffers = [memory[start : start + each] for start, each in zip(starts, sizes, strict=True)]
-            weakref.finalize(memory, self._learn, memory.ctypes.data + size // 2).atexit = False
-        else:
-            self._to_copy = max(0, self._to_copy - 1)
-            buffers = [_copy(file, offset + start, each) for start, each in zip(starts, sizes, strict=True)]
-        _set_lock(file, fcntl.F_UNLCK, self._first_ticket, ticket + 1 - self._first_ticket)
-        return buffers
-
-    def _learn(self, address: int) -> None:
-        """Writing to a mapping costs several times a copy. So copy for a while if this page was written."""
-        with contextlib.suppress(OSError), io.FileIO("/proc/self/pagemap") as pages:
-            entry = os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8)
-            if int.from_bytes(entry, sys.byteorder) & (_PRESENT | _OF_A_FILE) == _PRESENT:
-                self._to_copy = _COPIES_AFTER_A_WRITE
-
-    def close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.close()
-
-
-def _map(file: io.FileIO, offset: int, size: int) -> Any:
-    import numpy
-
-    if len(_mapped) >= MAX_MAPPED:
-        return None
-    try:
-        # The lock belongs to this opening of the file, which lasts as long as any mapping of it.
-        with _reopen(file.fileno()) as lease:
-            _set_lock(lease, fcntl.F_RDLCK, offset, 1)
-            memory = mmap.mmap(lease.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
-    except OSError:
-        return None
-    _mapped.add(memory)
-    return numpy.frombuffer(memory, numpy.uint8)
-
-
-def _copy(file: io.FileIO, offset: int, size: int) -> Any:
-    buffer, done = allocate(size), 0
-    while done < size:
-        done += os.preadv(file.fileno(), [buffer.data[done:]], offset + done)
-    return buffer
-
-
-def _layout(sizes: Iterable[int]) -> Iterator[int]:
-    """Yield where each buffer starts in a slot, and then where the last one ends."""
-    return itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-
-
-def _reopen(descriptor: int) -> io.FileIO:
-    return io.FileIO(f"/proc/self/fd/{descriptor}")
-
-
-def _set_lock(file: io.FileIO, kind: int, start: int, length: int) -> None:
-    fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
-
-
-def _is_locked(file: io.FileIO, byte: int) -> bool:
-    found = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
-    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
-
-
-def _limit() -> int:
-    text = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MIB)
-    if not text.isdecimal():
-        _warn_once(f"asyncluster: ${LIMIT_VARIABLE} must be a number of MiB, not {text!r}; using none")
-        return 0
-    return int(text) << 20 if sys.platform == "linux" else 0
-
-
-_warn_once = functools.cache(logger.warning)
-_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 _arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # the one that some connection is using, if any
 
 
-def _track(descriptor: int) -> io.FileIO:
-    _files.add(file := io.FileIO(descriptor))
-    return file
-
-
 def _own_arena() -> _Arena | None:
-    if not (limit := _limit()):
+    if not (size := limit()):
         return None
     with _forks.lock, contextlib.suppress(OSError, AttributeError):  # some builds lack memfd_create
-        _arenas.add(arena := next(iter(_arenas), None) or _Arena(limit))
+        _arenas.add(arena := next(iter(_arenas), None) or _Arena(size))
         return arena
     return None
 
 
 def _forget_in_child() -> None:
-    """The child keeps the values that it inherited, and through their mappings their slots."""
-    for file in list(_files):
-        file.close()
+    """The child keeps the values that it inherited, and through their locks their slots."""
     for arena in _arenas:
         for slot in arena._slots:
             with contextlib.suppress(BufferError):  # another thread was copying into it

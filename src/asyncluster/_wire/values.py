@@ -183,7 +183,7 @@ class _TensorData:
         return _rebuild_tensor_data, (dtype, shape, pickle.PickleBuffer(data.data))
 
 
-def _writable(data: Any) -> Any:
+def writable(data: Any) -> Any:
     """pickle marks what came from read-only memory as read-only. Our copy is private, so undo that."""
     if type(data) is memoryview:
         return data.obj
@@ -191,12 +191,12 @@ def _writable(data: Any) -> Any:
 
 
 def _rebuild_array(dtype: Any, shape: _tensors.Shape, fortran: bool, data: Any) -> Any:
-    return _tensors.join_array(dtype, shape, fortran, _writable(data))
+    return _tensors.join_array(dtype, shape, fortran, writable(data))
 
 
 def _rebuild_tensor_data(dtype: str, shape: _tensors.Shape, data: Any) -> Any:
     # Only torch's own memory can be resized, which modules do to small buffers.
-    return _tensors.join_tensor(dtype, shape, _writable(data), copy=len(data) < MIN_BUFFER_BYTES)
+    return _tensors.join_tensor(dtype, shape, writable(data), copy=len(data) < MIN_BUFFER_BYTES)
 
 
 def _rebuild_tensor(kind: type, data: Any, requires_grad: bool) -> Any:

@@ -120,6 +120,6 @@ def decode(payload: bytes | None, buffers: Sequence[Any], place: str) -> dict[st
         if not len(data):
             items[name] = _tensors.join_tensor(dtype, shape, data)
             continue
-        flat = torch.frombuffer(values._writable(data), dtype=getattr(torch, dtype))
+        flat = torch.frombuffer(values.writable(data), dtype=getattr(torch, dtype))
         items[name] = flat if len(shape) == 1 else flat.view(shape)
     return items

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncluster import _tensors
-from asyncluster._wire.shared import _ALIGNMENT
+from asyncluster._wire.shared_files import ALIGNMENT
 from asyncluster.paramserver import _named
 
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -28,7 +28,7 @@ class Packing:
             for name, (_, _, shape) in trainable.items():
                 start, count = self.size // item, math.prod(shape)
                 self._places[name] = start, start + count, shape
-                self.size += count * item + -(count * item) % _ALIGNMENT
+                self.size += count * item + -(count * item) % ALIGNMENT
 
     def pack(self, gradients: Mapping[str, Any]) -> list[memoryview] | None:
         """Return the buffer in pieces, or None if these gradients, which must fit, cannot be packed."""
@@ -42,11 +42,11 @@ class Packing:
                 continue
             data = memoryview(memory).cast("B")
             # Shared memory would leave a gap after a piece of any other length.
-            whole = len(data) - len(data) % _ALIGNMENT
+            whole = len(data) - len(data) % ALIGNMENT
             if whole:
                 pieces.append(data[:whole])
             if whole < len(data):
-                pieces.append(memoryview(bytes(data[whole:]).ljust(_ALIGNMENT, b"\0")))
+                pieces.append(memoryview(bytes(data[whole:]).ljust(ALIGNMENT, b"\0")))
         return pieces
 
     def unpack(self, flat: Any) -> dict[str, Any]:

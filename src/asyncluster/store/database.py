@@ -47,8 +47,8 @@ CREATE TABLE packs (name TEXT PRIMARY KEY, size INTEGER NOT NULL, live INTEGER N
 CREATE INDEX wasteful_packs ON packs (name) WHERE 4 * live < 3 * size;
 
 CREATE TABLE fences (
-    key TEXT PRIMARY KEY, epoch INTEGER NOT NULL, closed INTEGER NOT NULL, sha1 TEXT, note BLOB
-);
+    key TEXT PRIMARY KEY, epoch INTEGER NOT NULL, closed INTEGER NOT NULL, sha1 TEXT, note BLOB);
+
 CREATE INDEX open_fences ON fences (key) WHERE NOT closed;
 
 CREATE TRIGGER block_added AFTER INSERT ON blocks BEGIN
