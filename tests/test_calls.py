@@ -158,7 +158,7 @@ async def test_a_value_that_cannot_travel_fails_that_call_alone_and_is_named():
     actor = Probe()
     results = await asyncio.gather(
         actor.echo(threading.Lock()),
-        actor.run(lambda: (item for item in ())),
+        actor.run(lambda: [(item for item in ())]),
         actor.echo([Fragile()]),
         actor.run(Fragile),
         actor.add_one(1),

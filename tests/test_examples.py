@@ -4,6 +4,8 @@ import sys
 import pytest
 from support import ROOT, run
 
+EXAMPLES = {path.name for path in (ROOT / "examples").glob("*.py")}
+NEED_TORCH = {"parameter_server.py", "cartpole.py"}  # each is run by a test file whose name ends in _torch
 LAST_LINES = {
     "add_one.py": r"2",
     "blocking.py": r"pi is about 3\.1[345]",
@@ -12,7 +14,7 @@ LAST_LINES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_TORCH))
 def test_each_example_runs(name):
     done = run([sys.executable, ROOT / "examples" / name])
     assert re.fullmatch(LAST_LINES[name], done.stdout.splitlines()[-1]) and done.stderr == ""

@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 import pytest
 from actors import Gate, Probe
-from support import master_process, soon, worker_process
+from support import is_running, master_process, read_until, soon, worker_process
 
 import asyncluster
 from asyncluster import ActorDiedError, AuthenticationError, Master, NotConnectedError, ResourceError, Worker
@@ -109,7 +109,11 @@ async def test_a_busy_port_a_wrong_token_and_an_absent_master_each_give_one_line
             (Master(0, host="192.0.2.1"), ResourceError, "name one of this machine's addresses"),
             (Worker(master.address, token="wrong"), AuthenticationError, "run `asyncluster token`"),
             (asyncluster.connect(master.address), AuthenticationError, "run `asyncluster token`"),
-            (Worker(f":{free_port()}"), NotConnectedError, "refused; check the address, or start one"),
+            (
+                Worker(f":{free_port()}", master_timeout=0),
+                NotConnectedError,
+                "refused; check the address, or start one",
+            ),
             (
                 asyncluster.connect(f":{free_port()}"),
                 NotConnectedError,
@@ -231,7 +235,7 @@ async def test_heartbeats_do_not_queue_behind_payloads(cluster, monkeypatch, tmp
     assert await asyncio.gather(*calls) == ["released", 200 << 20]
 
 
-async def test_a_silent_worker_is_lost_and_ends_its_jobs_on_finding_out(monkeypatch, tmp_path):
+async def test_a_silent_worker_is_lost_ends_its_jobs_on_finding_out_and_joins_again(monkeypatch, tmp_path):
     monkeypatch.setattr("asyncluster._scheduler.machine.HEARTBEAT_TIMEOUT", 2.5)
     with contextlib.ExitStack() as stack:
         async with Master(0) as master, asyncluster.connect(master.address):
@@ -239,17 +243,22 @@ async def test_a_silent_worker_is_lost_and_ends_its_jobs_on_finding_out(monkeypa
                 stack.enter_context, worker_process(master.address, "--cpu-num", 1)
             )
             gate = Gate(tmp_path)
-            call = Probe().hold(gate)
+            pid = await (actor := Probe()).pid()
+            call = actor.hold(gate)
             await soon(gate.is_reached)
             worker.send_signal(signal.SIGSTOP)
             with pytest.raises(ActorDiedError, match="sent no heartbeat"):
                 await call
             worker.send_signal(signal.SIGCONT)
-            assert worker.wait(20) == 1 and "gave up on this worker" in worker.stdout.read()
+            assert await Probe().add_one(1) == 2 and not is_running(pid)
+            read_until(worker, "gave up on this worker")
 
 
-async def test_losing_the_master_ends_the_cluster_and_says_so(tmp_path):
-    with master_process() as master, worker_process(master.address, "--cpu-num", 1) as worker:
+async def test_with_no_master_timeout_losing_the_master_ends_the_cluster_and_says_so(tmp_path):
+    with (
+        master_process("--master-timeout", 0) as master,
+        worker_process(master.address, "--cpu-num", 1) as worker,
+    ):
         async with asyncluster.connect(master.address):
             gate = Gate(tmp_path)
             call = Probe().hold(gate)

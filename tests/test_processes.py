@@ -15,6 +15,7 @@ from support import (
     is_running,
     master_process,
     read_until,
+    run_script,
     soon,
     started,
     worker_process,
@@ -24,6 +25,7 @@ from support import (
 import asyncluster
 from asyncluster import ActorDiedError, LocalCluster, ResourceError
 from asyncluster._hosting import hardware
+from asyncluster._hosting.roster import MEMORY_CHECK_SECONDS
 
 # Starts a child, a daemon with its own session and no environment, and a forked daemon.
 SPAWN_FAMILY = """
@@ -309,9 +311,22 @@ async def test_a_worker_out_of_descriptors_keeps_its_actors_and_its_limits():
             process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
             with pytest.raises(ActorDiedError, match="exited with code 1"):
                 await dying.run(os._exit, 1)
-            await asyncio.sleep(2 * asyncluster.worker.MEMORY_CHECK_SECONDS)  # let a check run short too
+            await asyncio.sleep(2 * MEMORY_CHECK_SECONDS)  # let a check run short too
             process.rlimit(psutil.RLIMIT_NOFILE, limits)
             assert await living.add_one(1) == await Probe().add_one(1) == 2
             with pytest.raises(ActorDiedError, match="max_memory"):
                 await greedy.run(exec, "import time; data = b'x' * (300 << 20); time.sleep(300)")
             assert len((await client.status()).workers) == 1
+
+
+def test_a_timer_that_is_due_after_the_interpreter_has_ended_does_no_harm(tmp_path):
+    source = """
+        import asyncio, ctypes
+        from asyncluster import _io_thread
+
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(600_000), None)  # like torch's slow destructors
+        _io_thread.call_soon(_io_thread.loop().call_later, 0.3, int)
+        _io_thread.block(asyncio.sleep(0))
+    """
+    assert run_script(tmp_path, source) == ""

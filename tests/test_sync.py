@@ -304,7 +304,9 @@ def test_a_signal_handler_may_call_the_actor_that_is_being_called(blocking_clust
 
     def interrupt():
         eventually(gate.is_reached)
-        signal.pthread_kill(threading.main_thread().ident, number)
+        main = threading.main_thread().ident
+        eventually(lambda: sys._current_frames()[main].f_code.co_name == "wait")  # and no longer sending
+        signal.pthread_kill(main, number)
 
     previous = signal.signal(number, save)
     try:

@@ -25,8 +25,8 @@ from itertools import islice
 
 from asyncluster import _io_thread
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError, consume, snapshot
-from asyncluster._wire.shared import Broadcast, Outlet
 from asyncluster._wire.inlet import Inlet
+from asyncluster._wire.shared import Broadcast, Outlet
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds

@@ -51,7 +51,10 @@ class Inlet:
             found = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
             stack.callback(os.close, found)
             if os.readlink(b"/proc/self/fd/%d" % found) == b"/memfd:asyncluster-%b (deleted)" % name:
-                self._file, self._first_ticket = track(os.open(f"/proc/self/fd/{found}", os.O_RDONLY)), first_ticket
+                self._file, self._first_ticket = (
+                    track(os.open(f"/proc/self/fd/{found}", os.O_RDONLY)),
+                    first_ticket,
+                )
                 _inlets.add(self)
                 set_lock(self._file, fcntl.F_RDLCK, first_ticket, TICKETS)
 

@@ -21,19 +21,24 @@ import itertools
 import mmap
 import os
 import secrets
-import struct
-import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from asyncluster import _forks, _io_thread
-from asyncluster._tasks import logger
-from asyncluster._tensors import allocate
 from asyncluster._wire import frames
-from asyncluster._wire.shared_files import OFFER, PLACE, TICKETS, is_locked, layout, limit, reopen, set_lock, track
+from asyncluster._wire.shared_files import (
+    OFFER,
+    PLACE,
+    TICKETS,
+    is_locked,
+    layout,
+    limit,
+    reopen,
+    set_lock,
+    track,
+)
 
 MIN_SHARED_BYTES = 512 << 10  # of one frame's buffers; TCP is quicker below
 MAX_SLOTS = 256
