@@ -23,7 +23,9 @@ def pack(selection: Selection) -> tuple[ShippedCode, bytes]:
         return path.relative_to(top).as_posix()
 
     entries: list[tuple[str, bool, bytes | None]] = [(relative(path), False, None) for path in folders]
-    entries += [(relative(path), os.access(path, os.X_OK), path.read_bytes()) for path in selection.files]
+    for path in selection.files:
+        source = selection.sources.get(path, path)
+        entries.append((relative(path), os.access(source, os.X_OK), source.read_bytes()))
     data: bytes = msgpack.packb(sorted(entries, key=lambda entry: entry[0]), unicode_errors="surrogatepass")
     code = ShippedCode(_digest(data), relative(selection.cwd), tuple(map(relative, selection.import_paths)))
     return code, data

@@ -32,12 +32,19 @@ _Rules = tuple[tuple[Path, Any], ...]  # ignore files with their folders, outerm
 
 @dataclass
 class Selection:
-    """Absolute paths. ``folders`` are to exist even if they are empty."""
+    """Absolute paths. ``folders`` are to exist even if they are empty.
+
+    One that is given as the only pattern is shipped as it is, in place of the project's modules.
+    """
 
     cwd: Path
     import_paths: list[Path] = field(default_factory=list)
     files: dict[Path, int] = field(default_factory=dict)  # and their sizes
     folders: set[Path] = field(default_factory=set)
+    sources: dict[Path, Path] = field(default_factory=dict)  # of the files that are read from elsewhere
+
+    def __fspath__(self) -> str:
+        return str(self.cwd)
 
 
 def expand(patterns: Patterns) -> list[Path]:
@@ -56,6 +63,8 @@ def expand(patterns: Patterns) -> list[Path]:
 
 def select(patterns: Patterns) -> Selection:
     """Raises `ResourceError` past the limits."""
+    if isinstance(patterns, list) and len(patterns) == 1 and isinstance(patterns[0], Selection):
+        return patterns[0]
     local = local_code()
     walker = _Walker(Selection(Path(local.cwd)))
     selection = walker.selection

@@ -1,16 +1,20 @@
 """Where this process's own code lies, and whether another process sees the same folders."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import socket
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 from asyncluster._wire.messages import LocalCode
 
 INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+
+_hidden: ContextVar[bool] = ContextVar("hidden", default=False)
 
 
 def local_code() -> LocalCode:
@@ -20,7 +24,17 @@ def local_code() -> LocalCode:
         raise FileNotFoundError("this process's working folder has been deleted; change to another") from None
     entries = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
     paths = tuple(dict.fromkeys(path for path in entries if not is_installed(path)))
-    return LocalCode(cwd, paths, _fingerprint([cwd, *paths]))
+    return LocalCode(cwd, paths, "" if _hidden.get() else _fingerprint([cwd, *paths]))
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Have the actors that are created in the block use the bundle, even on this machine."""
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
 
 
 def is_visible(code: LocalCode) -> bool:
