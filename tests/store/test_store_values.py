@@ -300,7 +300,7 @@ def test_each_kind_of_data_gets_a_codec_that_suits_it():
     ratios = {}
     for kind, (array, limit) in _samples().items():
         for content in (array.tobytes()[:7], array.tobytes()[:1029], array.tobytes()[:-3], array.tobytes()):
-            block = codec.encode(digest_of(content), content, True)
+            (block,) = codec.encode({digest_of(content): content}, True)
             assert codec.decode(block).tobytes() == content
         ratios[kind] = len(block.data) / len(content), limit
     assert not {kind: ratio for kind, (ratio, limit) in ratios.items() if ratio > limit}

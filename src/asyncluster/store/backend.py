@@ -7,7 +7,7 @@ from asyncluster.store.records import Block
 
 # One request carries at most this many blocks, and ends with the block that reaches this many bytes.
 BATCH_BLOCKS = 256
-BATCH_BYTES = 2 << 20
+BATCH_BYTES = 4 << 20
 
 
 class Reply(NamedTuple):

@@ -70,7 +70,7 @@ async def add(link: Link, path: Path, terms: Terms, compress: bool, progress: Pr
         async def produce(upload: Upload) -> Record:
             sha1 = hashlib.sha1()
             await file.seek(0)
-            for batch in transfers.batched(blocks, lambda block: block[1]):
+            for batch in transfers.batched(blocks, lambda block: block[1], version[0]):
                 base, size = batch[0][0], sum(length for _, length in batch)
                 if len(data := memoryview(await file.read(size))) != size:
                     raise StoreError(changed)

@@ -10,12 +10,17 @@ import errno
 import fcntl
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-PACK_BYTES = 32 << 20  # a pack is closed once it has this much, which bounds the cost of rewriting one
+from asyncluster.store import threads
+
+PACK_BYTES = 16 << 20  # a pack is closed once it has this much, which bounds the cost of rewriting one
 RESERVE_BYTES = 256 << 10
+_MAX_UNSYNCED_PACKS = 8
 
 _PACK_NAME = re.compile(r"[0-9a-f]{24}-\d+\.pack")
 _DRAFT_NAME = re.compile(r"[0-9a-f]{24}")
@@ -131,6 +136,7 @@ class Draft:
         self.sizes: dict[str, int] = {}
         self._packs = packs
         self._pack, self._descriptor = "", -1
+        self._syncing: deque[Future[None]] = deque()
         make_folder(packs.drafts)
         while True:
             self.name = os.urandom(12).hex()
@@ -153,7 +159,7 @@ class Draft:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             self._descriptor = os.open(self._packs.folder / self._pack, flags, 0o666)
             self.sizes[self._pack] = 0
-        first = end = self.sizes[self._pack]
+        end = self.sizes[self._pack]
         places = []
         for blob in blobs:
             places.append((self._pack, end))
@@ -162,19 +168,17 @@ class Draft:
                 written = os.pwrite(self._descriptor, rest, end)
                 rest, end = rest[written:], end + written
         self.sizes[self._pack] = end
-        if hasattr(os, "posix_fadvise"):
-            # Linux answers by starting to write these pages, so the disk works while we compress.
-            os.posix_fadvise(self._descriptor, first, end - first, os.POSIX_FADV_DONTNEED)
         return places
 
     def seal(self) -> None:
         """Make every pack durable."""
-        self._finish_pack()
+        self._finish_pack(leave=0)
         sync_folder(self._packs.folder)
         self._marker.stat()  # fails if the store was removed meanwhile
 
     def close(self, *, settled: bool) -> None:
         """Unless every pack is ``settled``, in the index or removed, the marker stays for a sweep."""
+        wait(self._syncing)
         with contextlib.suppress(OSError):
             if self._descriptor >= 0:
                 os.close(self._descriptor)
@@ -185,13 +189,21 @@ class Draft:
         finally:
             os.close(self._lock)
 
-    def _finish_pack(self) -> None:
+    def _finish_pack(self, leave: int = _MAX_UNSYNCED_PACKS) -> None:
+        """A full pack is synced in the background, so that the disk works while we compress."""
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
-            try:
-                sync(descriptor)
-            finally:
-                os.close(descriptor)
+            self._syncing.append(threads.syncs.submit(_sync_and_close, descriptor))
+        while len(self._syncing) > leave:
+            self._syncing[0].result()  # a failure stays, because a second sync may succeed without the data
+            self._syncing.popleft()
+
+
+def _sync_and_close(descriptor: int) -> None:
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -20,6 +20,7 @@ class Source:
         self.size: int = math.prod(array.shape) * array.itemsize
         self.is_private = False
         self._mark = self._take_mark()
+        self._flat: memoryview | None = None
 
     @classmethod
     def of_bytes(cls, data: bytes) -> "Source":
@@ -30,7 +31,7 @@ class Source:
     def make_private(self) -> None:
         """Take a copy, so that later changes do not matter."""
         if not self.is_private:
-            self.array, self.is_private = self._copy(), True
+            self.array, self._flat, self.is_private = self._copy(), None, True
 
     def has_changed(self) -> bool:
         """A quick look, which sees changes since the call. Those during the reading are found by checksum."""
@@ -39,12 +40,16 @@ class Source:
     def copy(self, start: int, size: int) -> memoryview:
         """Return bytes that nobody will change, so that what is hashed is what is stored."""
         view = self.view(start, size)
-        return view if self.is_private else numpy.frombuffer(view, numpy.uint8).copy().data
+        return view if self.is_private else _copy_of(view)
 
     def view(self, start: int, size: int) -> memoryview:
         """Return the bytes in place if that is how they lie, and otherwise gather only these."""
         if not size:
             return memoryview(b"")
+        if self._flat is None and self._lies_flat():
+            self._flat = self._bytes_of(self.array).data
+        if self._flat is not None:
+            return self._flat[start : start + size]
         width = self.array.itemsize
         first, last = start // width, -(-(start + size) // width)
         parts = [self._bytes_of(part) for part in self._parts(self.array, first, last)]
@@ -69,6 +74,9 @@ class Source:
                     yield array[number : number + count // row]
                 first += count
 
+    def _lies_flat(self) -> bool:
+        return self._is_contiguous(self.array) and not self.array.dtype.names
+
     def _is_contiguous(self, array: Any) -> bool:
         return bool(array.flags.c_contiguous)
 
@@ -87,6 +95,18 @@ class Source:
 class TensorSource(Source):
     """The same for a detached tensor on any device."""
 
+    _address = 0
+
+    def view(self, start: int, size: int) -> memoryview:
+        if self._flat is not None and self.array.data_ptr() != self._address:
+            self._flat = None  # the user's resize_ has moved the memory
+        self._address = self.array.data_ptr()
+        return super().view(start, size)
+
+    def _lies_flat(self) -> bool:
+        tensor = self.array
+        return bool(tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()))
+
     def _is_contiguous(self, array: Any) -> bool:
         return bool(array.is_contiguous())
 
@@ -100,6 +120,12 @@ class TensorSource(Source):
 
     def _take_mark(self) -> object:
         return None if self.array.is_inference() else self.array._version
+
+
+def _copy_of(view: memoryview) -> memoryview:
+    copy = _tensors.allocate(len(view))
+    copy[:] = numpy.frombuffer(view, numpy.uint8)
+    return copy.data
 
 
 def _without_padding(array: Any) -> Any:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Enough batches to keep the cores busy while some wait for the disk, and few enough to bound memory.
-WINDOW = min(2 * CORES + 2, 32)
+WINDOW = min(CORES + 3, 20)
 
 
 class Pool(Executor):
@@ -43,6 +43,7 @@ class Pool(Executor):
 
 cpu = Pool("cpu", CORES)
 disk = Pool("disk", 16)
+syncs = Pool("sync", 4)  # apart from those, because they wait for these
 _modules: dict[str, Any] = {}
 
 

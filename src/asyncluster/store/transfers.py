@@ -43,13 +43,15 @@ def cut(size: int) -> Iterator[tuple[int, int]]:
     return ((start, min(BLOCK_BYTES, size - start)) for start in range(0, size, BLOCK_BYTES))
 
 
-def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def batched(items: Iterable[T], size_of: Callable[[T], int], whole: int) -> Iterator[list[T]]:
+    """Large batches cost less, and small ones spread a small ``whole`` over the cores."""
+    limit = min(max(whole // (4 * threads.CORES), BLOCK_BYTES), BATCH_BYTES)
     batch: list[T] = []
     total = 0
     for item in items:
         batch.append(item)
         total += size_of(item)
-        if total >= BATCH_BYTES or len(batch) == BATCH_BLOCKS:
+        if total >= limit or len(batch) == BATCH_BLOCKS:
             yield batch
             batch, total = [], 0
     if batch:
@@ -100,7 +102,7 @@ class Upload:
         return fresh
 
     def _encode(self, contents: dict[bytes, Any]) -> list[Block]:
-        return [codec.encode(digest, content, self._compress) for digest, content in contents.items()]
+        return codec.encode(contents, self._compress)
 
 
 def _hash(read: Reader) -> tuple[Sequence[Any], list[bytes]]:
@@ -152,14 +154,14 @@ class Download:
     async def fill(self, targets: Iterable[tuple[int, Any]]) -> None:
         """Fill each target with the whole blocks from the one whose number is given."""
         async with threads.Window() as window:
-            for batch in batched(self._slots(targets), lambda slot: len(slot[1])):
+            for batch in batched(self._slots(targets), lambda slot: len(slot[1]), self.size):
                 await window.start(self._fill_batch, batch)
 
     async def stream(self, numbers: Iterable[int]) -> AsyncGenerator[bytearray, None]:
         """Yield the content of those blocks in order, a batch at a time, while the next ones are read."""
         ahead: deque[asyncio.Task[bytearray]] = deque()
         try:
-            for batch in batched(numbers, lambda number: self.rows[number][1]):
+            for batch in batched(numbers, lambda number: self.rows[number][1], self.size):
                 ahead.append(asyncio.create_task(self.read(batch)))
                 if len(ahead) == threads.WINDOW:
                     yield await ahead.popleft()

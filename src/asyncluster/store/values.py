@@ -42,7 +42,7 @@ class ValueToAdd:
 
         async def produce(upload: Upload) -> Record:
             pieces = ((source, *block) for source in sources for block in transfers.cut(source.size))
-            for batch in transfers.batched(pieces, lambda piece: piece[2]):
+            for batch in transfers.batched(pieces, lambda piece: piece[2], size):
                 await upload.feed(functools.partial(self._read, batch))
             table = await upload.table()
             read = list(self._checksums)

@@ -186,7 +186,7 @@ class Staging:
                 spots = self._draft.append([block.data for block in blocks])
             except OSError as error:
                 self._failure = error
-                self.close()  # after a failed sync, a second one may succeed without the data
+                self.close()
                 raise
             for block, head, spot in zip(blocks, heads, spots, strict=True):
                 self.places[block.digest] = Place(*head, *spot, None)
