@@ -153,9 +153,13 @@ async def speed(folder, options):
     rows = []
     for step in ("add", "get"):
         rates = [size_of(state) / 1e6 / statistics.median(seconds[kind, step]) for kind in kinds]
-        ratios = [theirs / ours for ours, theirs in zip(seconds[Ours, step], seconds[Torch, step], strict=True)]
+        ratios = [
+            theirs / ours for ours, theirs in zip(seconds[Ours, step], seconds[Torch, step], strict=True)
+        ]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        rows.append([f"{step}, MB/s", *(f"{r:,.0f}" for r in rates), f"**{rates[0] / rates[1]:.2f}x**", spread, "1x"])
+        rows.append(
+            [f"{step}, MB/s", *(f"{r:,.0f}" for r in rates), f"**{rates[0] / rates[1]:.2f}x**", spread, "1x"]
+        )
     table("speed", ["store", "torch", "safetensors", "against torch", "range", "goal"], rows)
 
 
@@ -173,7 +177,9 @@ async def size(folder, options):
         for key in filter(lambda key: key.startswith(LAST_LAYER), state):
             state[key] += 1e-4 * torch.randn_like(state[key])
         await ours.add(state)
-    rows.append(["10 checkpoints, last layer trained", f"{on_disk(ours.path) / one:.2f}x one", "10x", "10x", "2x"])
+    rows.append(
+        ["10 checkpoints, last layer trained", f"{on_disk(ours.path) / one:.2f}x one", "10x", "10x", "2x"]
+    )
     table("bytes on disk", ["store", "torch", "safetensors", "goal"], rows)
 
 
@@ -219,12 +225,18 @@ async def memory(folder, options):
         with Growth() as growth:
             async with Stalls() as stalls:
                 took, result = await timed(start())
-        rows.append([label, f"{growth.bytes / 1e6:.0f}", f"{stalls.longest * 1e3:.0f}", f"{size / took / 1e6:.0f}"])
+        rows.append(
+            [label, f"{growth.bytes / 1e6:.0f}", f"{stalls.longest * 1e3:.0f}", f"{size / took / 1e6:.0f}"]
+        )
         return result
 
     sha1 = await measure("add the model", lambda: store.add(state), size_of(state))
-    await measure("export it as safetensors", lambda: store.export(sha1, folder / "m.safetensors"), size_of(state))
-    assert expected == await measure(f"add a {options.gib} GiB file", lambda: store.add(large), options.gib << 30)
+    await measure(
+        "export it as safetensors", lambda: store.export(sha1, folder / "m.safetensors"), size_of(state)
+    )
+    assert expected == await measure(
+        f"add a {options.gib} GiB file", lambda: store.add(large), options.gib << 30
+    )
     large.unlink()
     await measure("export it", lambda: store.export(expected, large), options.gib << 30)
     table("", ["more memory, MB (goal 256)", "longest stall, ms (goal 50)", "MB/s"], rows)
@@ -247,7 +259,9 @@ async def remote(folder, options):
     for sock in (ours, theirs):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     command = [sys.executable, __file__, "--folder", folder / "served", "--serve", str(theirs.fileno())]
-    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[theirs.fileno()])
+    server = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[theirs.fileno()]
+    )
     theirs.close()
 
     async def dial():
@@ -295,7 +309,10 @@ def main():
     for name in options.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=options.folder, prefix="store-bench-") as folder:
             asyncluster.run(PARTS[name](Path(folder), options))
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, safetensors {safetensors.__version__}.")
+    print(
+        f"Python {platform.python_version()}, torch {torch.__version__}, "
+        f"safetensors {safetensors.__version__}."
+    )
 
 
 if __name__ == "__main__":

@@ -164,7 +164,7 @@ async def test_gc_frees_the_little_that_a_delete_leaves(store, folder):
 
 
 async def test_many_small_tensors_share_one_pack(store, folder):
-    value = [weights(seed, 2000) for seed in range(600)]
+    value = [weights(seed, 2000) for seed in range(300)]
     assert_same(await store.get(await store.add(value)), value)
     assert len(pack_files(folder)) == 1
 

@@ -1,6 +1,7 @@
 """Tensors, and the files that torch writes."""
 
 import copy
+import gc
 import hashlib
 import os
 
@@ -11,6 +12,14 @@ from stores import assert_same, file_of, sha1_by_the_book
 
 from asyncluster import StoreError
 from asyncluster.store import values
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimizers_loaded():
+    """The first one imports much of torch, which would slow the collection after every later test."""
+    torch.optim.SGD([torch.ones(1)])
+    gc.collect()
+    gc.freeze()
 
 
 def model(seed=0, width=64):

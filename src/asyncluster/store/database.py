@@ -114,6 +114,14 @@ class Database:
             if fully:
                 connection.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
 
+    def rewind_log(self) -> bool:
+        """Have the next transaction write over the log instead of growing it. True if that is a gain."""
+        with self._lock, contextlib.suppress(sqlite3.OperationalError):
+            if self._connection:
+                is_busy, pages, _ = self._connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()
+                return not is_busy and pages > 0
+        return False
+
     def _connect(self) -> sqlite3.Connection:
         if self._connection and self._inode != _inode(self._file):
             self.close()  # the folder was removed or replaced, and writes to the old file would vanish

@@ -263,9 +263,18 @@ class Desk:
     def do_check_blocks(self, digests: Sequence[bytes]) -> list[tuple[Any, ...]]:
         """Describe the objects that use those of the blocks that are damaged."""
         unsound = set(digests) - {block.digest for block in self._vault.read(digests) if _is_sound(block)}
+        self._condemn(unsound)
         with self._database.reading() as db:
             touched = {object_id for digest in unsound for object_id in index.objects_with(db, digest)}
             return [index.describe(db, object_id) for object_id in sorted(touched, reverse=True)]
+
+    def _condemn(self, unsound: set[bytes]) -> None:
+        """An add trusts the checksum, so spoil that of any block whose damage only the hash could find."""
+        for block in self._vault.read(unsound):
+            if not _is_sound(block):
+                with contextlib.suppress(sqlite3.OperationalError), self._database.writing() as db:
+                    query = "UPDATE blocks SET crc = -1 WHERE digest = ? AND crc = ?"
+                    db.execute(query, [block.digest, codec.checksum(block.data)])
 
 
 def _is_sound(block: Block) -> bool:

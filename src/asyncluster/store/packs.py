@@ -10,6 +10,7 @@ import errno
 import fcntl
 import os
 import re
+import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -118,7 +119,9 @@ class Packs:
     def keep_reserve(self) -> None:
         """Hold some space back, because on a full disk even a delete must write to the index."""
         with contextlib.suppress(OSError):
-            if not self._reserve.exists() or self._reserve.stat().st_size < RESERVE_BYTES:
+            is_kept = self._reserve.exists() and self._reserve.stat().st_size == RESERVE_BYTES
+            # It must not be what fills the disk.
+            if not is_kept and shutil.disk_usage(self.folder).free > 4 * RESERVE_BYTES:
                 self._reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
 
     def spend_reserve(self) -> bool:

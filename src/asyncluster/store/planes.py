@@ -52,7 +52,7 @@ def sample_of(content: Bytes) -> Bytes:
 
 
 class Guess:
-    """The ``width`` whose planes have the least entropy; each plane's ``bits`` per byte and commonest byte."""
+    """The ``width`` whose planes have the least entropy, and each plane's ``bits`` and commonest byte."""
 
     def __init__(self, sample: Bytes) -> None:
         count = len(sample) // 8

@@ -52,6 +52,7 @@ class Vault:
 
     def free(self, change: Callable[[sqlite3.Connection], T]) -> T:
         """Run a transaction that leads to free space, and so has to work on a full disk too."""
+        remedies = [self.database.rewind_log, self.packs.spend_reserve]
         while True:
             is_committing = False
             try:
@@ -63,7 +64,10 @@ class Vault:
                 is_full = is_error(error, sqlite3.SQLITE_FULL)
                 # No room for the log's shared memory is reported as an I/O error.
                 is_full |= is_error(error, sqlite3.SQLITE_IOERR) and not is_committing
-                if not (is_full and self.packs.spend_reserve()):
+                while is_full and remedies:
+                    if remedies.pop(0)():
+                        break
+                else:
                     raise
 
     def tidy(self) -> None:
@@ -124,10 +128,12 @@ class Vault:
             query = "SELECT 1 FROM blocks WHERE pack = ? LIMIT 1"
             empty = [pack for pack in packs if not db.execute(query, [pack]).fetchone()]
         freed = sum(map(self.packs.remove, empty))
-        with self.database.writing() as db:
+
+        def forget(db: sqlite3.Connection) -> bool:
             db.executemany("DELETE FROM packs WHERE name = ?", zip(empty))
-            any_left = db.execute("SELECT 1 FROM packs LIMIT 1").fetchone()
-        if any_left:
+            return bool(db.execute("SELECT 1 FROM packs LIMIT 1").fetchone())
+
+        if self.free(forget):
             self.packs.keep_reserve()
         else:
             self.packs.spend_reserve()

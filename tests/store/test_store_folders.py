@@ -1,0 +1,174 @@
+"""The store's folder: versions, neighbours, file systems, and the processes that share it."""
+
+import hashlib
+import os
+import pickle
+import shutil
+from collections import OrderedDict
+from datetime import UTC, datetime
+from fractions import Fraction
+from pathlib import Path
+
+import numpy
+import pytest
+from stores import assert_books_balance, assert_same, file_of, pack_files, safetensors_bytes, sql, weights
+from support import run_script
+
+from asyncluster import SHA1Store, StoreError, sync
+from asyncluster.store import database
+
+VERSION_1 = Path(__file__).with_name("version-1")
+
+
+def version_1_contents():
+    """What the committed store holds. Neither may ever change, so nothing here is random."""
+    bits = numpy.frombuffer(hashlib.shake_128(b"version 1").digest(8 * 20_001), "<u2").reshape(-1, 4)
+    bell = bits.sum(axis=1) / 2_000_003 - 0.0655
+    state = OrderedDict(single=bell.astype("f4"), half=bell[:3000].astype("f2"), double=bell[:1500])
+    state.update(ids=bits[:900, 0].astype("i8"), zeros=numpy.zeros(300_000, "f4"), noise=bits[:200])
+    state._metadata = {"": {"version": 1}}
+    plain = [None, True, -(2**70), 0.5, 1j, "é", b"\0" * 2000, (1, {2, "b"}), {3: numpy.float32(4)}]
+    return state, plain, safetensors_bytes({"single": state["single"], "small": numpy.arange(3)})
+
+
+async def test_a_store_of_version_1_can_be_read_and_added_to(tmp_path):
+    state, plain, content = version_1_contents()
+    async with SHA1Store(shutil.copytree(VERSION_1, tmp_path / "store")) as store:
+        assert await store.verify() == []
+        assert_same([await store.get(each.sha1) for each in await store.history("run")], [state, plain])
+        assert await store.get("pickled", allow_pickle=True) == {"third": Fraction(1, 3), "n": 1}
+        await store.export("file", tmp_path / "file")
+        assert (tmp_path / "file").read_bytes() == content
+        with pytest.raises(StoreError, match="incarnation 2 to 3"):
+            await store._claim("actor", 2)
+        before = await store.usage()
+        for again in (state, plain, tmp_path / "file"):
+            assert (await store.stat(await store.add(again))).ref_count == 2
+        assert (await store.usage()).stored == before.stored
+    assert {codec for (codec,) in sql(tmp_path / "store", "SELECT codec FROM blocks")} == {0, 1, 2, 4, 8}
+    assert_books_balance(tmp_path / "store")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_newer_version_is_refused_and_left_alone(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "store")
+    sql(folder, "PRAGMA user_version = 2")
+    before = snapshot(folder)
+    with pytest.raises(StoreError, match=r"format version 2.*upgrade asyncluster"):
+        sync.SHA1Store(folder)
+    assert snapshot(folder) == before
+
+
+def test_what_is_not_our_store_is_left_alone(tmp_path):
+    for name in ("wgit", "other", "lost"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "wgit" / "metadata.json").write_text('{\n    "created_on": "Mon Jul 25 10:00:00 2022"\n}')
+    sql(tmp_path / "other", "CREATE TABLE theirs (x)")
+    file_of(tmp_path, b"text", "file")
+    before = snapshot(tmp_path)
+    for name, reason in [("wgit", "fairscale"), ("other", "not the index"), ("file", "a file is in its way")]:
+        with pytest.raises(StoreError, match=reason):
+            sync.SHA1Store(tmp_path / name)
+    assert snapshot(tmp_path) == before
+    shutil.copytree(VERSION_1 / "store.packs", tmp_path / "lost" / "store.packs")
+    with pytest.raises(StoreError, match="lost its index"):
+        sync.SHA1Store(tmp_path / "lost")
+
+
+def test_the_blocking_store_needs_no_close_and_shares_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").mkdir()
+    Path("runs/metadata.json").write_text('{"mine": 1}')
+    start = datetime.now(UTC)
+    store = sync.SHA1Store("runs")
+    monkeypatch.chdir("runs")
+    sha1 = store.add("metadata.json", name="notes")
+    other = store.add({"w": weights(0)}, name="notes")
+    store.export(sha1, "copy")
+    assert store.exists(sha1) and store.stat("notes") == store.history("notes")[0] == store.list()[0]
+    assert_same(store.get(other, keys=["w"]), {"w": weights(0)})
+    assert store.diff(sha1, sha1) == {} and store.verify() == []
+    assert store.prune("notes", 1) == 1
+    store.delete(other)
+    assert store.gc() == store.usage().original == 0
+    assert Path("copy").read_text() == Path("metadata.json").read_text() == '{"mine": 1}'
+    assert start <= sync._io_thread.block(store._inner._created()) <= datetime.now(UTC)
+    assert pickle.loads(pickle.dumps(store)).list() == []
+    assert os.listdir(tmp_path) == ["runs"]
+
+
+async def test_a_store_whose_folder_is_removed_starts_again(local, folder):
+    await local.add(weights(0))
+    shutil.rmtree(folder)
+    sha1 = await local.add(weights(0))
+    async with SHA1Store(folder) as other:
+        assert_same(await other.get(sha1), weights(0))
+
+
+async def test_the_journal_suits_the_file_system(folder, monkeypatch):
+    assert database.file_system(Path("/proc/self")) == "proc" or not Path("/proc").exists()
+    for kind, journal in [("ext4", "wal"), ("nfs4", "delete"), ("ext4", "delete")]:
+        monkeypatch.setattr(database, "file_system", lambda folder, kind=kind: kind)
+        async with SHA1Store(folder) as store:
+            await store.add(weights(0), name="w")
+            assert sql(folder, "PRAGMA journal_mode") == [(journal,)]
+    async with store:
+        assert await store.prune("w", 0) == 3
+    assert not pack_files(folder)
+
+
+async def test_no_step_of_an_add_or_a_delete_scans_a_table(local):
+    """So their cost does not grow with the store."""
+    statements = []
+    connection = local._backend.vault.database._connection
+    connection.set_trace_callback(statements.append)
+    old = await local.add([weights(0), weights(1)], name="a")
+    await local._commit([weights(0)], name="a", keep=2, fence=("a", 1))
+    await local.delete(old)
+    await local.get("a")
+    await local.delete("a")
+    connection.set_trace_callback(None)
+    queries = {text for text in statements if text.startswith(("SELECT", "UPDATE", "DELETE"))}
+    steps = {row[3] for text in queries for row in connection.execute(f"EXPLAIN QUERY PLAN {text}")}
+    assert len(queries) > 20
+    # The first finds what there is to tidy, and the second stops at one row.
+    allowed = {"SCAN packs USING INDEX wasteful_packs", "SCAN packs", "SCAN CONSTANT ROW"}
+    assert {step for step in steps if step.startswith("SCAN")} <= allowed
+    assert "SCAN packs USING INDEX wasteful_packs" in steps
+
+
+def test_forked_processes_add_get_delete_and_collect_with_exact_counts(tmp_path):
+    source = """
+        import atexit, multiprocessing, numpy
+        from asyncluster import sync
+
+        def value(seed):
+            return [numpy.random.default_rng(each).random(15_000) for each in (0, seed)]
+
+        def work(number):
+            for turn in range(6):
+                sha1 = store.add(value(turn % 3))
+                assert (store.get(sha1)[1] == value(turn % 3)[1]).all()
+                store.gc()
+                if turn < 3:
+                    store.delete(sha1)
+                sync.SHA1Store(f"new-{turn}").add([turn])
+
+        store = sync.SHA1Store("store")
+        store.add(value(0))
+        workers = [multiprocessing.get_context("fork").Process(target=work, args=[n]) for n in range(3)]
+        for each in workers:
+            each.start()
+        store.__exit__()  # were the children using this connection's locks, it would remove their log
+        for each in workers:
+            each.join()
+        print(sorted(each.ref_count for each in store.list()), store.verify())
+        print({sync.SHA1Store(f"new-{turn}").list()[0].ref_count for turn in range(6)})
+        atexit.register(lambda: print(len(store.get(store.add(value(9))))))
+    """
+    assert run_script(tmp_path, source) == "[3, 3, 4] []\n{3}\n2\n"
+    sync.SHA1Store(tmp_path / "store").gc()
+    assert_books_balance(tmp_path / "store")
