@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import hashlib
 import os
 import platform
 import shutil
@@ -13,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import numpy
@@ -23,6 +23,8 @@ import torch
 
 import asyncluster
 from asyncluster import SHA1Store
+from asyncluster.store import index, records
+from asyncluster.store.encoding import Encoder
 from asyncluster.store.remote import remote_store
 from asyncluster.store.server import StoreServer
 
@@ -123,13 +125,19 @@ class Safetensors(Torch):
 
 
 class Ours(Torch):
+    compress = True
+
     async def add(self, state):
         async with SHA1Store(self.path) as store:
-            await store.add(state, name="model")
+            await store.add(state, self.compress, "model")
 
     async def get(self):
         async with SHA1Store(self.path) as store:
             return await store.get("model")
+
+
+class Uncompressed(Ours):
+    compress = False
 
 
 def remove(path):
@@ -138,7 +146,7 @@ def remove(path):
 
 
 async def speed(folder, options):
-    state, kinds = load_model(options.model), (Ours, Torch, Safetensors)
+    state, kinds = load_model(options.model), (Ours, Torch, Safetensors, Uncompressed)
     seconds = {(kind, step): [] for kind in kinds for step in ("add", "get")}
     for _ in range(options.rounds):
         for kind in kinds:
@@ -160,7 +168,11 @@ async def speed(folder, options):
         rows.append(
             [f"{step}, MB/s", *(f"{r:,.0f}" for r in rates), f"**{rates[0] / rates[1]:.2f}x**", spread, "1x"]
         )
-    table("speed", ["store", "torch", "safetensors", "against torch", "range", "goal"], rows)
+    table(
+        "speed",
+        ["store", "torch", "safetensors", "store, compress=False", "store against torch", "range", "goal"],
+        rows,
+    )
 
 
 async def size(folder, options):
@@ -183,6 +195,24 @@ async def size(folder, options):
     table("bytes on disk", ["store", "torch", "safetensors", "goal"], rows)
 
 
+def fill(store, values):
+    """Enter small values as `add` would, but in one transaction, which takes seconds instead of minutes."""
+    with store._backend.vault.database.writing() as db:
+        for value in values:
+            encoder = Encoder(value, allow_pickle=False)
+            contents = [encoder.manifest, bytes(encoder.sources[0].view(0, 2000))]
+            places = {
+                records.digest_of(each): index.Place(
+                    len(each), 0, len(each), zlib.crc32(each), None, None, each
+                )
+                for each in contents
+            }
+            head, rows = len(encoder.manifest), records.pack_table((d, p.size) for d, p in places.items())
+            record = records.Record(records.value_sha1(head, rows), "value", "", head, rows)
+            index.add_object(db, record, places, None)
+    store._backend.vault.database.close()
+
+
 async def scale(folder, options):
     def small(number):
         return {"step": number, "w": numpy.random.default_rng(number).standard_normal(500, numpy.float32)}
@@ -190,12 +220,7 @@ async def scale(folder, options):
     counts = (1000, options.objects)
     stores = [SHA1Store(folder / str(count)) for count in counts]
     for store, count in zip(stores, counts, strict=True):
-        with store._backend.vault.database.reading() as db:
-            pass
-        db.execute("PRAGMA synchronous = OFF")  # only for filling it: closing the store undoes this
-        for number in range(count):
-            await store.add(small(number))
-        await store.__aexit__()
+        fill(store, map(small, range(count)))
     os.sync()
     seconds = [[], []]
     for number in range(options.objects, options.objects + 500):
@@ -206,20 +231,21 @@ async def scale(folder, options):
     table("one add of 2 kB", [*(f"at {count:,} objects" for count in counts), "ratio", "goal"], [row])
 
 
-def write_large_file(path, size):
-    """Write weights in which no two blocks are alike, and return the file's SHA-1."""
-    chunk, sha1 = numpy.random.default_rng(0).standard_normal(1 << 18, numpy.float32), hashlib.sha1()
-    with open(path, "wb") as file:
-        for number in range(size >> 20):
-            chunk[0] = number
-            file.write(chunk)
-            sha1.update(chunk)
-    return sha1.hexdigest()
+def large_file(folder, options):
+    """Return the path and size of the large file: by default, weights in which no two blocks are alike."""
+    if not (path := options.large):
+        chunk = numpy.random.default_rng(0).standard_normal(1 << 18, numpy.float32)
+        with open(path := folder / "large", "wb") as file:
+            for number in range(5 << 10):
+                chunk[0] = number
+                file.write(chunk)
+        fsync(path)
+    return path, path.stat().st_size
 
 
 async def memory(folder, options):
     state, store, rows = load_model(options.model), SHA1Store(folder / "store"), []
-    expected = write_large_file(large := folder / "large", options.gib << 30)
+    large, large_size = large_file(folder, options)
 
     async def measure(label, start, size):
         with Growth() as growth:
@@ -234,11 +260,9 @@ async def memory(folder, options):
     await measure(
         "export it as safetensors", lambda: store.export(sha1, folder / "m.safetensors"), size_of(state)
     )
-    assert expected == await measure(
-        f"add a {options.gib} GiB file", lambda: store.add(large), options.gib << 30
-    )
-    large.unlink()
-    await measure("export it", lambda: store.export(expected, large), options.gib << 30)
+    sha1 = await measure(f"add a {large_size / 2**30:g} GiB file", lambda: store.add(large), large_size)
+    await measure("export it", lambda: store.export(sha1, folder / "copy"), large_size)
+    assert (folder / "copy").stat().st_size == large_size
     table("", ["more memory, MB (goal 256)", "longest stall, ms (goal 50)", "MB/s"], rows)
 
 
@@ -280,11 +304,10 @@ async def remote(folder, options):
                     assert got["step"] == step and (got["w"] == state["w"]).all()
             for what, times in ((f"add {label} and prune, ms", commits), (f"get {label}, ms", gets)):
                 rows.append([what, *(f"{statistics.median(each) * 1e3:.1f}" for each in times)])
-        expected = write_large_file(large := folder / "large", options.gib << 30)
-        took, sha1 = await timed(far.add(large))
-        assert sha1 == expected
+        large, large_size = large_file(folder, options)
+        took, _ = await timed(far.add(large))  # the server checks its SHA-1
     stall, growth = server.communicate()[0].decode().split()
-    rows.append([f"add a {options.gib} GiB file, MB/s", "", f"{(options.gib << 30) / took / 1e6:.0f}"])
+    rows.append([f"add a {large_size / 2**30:g} GiB file, MB/s", "", f"{large_size / took / 1e6:.0f}"])
     rows += [["the server's longest stall, ms", "", stall], ["the server's memory grew by, MB", "", growth]]
     table("", ["in a folder", "over loopback"], rows)
 
@@ -299,7 +322,7 @@ def main():
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--objects", type=int, default=100_000)
-    parser.add_argument("--gib", type=int, default=5, help="the size of the large file")
+    parser.add_argument("--large", type=Path, help="the large file (default: 5 GiB of random weights)")
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:

@@ -104,3 +104,9 @@ def test_a_terminal_gets_a_progress_bar(folder, tmp_path):
                 shown += data
         assert process.stdout.read().endswith(b"  [model]\n")
     assert b"[model]" in shown and b"2.1/2.1 MB" in shown
+
+
+def test_a_file_can_go_to_standard_output(folder, tmp_path, capfd):
+    sha1 = command("add", "--store", folder, file_of(tmp_path, b"content")).split()[0]
+    command("get", "--store", folder, sha1, "-")
+    assert capfd.readouterr().out == "content"

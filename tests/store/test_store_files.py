@@ -56,7 +56,7 @@ async def test_a_safetensors_file_shares_blocks_with_the_same_arrays_from_memory
     sha1 = await store.add(path)
     assert (await store.usage()).deduped - before < 1000
     assert_same(sorted(as_arrays(await store.get(sha1)).items()), sorted(arrays().items()))
-    assert await store.diff(sha1, await store.add(await store.get(sha1))) == {}
+    assert await store.diff(sha1, value) == {}
     await store.delete(value)
     await store.export(sha1, tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == path.read_bytes()

@@ -193,12 +193,17 @@ async def add(session: _Session, files: Sequence[str], name: str | None, compres
 
 @_command()
 @click.argument("ref")
-@click.argument("path", type=click.Path(dir_okay=False))
+@click.argument("path", type=click.Path(dir_okay=False, allow_dash=True))
 @click.option("--force", "-f", is_flag=True, help="Replace PATH if it exists.")
 @_allow_pickle
 async def get(session: _Session, ref: str, path: str, force: bool, allow_pickle: bool) -> None:
-    """Write an object to PATH: a file as it was, a value as .pt or .safetensors."""
+    """Write an object to a file.
+
+    A file comes back as it was, on standard output if PATH is -. A value is written as .pt or .safetensors.
+    """
     info = await session.store.stat(await session.resolve(ref))
+    if path in ("-", "/dev/stdout"):
+        return await session.store.export(info.sha1, "/dev/stdout")
     if os.path.isfile(path) and not force:
         raise StoreError(f"{path} exists; pass --force to replace it")
     with session.progress(path, info.size):
@@ -227,7 +232,7 @@ async def log(session: _Session, name: str) -> None:
 @click.argument("new", metavar="REF")
 @_allow_pickle
 async def diff(session: _Session, old: str, new: str, allow_pickle: bool) -> None:
-    """List the tensors and other parts that differ between two checkpoints."""
+    """List the tensors and other parts that differ."""
     old, new = await session.resolve(old), await session.resolve(new)
     changes = await session.store.diff(old, new, allow_pickle=allow_pickle)
     session.report(changes, *(f"{change:8} {path}" for path, change in changes.items()))
@@ -260,7 +265,7 @@ async def prune(session: _Session, name: str, keep: int) -> None:
 
 @_command()
 async def du(session: _Session) -> None:
-    """Show the size of all that was added, without duplicates, and compressed."""
+    """Show the original, deduplicated and compressed size."""
     usage = await session.store.usage()
     lines = [
         f"{label:9} {_size(size):>10}  {size / (usage.original or 1):6.1%}"

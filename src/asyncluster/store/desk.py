@@ -4,11 +4,13 @@ import contextlib
 import errno
 import hashlib
 import sqlite3
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from asyncluster.errors import CorruptObjectError, StoreError
-from asyncluster.store import codec, index
+from asyncluster.store import codec, index, threads
 from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Reply
 from asyncluster.store.database import FILE_NAME, is_error
 from asyncluster.store.records import (
@@ -30,6 +32,7 @@ class Desk:
     """Serves one caller: each ``do_`` method is an operation. Unless ``trusted``, all input is checked."""
 
     def __init__(self, vault: Vault, *, trusted: bool) -> None:
+        self.is_abandoned = False  # the caller has gone, so long work may stop
         self._vault = vault
         self._database = vault.database
         self._trusted = trusted
@@ -146,14 +149,24 @@ class Desk:
                 query = "SELECT 1 FROM objects WHERE sha1 = ? AND blocks = ?"
                 if db.execute(query, [new.sha1, new.table]).fetchone():
                     return
-            running = hashlib.sha1()
-            for digest, _ in new.rows():
-                running.update(codec.decode(staging.read(digest)).data)
-            sha1 = running.hexdigest()
+            sha1 = self._file_sha1(new, staging)
         else:
             raise StoreError(f"this store knows no objects of the kind {new.kind!r}")
         if sha1 != new.sha1:
             raise StoreError(f"the content that arrived does not have the SHA-1 {new.sha1}")
+
+    def _file_sha1(self, new: Record, staging: Staging) -> str:
+        """SHA-1 is serial, so other threads decode ahead of it."""
+        running, ahead = hashlib.sha1(), deque[Future[Any]]()
+        for digest, _ in new.rows():
+            if self.is_abandoned:
+                raise StoreError("the add has been abandoned")
+            ahead.append(threads.cpu.submit(codec.decode, staging.read(digest)))
+            if len(ahead) > 4:
+                running.update(ahead.popleft().result())
+        for decoding in ahead:
+            running.update(decoding.result())
+        return running.hexdigest()
 
     # Reading
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from asyncluster.store import files, threads, transfers, values
 from asyncluster.store.decoding import Manifest
 from asyncluster.store.encoding import SPARSE_PARTS, Encoder, pack
@@ -56,6 +58,9 @@ def _leaves(manifest: Manifest, digests: Sequence[bytes]) -> Leaves:
             return [*entry[:3], list(map(content, entry[3]))]
         if entry[0] in ("list", "set"):
             return [entry[0], list(map(content, entry[1]))]
+        if entry[0] == "array" and type(entry[1]) is str and entry[1][0] != ">":
+            # A safetensors file does not say which of the two it holds.
+            entry = ["tensor", numpy.dtype(entry[1]).name, *entry[2:]]
         return "dict" if entry[0] in ("dict", "ordered") else [*entry[:-1], data(entry[-1])]
 
     def children(item: Any) -> list[tuple[Any, Any]]:

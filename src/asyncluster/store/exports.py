@@ -12,6 +12,7 @@ from asyncluster.store import decoding, files, packs, safetensors, threads, valu
 from asyncluster.store.records import FILE
 from asyncluster.store.transfers import Download
 
+STDOUT = Path("/dev/stdout")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
@@ -45,8 +46,8 @@ async def _write(download: Download, path: Path, parts: Iterable[bytes | range])
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[Any]]:
-    if path.exists() and not path.is_file():  # a pipe or a device must be written to, not replaced
-        with open(path, "wb") as file:
+    if path == STDOUT or (path.exists() and not path.is_file()):  # these are written to, not replaced
+        with open(path, "ab") as file:
             yield file
         return
     real = path.resolve()

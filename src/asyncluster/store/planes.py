@@ -77,21 +77,28 @@ class Guess:
 
 def split(content: Bytes, guess: Guess) -> Bytes:
     width = guess.width
-    whole = len(content) - len(content) % width
-    parts: list[tuple[int, Any]] = []
+    count, rest = divmod(len(content), width)
+    numbers, head, position = content[: count * width], b"", _PLANE.size * width
+    out = numpy.empty(position + len(content), uint8)
     for plane in range(0, width, 2):
-        lane = _lane(content[:whole], width, plane)
+        # Each lane is put where it would stay if it were noise, which most are.
+        lane = _lane(numbers, width, plane, out[position : position + 2 * count].view("<u2"))
         if plane == width - 2:
             pair = _split_top(lane)
         elif min(guess.bits[plane : plane + 2]) > _NOISE_BITS:
-            parts += [(WOVEN, lane.view(uint8)), (WOVEN, content[:0])]
+            head += _PLANE.pack(WOVEN, 2 * count) + _PLANE.pack(WOVEN, 0)
+            position += 2 * count
             continue
         else:
             pair = lane.astype(uint8), (lane >> 8).astype(uint8)
-        parts += [_squeeze(each, guess.bits[n], guess.commonest[n]) for n, each in enumerate(pair, plane)]
-    head = b"".join(_PLANE.pack(mode, len(data)) for mode, data in parts)
-    pieces = [head, *(data for _, data in parts), content[whole:]]
-    return numpy.concatenate([numpy.frombuffer(piece, uint8) for piece in pieces])
+        for number, each in enumerate(pair, plane):
+            mode, data = _squeeze(each, guess.bits[number], guess.commonest[number])
+            out[position : position + len(data)] = numpy.frombuffer(data, uint8)
+            head += _PLANE.pack(mode, len(data))
+            position += len(data)
+    out.data[: len(head)] = head
+    out[position : position + rest] = content[count * width :]
+    return out[: position + rest]
 
 
 def join(data: Bytes, width: int, out: Bytes) -> None:
@@ -138,11 +145,10 @@ def inflate(data: Bytes, size: int) -> Bytes:
     return numpy.frombuffer(content, uint8)
 
 
-def _lane(content: Bytes, width: int, offset: int) -> NDArray[Any]:
+def _lane(content: Bytes, width: int, offset: int, lane: NDArray[Any]) -> NDArray[Any]:
     """Return two bytes of each number: the low ones of the numbers that are seen from ``offset`` on."""
     if width == 2:
         return content.view("<u2")
-    lane = numpy.empty(len(content) // width, "<u2")
     numpy.copyto(lane[:-1], content[offset : offset - width].view(f"<u{width}"), "unsafe")
     lane[-1] = content[offset - width :].view("<u2")[0]
     return lane

@@ -104,6 +104,7 @@ class _Caller:
 
     def hang_up(self) -> None:
         self._hung_up.set()
+        self._desk.is_abandoned = True
         self._waiting.clear()
         self._connection.on_drained = None
         self._connection.close()
