@@ -179,7 +179,7 @@ def test_a_heartbeat_carries_only_what_changed_and_totals_survive_a_restart(tmp_
 
 
 class Asker(list):
-    send = list.append
+    send, goodbye = list.append, None
 
 
 async def test_a_large_overview_is_bounded_shared_and_made_in_slices(monkeypatch):

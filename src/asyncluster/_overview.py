@@ -81,7 +81,9 @@ class Observer:
         if isinstance(question, o.JobsQuery):
             peer.send(await self._jobs(question))
         elif isinstance(question, o.OverviewQuery):
-            peer.send(await self._shared_overview(question.search))
+            async with self._turn:
+                if not peer.goodbye:  # else it has given up waiting
+                    peer.send(await self._shared_overview(question.search))
 
     async def _jobs(self, question: o.JobsQuery) -> o.Jobs:
         scheduler, job = self._scheduler, question.job
@@ -103,16 +105,15 @@ class Observer:
         )
 
     async def _shared_overview(self, search: str) -> o.Overview:
-        async with self._turn:
-            now = time.monotonic()
-            self._answers = {key: each for key, each in self._answers.items() if each[0] > now}
-            if search not in self._answers:
-                await asyncio.sleep(self._rest_until - now)
-                began = time.thread_time()
-                overview = o.Overview(await self._overview(search.lower().split()))
-                self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_FACTOR
-                self._answers[search] = max(time.monotonic() + FRESH_SECONDS, self._rest_until), overview
-            return self._answers[search][1]
+        now = time.monotonic()
+        self._answers = {key: each for key, each in self._answers.items() if each[0] > now}
+        if search not in self._answers:
+            await asyncio.sleep(self._rest_until - now)
+            began = time.thread_time()
+            overview = o.Overview(await self._overview(search.lower().split()))
+            self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_FACTOR
+            self._answers[search] = max(time.monotonic() + FRESH_SECONDS, self._rest_until), overview
+        return self._answers[search][1]
 
     async def _overview(self, words: list[str]) -> bytes:
         scheduler = self._scheduler

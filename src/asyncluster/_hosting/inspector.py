@@ -99,10 +99,9 @@ class Inspector:
     async def _sweep_forever(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            for log in self.logs.live.values():
-                log.refresh()
-            for echo in self._echoes.values():
-                echo.send_news()
+            for job_id in self.logs.sweep():
+                if echo := self._echoes.get(job_id):
+                    echo.send_news()
             await self.logs.enforce()
 
     async def _answer(self, peer: Peer, question: o.LogQuery | o.StackQuery) -> None:

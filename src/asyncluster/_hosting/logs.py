@@ -21,6 +21,8 @@ MAX_LOG_BYTES = "64MiB"
 MAX_TOTAL_LOG_BYTES = "1GiB"
 MAX_ENDED_LOGS = 10_000
 _SMALLEST_LIMIT = 64 << 10
+_LOGS_PER_TURN = 16
+_MAX_TURNS = 10
 _BLOCK = 4096
 _PUNCH_HOLE = 0x02 | 0x01  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
@@ -39,6 +41,7 @@ class Log:
         self.path = path
         self.live = True
         self.start = self.end = 0
+        self.quiet_sweeps = 0
         self.echoed = 0  # how far its creator has seen it
         self._base = 0  # the offset of the file's first byte
         self._older_path = path + ".1"  # holds what is kept from before that
@@ -54,7 +57,8 @@ class Log:
             size = 0
         if self._base + size < self.end:  # it was emptied, as by a shell's `> /dev/stdout`
             self.start = self._base = self.end
-        self.end = self._base + size
+        if self.end != self._base + size:
+            self.end, self.quiet_sweeps = self._base + size, 0
 
     def peek(self, offset: int, size: int) -> bytes:
         """Return a few bytes that were just written, and so need no disk."""
@@ -136,6 +140,7 @@ class Logs:
         self._folder = folder
         self._max_each = min(max_each, max_total)
         self._max_total = max_total
+        self._sweeps = 0
         self.size = 0
 
     def get(self, job_id: str) -> Log | None:
@@ -159,16 +164,28 @@ class Logs:
         log = self.get(job_id)
         return await log.read(offset, size) if log else LogPiece(known=False)
 
+    def sweep(self) -> list[str]:
+        """Look for new output, and return in whose logs. Where there are many, quiet ones take turns."""
+        turns = min(_MAX_TURNS, 1 + len(self.live) // _LOGS_PER_TURN)
+        self._sweeps += 1
+        visited = []
+        for index, (job_id, log) in enumerate(self.live.items(), self._sweeps):
+            log.quiet_sweeps += 1
+            if log.quiet_sweeps < _MAX_TURNS or index % turns == 0:
+                log.refresh()
+                visited.append(job_id)
+        return visited
+
     async def enforce(self) -> None:
         """Bring the logs within their limits, going by their latest `Log.refresh`."""
         ended, self._untrimmed = self._untrimmed, []
         live = [log for log in self.live.values() if log.size]
+        if not ended and all(log.quiet_sweeps >= _MAX_TURNS for log in live):
+            return
         share = _fair_share([log.size for log in live], self._max_total)
         for log in live + ended:
             if log.size > (limit := min(self._max_each, share) if log.live else self._max_each):
                 await log.trim(limit * 3 // 4)
-        if not ended and not live:
-            return
         self.size = sum(log.size for log in (*self.live.values(), *self._ended.values()))
         while self._ended and (self.size > self._max_total or len(self._ended) > MAX_ENDED_LOGS):
             log = self._ended.popitem(last=False)[1]

@@ -92,6 +92,10 @@ class Meter:
         before, reading, now = gauge.usage, _activity.read(gauge.path), time.monotonic()
         if reading.calls < before.calls:  # it could not be read
             return
+        is_idle = not (reading.method or before.method or before.call_rate or before.queued)
+        if is_idle and reading.calls == before.calls and not any(gauge.pending.values()):
+            gauge.read_at = now
+            return
         calls, seconds = reading.calls - before.calls, max(0.0, reading.seconds - before.call_seconds)
         self._calls += calls
         self._errors += max(0, reading.errors - before.errors)

@@ -58,13 +58,17 @@ export class Chart {
       rule(left, y(value), right, y(value)),
       label(value ? format(value) : "0", left - 8, +y(value) + 4, "end"),
     ]);
-    parts.push(label(`${seconds / 60} min ago`, left, HEIGHT - 4, "start"), label("now", right, HEIGHT - 4, "end"));
+    parts.push(
+      label(`${seconds / 60} min ago`, left, HEIGHT - 4, "start"),
+      label("now", right, HEIGHT - 4, "end"),
+    );
     for (const { worker_id, samples } of history) {
       const shown = samples.filter(([time]) => now - time <= seconds);
       if (!shown.length) continue;
       const line = "M" + shown.map((sample) => `${x(sample[0])},${y(sample[column])}`).join("L");
       const area = `${line}V${floor}H${x(shown[0][0])}Z`;
-      if (history.length <= 4) parts.push(element("svg:path", { d: area, class: `area ${colourOf(worker_id)}` }));
+      if (history.length <= 4)
+        parts.push(element("svg:path", { d: area, class: `area ${colourOf(worker_id)}` }));
       parts.push(element("svg:path", { d: line, class: `line ${colourOf(worker_id)}` }));
     }
 
@@ -74,7 +78,9 @@ export class Chart {
     this.tip.hidden = !readings.length;
     if (readings.length) {
       parts.push(rule(pointer, MARGIN.top, pointer, floor, "crosshair"));
-      const rows = readings.map(([id, value]) => element("p", {}, swatch(id), id, element("b", {}, format(value))));
+      const rows = readings.map(([id, value]) =>
+        element("p", {}, swatch(id), id, element("b", {}, format(value))),
+      );
       fill(this.tip, element("small", {}, `${age(ago)} ago`), ...rows);
       this.tip.style.left = `${pointer > right / 2 ? pointer - this.tip.offsetWidth - 10 : pointer + 10}px`;
     }
@@ -83,7 +89,10 @@ export class Chart {
 
   #readingsAt(time) {
     return this.history
-      .map(({ worker_id, samples }) => [worker_id, samples.find(([at]) => Math.abs(at - time) < 0.7)?.[this.column]])
+      .map(({ worker_id, samples }) => [
+        worker_id,
+        samples.find(([at]) => Math.abs(at - time) < 0.7)?.[this.column],
+      ])
       .filter(([, value]) => value !== undefined)
       .sort((a, b) => b[1] - a[1])
       .slice(0, MAX_LISTED);

@@ -32,12 +32,16 @@ function doing(actor) {
   if (actor.state === "pending") return span("faint", `waiting for ${age(actor.age_seconds)}`);
   if (!actor.method) return span("faint", actor.call_rate ? "between calls" : "idle");
   const others = actor.running > 1 ? ` +${exact(actor.running - 1)} more` : "";
-  const time = span(actor.method_seconds > SLOW_SECONDS ? "warn" : "faint", ` ${duration(actor.method_seconds)}`);
+  const time = span(
+    actor.method_seconds > SLOW_SECONDS ? "warn" : "faint",
+    ` ${duration(actor.method_seconds)}`,
+  );
   return [element("code", {}, actor.method), time, span("faint", others)];
 }
 
 function figure(title, field, format, options = {}) {
-  const cell = (record) => (record[field] ? span(options.kind ?? "", format(record[field])) : span("none", "–"));
+  const cell = (record) =>
+    record[field] ? span(options.kind ?? "", format(record[field])) : span("none", "–");
   return { title, numeric: true, width: 78, sort: (record) => record[field] ?? 0, cell, ...options };
 }
 
@@ -64,7 +68,10 @@ export const actorColumns = [
     title: "Actor",
     width: 230,
     sort: titleOf,
-    cell: (actor) => [element("code", { class: "faint id" }, actor.job_id.slice(0, 8)), titled("name", titleOf(actor))],
+    cell: (actor) => [
+      element("code", { class: "faint id" }, actor.job_id.slice(0, 8)),
+      titled("name", titleOf(actor)),
+    ],
   },
   {
     title: "State",
@@ -83,7 +90,11 @@ export const actorColumns = [
   },
   figure("Queue", "queued", amount, { hint: "Calls that have been made and have not started" }),
   figure("Calls/s", "call_rate", amount),
-  figure("Latency", "latency", duration, { hint: "Mean running time of the latest calls", width: 92, minor: true }),
+  figure("Latency", "latency", duration, {
+    hint: "Mean running time of the latest calls",
+    width: 92,
+    minor: true,
+  }),
   figure("Errors", "errors", amount, { hint: "Calls that raised", kind: "bad" }),
   figure("CPU", "cpu", percent, { width: 68, minor: true }),
   figure("Memory", "memory", bytes, { width: 92, minor: true }),
@@ -94,7 +105,10 @@ export function conditionOf(worker) {
   return worker.silent_seconds > SILENT_SECONDS ? "silent" : worker.draining ? "draining" : "up";
 }
 
-const held = (kind) => [(worker) => worker[`total_${kind}`] - worker[`vacant_${kind}`], (worker) => worker[`total_${kind}`]];
+const held = (kind) => [
+  (worker) => worker[`total_${kind}`] - worker[`vacant_${kind}`],
+  (worker) => worker[`total_${kind}`],
+];
 
 export const workerColumns = [
   text("Worker", "worker_id", { cell: (worker) => onWorker(worker.worker_id) }),
@@ -102,7 +116,13 @@ export const workerColumns = [
   text("Address", "address", { minor: true }),
   share("CPUs held", ...held("cpus"), exact, { width: 150 }),
   share("GPUs held", ...held("gpus"), exact, { width: 120, minor: true }),
-  share("Machine's memory", (each) => each.host_memory_used, (each) => each.host_memory, bytes, { width: 210, minor: true }),
+  share(
+    "Machine's memory",
+    (each) => each.host_memory_used,
+    (each) => each.host_memory,
+    bytes,
+    { width: 210, minor: true },
+  ),
   figure("Actors", "actors", exact),
   figure("Calls/s", "call_rate", amount),
   figure("CPU", "cpu", percent),
@@ -116,6 +136,7 @@ export const clientColumns = [
   figure("Actors", "actors", exact),
   text("Id", "client_id", {
     width: 110,
-    cell: ({ client_id: id }) => element("a", { href: `logs?client_id=${encodeURIComponent(id)}` }, element("code", {}, id.slice(0, 8))),
+    cell: ({ client_id: id }) =>
+      element("a", { href: `logs?client_id=${encodeURIComponent(id)}` }, element("code", {}, id.slice(0, 8))),
   }),
 ];

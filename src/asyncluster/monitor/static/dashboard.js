@@ -1,7 +1,16 @@
 // The dashboard: asks for /cluster every second, and shows it.
 
 import { Chart, colourOf, swatch } from "./chart.js";
-import { STATES, actorColumns, clientColumns, conditionOf, stateOf, titleOf, withoutOutput, workerColumns } from "./columns.js";
+import {
+  STATES,
+  actorColumns,
+  clientColumns,
+  conditionOf,
+  stateOf,
+  titleOf,
+  withoutOutput,
+  workerColumns,
+} from "./columns.js";
 import { age, amount, bytes, duration, element, exact, fill, percent, plural } from "./format.js";
 import { LogView } from "./logview.js";
 import { Table } from "./table.js";
@@ -27,7 +36,13 @@ const charts = {
   memory: new Chart($("chart-memory"), { column: 2, format: bytes, least: 100 << 20, binary: true }),
 };
 const tables = {
-  actors: new Table($("actors"), { label: "Actors", columns: actorColumns, key: (actor) => actor.job_id, sortedBy: 1, onOpen: choose }),
+  actors: new Table($("actors"), {
+    label: "Actors",
+    columns: actorColumns,
+    key: (actor) => actor.job_id,
+    sortedBy: 1,
+    onOpen: choose,
+  }),
   workers: filteringTable("workers", "Workers", workerColumns, (worker) => worker.worker_id),
   clients: filteringTable("clients", "Clients", clientColumns, (client) => client.client_id.slice(0, 8)),
 };
@@ -81,7 +96,11 @@ async function pollForever() {
 
 function showTrouble(trouble) {
   const since = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
-  fill($("lost"), trouble && element("b", {}, "Connection lost. "), trouble && `${trouble}${since} Trying again every second.`);
+  fill(
+    $("lost"),
+    trouble && element("b", {}, "Connection lost. "),
+    trouble && `${trouble}${since} Trying again every second.`,
+  );
   $("lost").hidden = !trouble;
   $("connection").dataset.state = trouble ? "failed" : "alive";
   fill($("connection"), trouble ? "disconnected" : "live");
@@ -104,18 +123,27 @@ function showSummary() {
   const heldGpus = gpus && `${exact(gpus - sum(workers, "vacant_gpus"))} / ${plural(gpus, "GPU")} held`;
   showTile("actors", exact(counts.alive ?? 0), "alive", ...unready);
   showTile("cpus", `${exact(cpus - vacant)} / ${exact(cpus)}`, `${exact(vacant)} vacant`, heldGpus);
-  showTile("workers", exact(workers.length), inCondition("silent"), inCondition("draining"), plural(clients.length, "client"));
+  showTile(
+    "workers",
+    exact(workers.length),
+    inCondition("silent"),
+    inCondition("draining"),
+    plural(clients.length, "client"),
+  );
   showTile("calls", amount(sum(workers, "calls")), `${amount(sum(workers, "errors"))} raised`);
   showTile("failed", exact(counts.failed ?? 0), `of ${exact(counts.dead)} ended`);
   $("tile-failed").classList.toggle("bad", counts.failed > 0);
 
   workers.forEach((worker) => colourOf(worker.worker_id));
-  const history = cluster.history.toSorted((a, b) => a.worker_id.localeCompare(b.worker_id, "en", { numeric: true }));
+  const history = cluster.history.toSorted((a, b) =>
+    a.worker_id.localeCompare(b.worker_id, "en", { numeric: true }),
+  );
   charts.rate.show(history, cluster.time, amount(sum(workers, "call_rate")));
   charts.cpu.show(history, cluster.time, `${sum(workers, "cpu").toFixed(1)} cores`);
   charts.memory.show(history, cluster.time, bytes(sum(workers, "memory")));
   const legend = history.map(({ worker_id: id }) => element("li", {}, swatch(id), id));
-  if (history.length < workers.length) legend.push(element("li", {}, `(the busiest of ${exact(workers.length)})`));
+  if (history.length < workers.length)
+    legend.push(element("li", {}, `(the busiest of ${exact(workers.length)})`));
   fill($("legend"), ...legend);
 
   $("waiting").hidden = !cluster.waiting.length;
@@ -129,7 +157,13 @@ function describeWait({ classes, count, seconds, reason }) {
   const others = count - Object.values(classes).reduce((total, number) => total + number, 0);
   const who = element("b", {}, named.join(", ") + (others ? ` and ${exact(others)} more` : ""));
   const why = reason.split("`").map((part, index) => (index % 2 ? code(part) : part));
-  return element("li", {}, who, element("span", { class: "faint" }, ` for ${age(seconds)}: `), element("span", {}, ...why));
+  return element(
+    "li",
+    {},
+    who,
+    element("span", { class: "faint" }, ` for ${age(seconds)}: `),
+    element("span", {}, ...why),
+  );
 }
 
 function showActors() {
@@ -145,12 +179,23 @@ function showActors() {
   const words = $("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
   const matches = (a) => {
     const text = [a.class_name, a.name, stateOf(a), a.worker, a.method, a.cause].join(" ").toLowerCase();
-    return words.every((word) => text.includes(word) || a.job_id.startsWith(word) || a.client_id.startsWith(word));
+    return words.every(
+      (word) => text.includes(word) || a.job_id.startsWith(word) || a.client_id.startsWith(word),
+    );
   };
-  const shown = cluster.actors.filter((a) => (!onlyState || stateOf(a) === onlyState) && (!words.length || matches(a)));
-  const advice = ["No actors yet. Those that a script makes after ", code("asyncluster.connect()"), " appear here."];
+  const shown = cluster.actors.filter(
+    (a) => (!onlyState || stateOf(a) === onlyState) && (!words.length || matches(a)),
+  );
+  const advice = [
+    "No actors yet. Those that a script makes after ",
+    code("asyncluster.connect()"),
+    " appear here.",
+  ];
   tables.actors.show(shown, ...(all ? ["No actor fits the filter."] : advice));
-  fill($("unlisted"), cluster.unlisted_actors ? `${exact(cluster.unlisted_actors)} more are found by filtering` : "");
+  fill(
+    $("unlisted"),
+    cluster.unlisted_actors ? `${exact(cluster.unlisted_actors)} more are found by filtering` : "",
+  );
 }
 
 function choose(actor) {
@@ -165,7 +210,8 @@ function showDetail() {
   $("detail").hidden = !actor;
   tables.actors.choose(actor?.job_id ?? null);
   const logKey = actor && `${actor.job_id} ${actor.worker} ${actor.pid}`; // a restart begins another stream
-  if (logKey !== openLog) actor?.log_path ? log.open(actor.job_id) : log.close("It has not run, so it has no log.");
+  if (logKey !== openLog)
+    actor?.log_path ? log.open(actor.job_id) : log.close("It has not run, so it has no log.");
   openLog = logKey;
   if (!actor) return;
 
@@ -178,7 +224,8 @@ function showDetail() {
     Class: actor.name && actor.class_name,
     Process: actor.pid && `${actor.pid} on ${actor.worker}`,
     [actor.cause ? "Ended" : "Age"]: actor.cause ? `${age(actor.dead_seconds)} ago` : age(actor.age_seconds),
-    [actor.worker ? "Holds" : "Needs"]: !actor.cause && plural(actor.n_cpu, "CPU") + (actor.n_gpu ? `, ${plural(actor.n_gpu, "GPU")}` : ""),
+    [actor.worker ? "Holds" : "Needs"]:
+      !actor.cause && plural(actor.n_cpu, "CPU") + (actor.n_gpu ? `, ${plural(actor.n_gpu, "GPU")}` : ""),
     Uses: isRunning && `${percent(actor.cpu)} CPU, ${bytes(actor.memory)}`,
     Calls: `${exact(actor.calls)}, of which ${exact(actor.errors)} raised`,
     Latency: actor.latency && duration(actor.latency),
@@ -186,7 +233,17 @@ function showDetail() {
     Stack: isRunning && code(`asyncluster stack ${actor.job_id.slice(0, 8)}`),
   };
   const known = Object.entries(facts).filter(([, value]) => value);
-  fill($("facts"), ...known.map(([name, value]) => element("div", { class: name === "Job" || name === "Stack" ? "wide" : "" }, element("dt", {}, name), element("dd", {}, value))));
+  fill(
+    $("facts"),
+    ...known.map(([name, value]) =>
+      element(
+        "div",
+        { class: name === "Job" || name === "Stack" ? "wide" : "" },
+        element("dt", {}, name),
+        element("dd", {}, value),
+      ),
+    ),
+  );
   const cause = actor.cause ?? actor.restart_cause;
   $("cause").hidden = !cause;
   $("cause").dataset.state = actor.cause ? stateOf(actor) : "restarting";
@@ -207,7 +264,8 @@ addEventListener("keydown", (event) => {
   const isTyping = event.target.type === "search";
   if (event.key === "/" && !isTyping) $("filter").select();
   else if (event.key === "Escape" && chosen && !(isTyping && event.target.value)) closeDetail();
-  else if (["ArrowDown", "Enter"].includes(event.key) && event.target === $("filter")) tables.actors.grid.focus();
+  else if (["ArrowDown", "Enter"].includes(event.key) && event.target === $("filter"))
+    tables.actors.grid.focus();
   else return;
   event.preventDefault();
 });

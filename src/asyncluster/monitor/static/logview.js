@@ -19,9 +19,21 @@ export class LogView {
     this.search = element("input", { type: "search", placeholder: "Search", "aria-label": "Search the log" });
     this.follow = element("input", { type: "checkbox", checked: "" });
     this.download = element("a", { class: "button" }, "Download");
-    this.lines = element("div", { class: "lines", tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" });
+    this.lines = element("div", {
+      class: "lines",
+      tabindex: 0,
+      role: "log",
+      "aria-live": "off",
+      "aria-label": "Log",
+    });
     this.status = element("small", { role: "status" });
-    const tools = element("header", {}, this.search, element("label", {}, this.follow, "Follow"), this.download);
+    const tools = element(
+      "header",
+      {},
+      this.search,
+      element("label", {}, this.follow, "Follow"),
+      this.download,
+    );
     box.className = "logview";
     box.append(tools, this.lines, this.status);
     this.search.addEventListener("input", () => {
@@ -51,16 +63,21 @@ export class LogView {
       this.#append(`${this.#unfinished ? "\n" : ""}[${bytes(+event.data)} not shown]\n`);
     });
     source.addEventListener("end", () => (source.close(), this.#say("The log has ended")));
-    source.addEventListener("error", async () => {
-      if (source.readyState !== EventSource.CLOSED) return this.#say("The connection was lost; trying again…");
-      // An EventSource does not tell why it was refused.
-      const answer = await fetch(`ui/stream-log${query}&lines=0`).catch(() => null);
-      if (answer?.ok) answer.body.cancel();
-      const reason = answer?.ok === false && (await answer.json().catch(() => null))?.message;
-      if (source !== this.#source) return;
-      this.#say(`The log cannot be read${reason ? `: ${reason}` : ""}`);
-      if (!this.lines.childElementCount) this.#retry = setTimeout(() => this.open(jobId), RETRY_MILLISECONDS);
+    source.addEventListener("error", () => {
+      if (source.readyState === EventSource.CLOSED) this.#recover(source, jobId);
+      else this.#say("The connection was lost; trying again…");
     });
+  }
+
+  /** An EventSource that is refused neither tells why nor tries again. The lines stay meanwhile. */
+  async #recover(source, jobId) {
+    const answer = await fetch(source.url).catch(() => null);
+    if (answer?.ok) answer.body.cancel();
+    const reason = answer?.ok === false && (await answer.json().catch(() => null))?.message;
+    if (source !== this.#source) return;
+    this.#say(`The log cannot be read${reason ? `: ${reason}` : ""}`);
+    const again = () => (answer?.ok ? this.open(jobId) : this.#recover(source, jobId));
+    this.#retry = setTimeout(again, RETRY_MILLISECONDS);
   }
 
   close(note = "") {
@@ -79,7 +96,8 @@ export class LogView {
     this.#unfinished = texts.pop().slice(-2 * MAX_LINE_LENGTH);
     if (this.#unfinished) texts.push(this.#unfinished);
     this.lines.append(...texts.map((each) => this.#write(element("div"), asShown(each))));
-    for (let extra = this.lines.childElementCount - MAX_LINES; extra > 0; extra--) this.lines.firstChild.remove();
+    for (let extra = this.lines.childElementCount - MAX_LINES; extra > 0; extra--)
+      this.lines.firstChild.remove();
     this.#settle();
   }
 
@@ -101,7 +119,8 @@ export class LogView {
   #settle() {
     const count = this.lines.childElementCount;
     let extent = count < MAX_LINES ? plural(count, "line") : `the last ${plural(count, "line")}`;
-    if (this.#pattern) extent = `${exact(this.lines.querySelectorAll("div:not([hidden])").length)} of ${extent}`;
+    if (this.#pattern)
+      extent = `${exact(this.lines.querySelectorAll("div:not([hidden])").length)} of ${extent}`;
     fill(this.status, this.#source ? `${this.#note} · ${count ? extent : "no output"}` : this.#note);
     if (this.follow.checked) this.lines.scrollTop = this.lines.scrollHeight;
   }

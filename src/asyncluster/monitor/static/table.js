@@ -81,12 +81,15 @@ export class Table {
   #draw(isNews = false) {
     const count = this.#records.length;
     const span = Math.ceil(Math.max(this.box.clientHeight, 500) / ROW_HEIGHT) + 2 * SPARE_ROWS;
-    const first = Math.max(0, Math.min(Math.floor(this.box.scrollTop / ROW_HEIGHT) - SPARE_ROWS, count - span));
+    const first = Math.max(
+      0,
+      Math.min(Math.floor(this.box.scrollTop / ROW_HEIGHT) - SPARE_ROWS, count - span),
+    );
     const last = Math.min(count, first + span);
     this.above.style.height = `${first * ROW_HEIGHT}px`;
     this.below.style.height = `${(count - last) * ROW_HEIGHT}px`;
     for (const [index, row] of this.#rows) {
-      if (index < first || index >= last) this.#rows.delete(index), row.remove();
+      if (index < first || index >= last) (this.#rows.delete(index), row.remove());
     }
     this.grid.removeAttribute("aria-activedescendant");
     for (let index = first, previous = this.above; index < last; previous = this.#rows.get(index++)) {
@@ -98,7 +101,8 @@ export class Table {
         previous.after(this.#rows.get(index));
       }
       const row = this.#rows.get(index);
-      if (isNew || isNews) this.columns.forEach(({ cell }, n) => fill(row.cells[n], ...[cell(record)].flat()));
+      if (isNew || isNews)
+        this.columns.forEach(({ cell }, n) => fill(row.cells[n], ...[cell(record)].flat()));
       row.ariaSelected = this.key(record) === this.chosen;
       if (row.classList.toggle("cursor", this.key(record) === this.#cursor)) {
         this.grid.setAttribute("aria-activedescendant", row.id);
@@ -109,7 +113,9 @@ export class Table {
   #press(event) {
     const count = this.#records.length;
     const at = this.#records.findIndex((record) => this.key(record) === this.#cursor);
-    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: count, Home: -count }[event.key];
+    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: count, Home: -count }[
+      event.key
+    ];
     if (!count || !(step || event.key === "Enter")) return;
     event.preventDefault();
     const index = Math.max(0, Math.min(count - 1, at + (step ?? 0)));
