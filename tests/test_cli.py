@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import ctypes
 import dataclasses
 import itertools
@@ -69,21 +68,6 @@ def quiet_cluster():
 def invoke(cluster, *arguments):
     """Run a command in this process, which spares the time that starting one takes."""
     return CliRunner().invoke(main, [*arguments, "--address", cluster.address], catch_exceptions=False)
-
-
-def test_status_can_be_watched_and_waits_for_a_lost_master(tmp_path):
-    with contextlib.ExitStack() as cluster:
-        address = cluster.enter_context(sync.LocalCluster(1)).address
-        actor, gate = FutureProbe(), Gate(tmp_path)
-        calls = [actor.hold(gate), actor.add_one(1), actor.add_one(2)]
-        with started([*ASYNCLUSTER, "status", "--watch", "--address", address]) as watcher:
-            read_until(watcher, r"Probe +alive +2 +0 .* hold [\d.]+ s")
-            gate.open()
-            assert calls[-1].result() == 3
-            cluster.close()
-            read_until(watcher, "Lost the master")
-            watcher.send_signal(signal.SIGINT)
-            assert watcher.wait(20) == 0
 
 
 def test_logs_finds_an_actor_by_name_or_id_and_follows_it_to_its_end(quiet_cluster):

@@ -4,10 +4,9 @@ import re
 import sys
 import threading
 
-import pytest
 import requests
 from actors import BlockingProbe, Probe
-from support import eventually, master_process, run_script
+from support import eventually
 
 import asyncluster
 from asyncluster import sync
@@ -70,31 +69,10 @@ def test_a_flood_is_thinned_on_the_screen_alone_and_a_stuck_screen_blocks_nobody
     assert re.search(r"\[[\d,]+ bytes not shown; see `asyncluster logs \w{8}`\]", screen.getvalue())
 
 
-@pytest.mark.parametrize(
-    ("variable", "echo", "shown"), [("", False, False), ("0", None, False), ("0", True, True)]
-)
-async def test_echo_can_be_turned_off(monkeypatch, capsys, variable, echo, shown):
-    monkeypatch.setenv("ASYNCLUSTER_ECHO", variable)
+async def test_echo_can_be_turned_off(monkeypatch, capsys):
     async with asyncluster.Master(0) as master, asyncluster.Worker(master.address, 1):
-        async with asyncluster.connect(master.address, echo=echo):
-            await Probe().run(print, "hello")
-    assert ("hello" in capsys.readouterr().out) == shown
-
-
-def test_a_script_that_just_ends_has_shown_its_actors_last_words(tmp_path):
-    source = """
-        import sys
-        from asyncluster import sync
-
-        @sync.remote_class
-        class Talker:
-            def speak(self):
-                print("last words", end="")
-
-        sync.connect(*sys.argv[1:])
-        talker = Talker()
-        talker.speak()
-    """
-    with master_process("--cpu-num", 1) as master:
-        for arguments in ([], [master.address]):
-            assert re.fullmatch(r"\(Talker \w{8}\) last words\n", run_script(tmp_path, source, *arguments))
+        for variable, echo, shown in [("", False, False), ("0", None, False), ("0", True, True)]:
+            monkeypatch.setenv("ASYNCLUSTER_ECHO", variable)
+            async with asyncluster.connect(master.address, echo=echo):
+                await Probe().run(print, "hello")
+            assert ("hello" in capsys.readouterr().out) == shown

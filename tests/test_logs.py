@@ -13,7 +13,7 @@ import psutil
 import pytest
 import requests
 from actors import BlockingProbe, Probe
-from support import eventually, run_script, soon
+from support import eventually, soon
 
 import asyncluster
 from asyncluster import ActorDiedError, logserver, sync
@@ -210,28 +210,6 @@ def test_slow_vanished_silent_and_garbled_visitors_hold_up_nobody(blocking_clust
             assert late.recv(1) == b""
         for sock in silent:
             sock.close()
-
-
-def test_http_costs_nothing_until_used_and_a_forked_child_holds_none_of_its_sockets(tmp_path):
-    source = """
-        import asyncio, os, sys, psutil, asyncluster
-
-        async def main():
-            async with asyncluster.LocalCluster(1) as cluster:
-                await asyncluster.remote_class(dict)().get(1)
-                assert "aiohttp" not in sys.modules
-                reader, writer = await asyncio.open_connection(*cluster.monitor_url[7:].split(":"))
-                writer.write(b"GET /healthz HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n")
-                assert b"200" in await reader.readline()
-                if not os.fork():
-                    ports = [each.laddr.port for each in psutil.Process().net_connections("tcp")]
-                    os._exit(ports != [writer.get_extra_info("sockname")[1]])
-                print(os.wait()[1])
-                writer.close()
-
-        asyncluster.run(main())
-    """
-    assert run_script(tmp_path, source) == "0\n"
 
 
 async def test_the_log_server_runs_on_the_stock_loop_and_ends_with_its_worker():

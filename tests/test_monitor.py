@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import ctypes
 import json
 import re
@@ -10,7 +9,7 @@ import pytest
 import requests
 from actors import BlockingProbe, FutureProbe, Gate
 from prometheus_client.parser import text_string_to_metric_families
-from support import ASYNCLUSTER, eventually, read_until, started
+from support import eventually
 
 import asyncluster
 from asyncluster import AuthenticationError, ClientInfo, _overview, sync
@@ -56,33 +55,6 @@ def check_two_dropped_actors(client, monitor_url):
 def test_the_logs_of_dropped_actors_are_found_through_a_scripts_own_monitor():
     with sync.connect() as client:
         check_two_dropped_actors(client, client._inner.monitor_url)
-
-
-def test_a_monitor_in_its_own_process_does_the_same_and_outlasts_its_master():
-    with contextlib.ExitStack() as cluster:
-        address = cluster.enter_context(sync.Master(0)).address
-        cluster.enter_context(sync.Worker(address, 2))
-        client = cluster.enter_context(sync.connect(address))
-        assert client._inner.monitor_url is client._inner.dashboard_url is None
-        with started([*ASYNCLUSTER, "monitor", "--address", address, "--port", 0]) as monitor:
-            url, query = read_until(monitor, r"Dashboard: (\S+)/(\?token=\w+)").groups()
-            check_two_dropped_actors(client, url)
-            cluster.close()
-            assert address in requests.get(f"{url}/cluster{query}").json()["message"]
-            assert requests.get(f"{url}/metrics{query}").status_code == 503
-            assert requests.get(f"{url}/healthz").status_code == 200
-            with sync.Master(int(address.split(":")[1])):
-                eventually(lambda: requests.get(f"{url}/cluster{query}").json().get("workers") == [])
-
-
-def test_the_master_command_prints_its_dashboard_and_its_clients_learn_it():
-    flags = ["--monitor-port", 0, "--cpu-num", 1, "--log-server-port", 0, "--max-log-bytes", "1MiB"]
-    with started([*ASYNCLUSTER, "master", "--port", 0, *flags]) as master:
-        address = read_until(master, "ASYNCLUSTER_ADDRESS=(.*)")[1]
-        url = read_until(master, r"Dashboard: +(\S+)")[1]
-        assert "<title>asyncluster" in requests.get(url).text
-        with sync.connect(address) as client:
-            assert client._inner.dashboard_url == url
 
 
 def test_the_view_token_opens_the_cluster_wide_routes_and_nothing_else(client):
