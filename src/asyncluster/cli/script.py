@@ -1,0 +1,84 @@
+"""The process of the script that ``asyncluster run`` runs, and the signals that are meant for it.
+
+``kill`` signals us alone, and the script must be told. A terminal, Slurm and systemd signal the script
+as well, and a second signal would interrupt its handling of the first. An idle process beside the
+script, the *witness*, tells the two cases apart.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from asyncluster._tasks import off_loop
+
+SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+_SPREAD_SECONDS = 0.1  # for a sender to work through its list of processes
+_PR_SET_PDEATHSIG = 1
+
+# It keeps the signals blocked, and answers each number with whether that one has come.
+_WITNESS = """
+import os, signal
+while asked := os.read(0, 1):
+    if has_come := asked[0] in signal.sigpending():
+        signal.sigwait(asked)
+    os.write(1, bytes([has_come]))
+"""
+
+
+class Script:
+    """Python with ``arguments``, on our standard streams. It does not outlive this process."""
+
+    def __init__(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, *arguments], env={**os.environ, **variables}, preexec_fn=_die_with(os.getpid())
+        )
+        self._witness = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _WITNESS],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS),
+        )
+        self.pid = self._process.pid
+
+    def pass_on(self, number: int) -> None:
+        """Send the script a signal that we got, unless it got it too."""
+
+        def decide() -> None:
+            if self._process.returncode is None and not self._was_witnessed(number):
+                self._process.send_signal(number)
+
+        asyncio.get_running_loop().call_later(_SPREAD_SECONDS, decide)
+
+    async def wait(self) -> int:
+        """Return its exit code as a shell would: 128 + N if signal N ended it."""
+        with self._witness:
+            code = await off_loop(self._process.wait)
+        return code if code >= 0 else 128 - code
+
+    def _was_witnessed(self, number: int) -> bool:
+        assert self._witness.stdin and self._witness.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._witness.stdin.write(bytes([number]))
+            return self._witness.stdout.read(1) == b"\1"
+        return False
+
+
+def _die_with(parent: int) -> Callable[[], None] | None:
+    """Return what a child calls so that it is killed with its parent."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl  # looked up now: the loader takes a lock, which a fork may find held
+
+    def arrange() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return arrange
