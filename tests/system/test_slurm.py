@@ -1,0 +1,125 @@
+"""``asyncluster run`` on a real two-node Slurm. Needs root, iproute2, munge and Slurm."""
+
+import json
+import os
+import re
+import sys
+
+import psutil
+import pytest
+from slurm_site import ADDRESSES, Slurm
+from support import ASYNCLUSTER, ROOT, eventually, read_until, run, started, write
+
+from asyncluster import _http
+from asyncluster._wire import tokens
+
+pytestmark = pytest.mark.timeout(120)
+
+RUN = [*ASYNCLUSTER, "run"]
+
+SCRIPT = """
+    import json, os, socket, subprocess, sys
+    from asyncluster import sync
+
+    @sync.remote_class
+    class Actor:
+        def place(self):
+            return socket.gethostname(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+        def ask(self, other):
+            return other.place()
+
+        def start_a_child(self):
+            self.child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+
+    client = sync.connect()
+    workers = sorted([w.hostname, w.total_cpus, w.total_gpus] for w in client.status().workers)
+    first, second = (Actor.options(n_gpu=workers[0][2])() for _ in workers)
+    first.start_a_child(), second.start_a_child()
+    places = sorted([first.ask(second), second.ask(first)])
+    print("report", json.dumps({"workers": workers, "places": places}), flush=True)
+    sys.exit(int(sys.argv[1] if sys.argv[1:] else input()))
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path_factory):
+    with Slurm(tmp_path_factory.mktemp("slurm")).running() as site:
+        yield site
+        eventually(site.is_idle, otherwise=site.log)
+        eventually(lambda: not site.leftovers(), seconds=5, otherwise=site.leftovers)
+        assert os.listdir(tokens.default_token_path().parent) == ["token"]
+
+
+def report(printed):
+    return json.loads(re.search(r"report (.*)", printed)[1])
+
+
+def test_actors_land_on_both_nodes_with_the_jobs_cpus_and_gpus_and_srun_gives_the_exit_code(slurm, tmp_path):
+    script = write(tmp_path / "main.py", SCRIPT)
+    done = run(slurm.on("login", "srun", "-N2", "-c2", "--gres=gpu:1", *RUN, script, 7), check=False)
+    assert done.returncode == 7, done.stderr
+    assert report(done.stdout) == {
+        "workers": [["n1", 2, 1], ["n2", 2, 1]],
+        "places": [["n1", "0"], ["n2", "0"]],
+    }
+
+
+def test_two_jobs_share_the_nodes_and_show_the_token_nowhere(slurm, tmp_path):
+    command = slurm.on("login", "srun", "-N2", "--gres=gpu:1", *RUN, write(tmp_path / "main.py", SCRIPT))
+    with started(command) as first, started(command) as second:
+        jobs = first, second
+        lines = [job.stdout.readline() + job.stdout.readline() for job in jobs]
+        reports = list(map(report, lines))
+        assert [each["workers"] for each in reports] == [[["n1", 1, 1], ["n2", 1, 1]]] * 2
+        assert sorted(gpu for each in reports for _, gpu in each["places"]) == ["0", "0", "1", "1"]
+        address = re.search(rf"{ADDRESSES['n1']}:\d+", lines[0])[0]
+        assert "0 of 2 CPUs vacant" in slurm.ask(*ASYNCLUSTER, "status", "--address", address)
+        seen = [
+            *lines,
+            slurm.log(),
+            *(part for pid in slurm.leftovers() for part in psutil.Process(pid).cmdline()),
+        ]
+        for code, job in enumerate(jobs):
+            seen.append(job.communicate(f"{code}\n")[0])
+            assert job.returncode == code
+    token = tokens.find_token()
+    assert not [text for text in seen if token in text or _http.view_token(token) in text]
+
+
+def test_scancel_leaves_nothing(slurm, tmp_path):
+    with started(slurm.on("login", "srun", "-N2", *RUN, write(tmp_path / "main.py", SCRIPT))) as job:
+        read_until(job, "report")
+        slurm.ask("scancel", "1")
+        assert job.wait(20) == 143  # well before Slurm's SIGKILL, which would make it 137
+
+
+def test_the_error_names_the_node_that_did_not_join(slurm):
+    only_on_n1 = ["sh", "-c", '[ "$SLURMD_NODENAME" = n2 ] || exec "$@"', "sh"]
+    done = run(
+        slurm.on("login", "srun", "-N2", *only_on_n1, *RUN, "--join-timeout", 1, os.devnull), check=False
+    )
+    assert done.returncode == 1 and "Error: n2 did not join within 1 s" in done.stderr
+
+
+def test_the_example_batch_script_runs(slurm, tmp_path):
+    path = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    script = write(tmp_path / "main.py", SCRIPT)
+    slurm.ask("sbatch", ROOT / "deploy/slurm/example.sbatch", script, 0, cwd=tmp_path, env=path)
+    eventually(
+        lambda: "COMPLETED" in slurm.ask("scontrol", "show", "job", "1"), seconds=50, otherwise=slurm.log
+    )
+    assert report((tmp_path / "slurm-1.out").read_text()) == {
+        "workers": [["n1", 2, 0], ["n2", 2, 0]],
+        "places": [["n1", ""], ["n2", ""]],
+    }
+
+
+def test_a_batch_script_without_srun_gets_one_node_and_is_told(slurm, tmp_path):
+    command = " ".join([*RUN, os.devnull])
+    slurm.ask("sbatch", "-N2", "--wrap", command, cwd=tmp_path)
+    eventually(
+        lambda: "COMPLETED" in slurm.ask("scontrol", "show", "job", "1"), seconds=50, otherwise=slurm.log
+    )
+    printed = (tmp_path / "slurm-1.out").read_text()
+    assert "put srun in front" in printed and "has 1 worker, 1 CPUs and 0 GPUs" in printed
