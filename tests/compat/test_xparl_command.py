@@ -2,16 +2,13 @@ import json
 import os
 import re
 import socket
-import sys
 
 import psutil
 import pytest
 from legacy import Actor, free_port
-from support import eventually, is_running, run
+from support import ASYNCLUSTER, eventually, is_running, run
 
 from asyncluster.compat import parl
-
-XPARL = [sys.executable, "-c", "from asyncluster.cli.xparl import xparl; xparl()"]
 
 
 @pytest.fixture
@@ -20,7 +17,7 @@ def xparl(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
 
     def command(*arguments, check=True, **env):
-        done = run([*XPARL, *arguments], check=check, env={"TMPDIR": str(tmp_path), **env})
+        done = run([*ASYNCLUSTER, "xparl", *arguments], check=check, env={"TMPDIR": str(tmp_path), **env})
         command.processes += [psutil.Process(int(pid)) for pid in re.findall(r"as pid (\d+)", done.stdout)]
         return done.stdout if check else done
 
@@ -100,6 +97,6 @@ def test_bad_flags_and_busy_ports_leave_nothing_running(xparl):
         ("no port from", ["start", "--port", 0, "--log_server_port_range", busy]),
     ]:
         done = xparl(*arguments, check=False)
-        assert done.returncode and text in done.stderr
+        assert done.returncode and text in done.stderr and "Traceback" not in done.stderr
     assert not xparl.processes
     master.exit()

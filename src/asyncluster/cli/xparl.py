@@ -25,7 +25,7 @@ from asyncluster import _http
 from asyncluster._wire import addresses, tokens
 from asyncluster.cli import options, servers
 from asyncluster.compat.parl._monitor import View, summarise
-from asyncluster.compat.parl._servers import HOST_VARIABLE
+from asyncluster.compat.parl._servers import HOST_VARIABLE, WORKER_OPTIONS
 from asyncluster.errors import ClusterError, ResourceError
 
 _MONITOR_OFFSET = 100
@@ -187,7 +187,9 @@ def _worker(
         raise ResourceError(
             f"no port from {log_ports[0]} to {log_ports[-1]} is free; give another --log_server_port_range"
         )
-    return asyncluster.Worker(address, cpus, gpus=gpu, host=host, log_server_port=port, token=token)
+    return asyncluster.Worker(
+        address, cpus, gpus=gpu, host=host, log_server_port=port, token=token, **WORKER_OPTIONS
+    )
 
 
 def _is_free(port: int) -> bool:

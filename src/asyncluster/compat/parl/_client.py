@@ -9,13 +9,15 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from asyncluster import client, cluster, sync
+from asyncluster import client, sync
 from asyncluster._caller import session
 from asyncluster._caller.echo import ECHO_VARIABLE
 from asyncluster._code import collect
 from asyncluster._io_thread import block
 from asyncluster.compat.parl import _hosted
 from asyncluster.errors import NotConnectedError, ResourceError
+
+MASTER_TIMEOUT = 10.0  # as long as xparl waited: scripts count on an error, not on a master that comes back
 
 _CONNECTED_BY = "asyncluster parl"  # a pid, in the configuration that multiprocessing gives its children
 
@@ -35,7 +37,9 @@ def connect(master_address: str, distributed_files: Iterable[str | os.PathLike[s
     if _hosted.is_inside_actor() or (_configuration().get(_CONNECTED_BY) == os.getpid() and session.active()):
         return
     echo = None if ECHO_VARIABLE in os.environ else False  # xparl shows actors' output in their logs alone
-    block(cluster.connect(master_address, files=[_snapshot(distributed_files)], echo=echo).__aenter__())
+    sync.connect(
+        master_address, files=[_snapshot(distributed_files)], echo=echo, master_timeout=MASTER_TIMEOUT
+    )
     _configuration()[_CONNECTED_BY] = os.getpid()
     _client = Client()
 

@@ -72,7 +72,7 @@ def _move_to_own_copy(place: PurePosixPath) -> Path:
     copy = tempfile.mkdtemp(prefix=f"{pid}-", dir=copies)
     atexit.register(lambda: shutil.rmtree(copy, ignore_errors=True) if os.getpid() == pid else None)
     shutil.copytree(bundle, copy, copy_function=shutil.copy, dirs_exist_ok=True)
-    sys.path[:] = [path for path in sys.path if not Path(path).resolve().is_relative_to(bundle)]
+    sys.path[:] = [path for path in sys.path if bundle.name not in path.split(os.sep)]  # a random name
     os.chdir(folder := Path(copy, place))
     os.environ["PWD"] = str(folder)
     return folder

@@ -9,13 +9,16 @@ from asyncluster import _io_thread, sync
 from asyncluster._hosting.pool import Pool
 from asyncluster._tasks import logger
 from asyncluster._wire.addresses import tidy
+from asyncluster.compat.parl import _hosted
+from asyncluster.compat.parl._client import MASTER_TIMEOUT
 from asyncluster.compat.parl._monitor import View, summarise
 from asyncluster.errors import NotConnectedError
 
 HOST_VARIABLE = "ASYNCLUSTER_HOST"
+WORKER_OPTIONS: dict[str, Any] = {"master_timeout": MASTER_TIMEOUT, "preload": [_hosted.__name__]}
 
 
-def host_from_environment() -> str | None:
+def _host_from_environment() -> str | None:
     return tidy(os.environ.get(HOST_VARIABLE, "")) or None
 
 
@@ -50,12 +53,12 @@ class Master(_Server):
     def __init__(self, port: int | str, monitor_port: int | str | None = None, device: str = "cpu") -> None:
         if device not in ("cpu", "gpu"):
             raise ValueError(f"device is 'cpu' or 'gpu', not {device!r}")
-        host = host_from_environment() or "127.0.0.1"
+        host = _host_from_environment() or "127.0.0.1"
         native = sync.Master(_port(port), host=host, monitor_port=_port(monitor_port))
         super().__init__(native)
         self.port = int(native.address.rpartition(":")[2])
         self.device = device
-        self.monitor_url = native._service.monitor_url
+        self.monitor_url = native.monitor_url
         self._view = View(native.address)
         self._exited = False
 
@@ -101,8 +104,9 @@ class Worker(_Server):
             master_address,
             cpu_num,
             gpus=gpu or (),
-            host=host_from_environment(),
+            host=_host_from_environment(),
             log_server_port=_port(log_server_port or 0),
+            **WORKER_OPTIONS,
         )
         super().__init__(native)
         self.job_buffer = _JobBuffer(native._service._pool)  # type: ignore[attr-defined]
