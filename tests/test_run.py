@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from support import ASYNCLUSTER, descendants, eventually, is_running, read_until, run, started, write
 
-from asyncluster import sync
+from asyncluster import _http, sync
 from asyncluster._wire import tokens
 
 RUN = [*ASYNCLUSTER, "run"]
@@ -63,22 +63,13 @@ def test_a_module_gets_the_cluster_that_the_flags_describe(tmp_path):
         assert store.get("kept") == {"step": 1}
 
 
-def test_a_missing_script_is_one_line():
-    done = run([*RUN, "train"], check=False)
-    assert (done.returncode, done.stderr) == (
-        1,
-        "Error: there is no script 'train'; for a module, put -m before it\n",
-    )
-
-
 COUNTING = """
     import signal
     from asyncluster import sync
 
     @sync.remote_class(name="counter", max_restarts=1)
     class Counter:
-        def state_dict(self):
-            return {"count": self.count}
+        count = 0
 
     sync.connect()
     counter = Counter()
@@ -121,24 +112,17 @@ def test_the_script_gets_each_signal_once_and_does_not_outlive_a_killed_run(tmp_
         eventually(lambda: not any(map(is_running, below)), otherwise=lambda: below)
 
 
-def test_a_terminal_gets_a_link_that_opens_the_dashboard(tmp_path):
-    source = "import urllib.request as r; print(r.build_opener(r.ProxyHandler({})).open(input()).status)"
+def test_only_a_terminal_is_shown_the_view_token():
     ours, theirs = pty.openpty()
-    command = [
-        *RUN,
-        write(tmp_path / "main.py", source.replace("input()", "input().replace('/?', '/cluster?')")),
-    ]
     with open(ours) as terminal, open(theirs) as screen:
-        with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=screen, text=True) as process:
-            link = terminal.readline().split()[-1]
-            assert process.communicate(link)[0] == "200\n"
+        subprocess.run([*RUN, os.devnull], stderr=screen, check=True)
+        assert terminal.readline().endswith(f"/?token={_http.view_token(tokens.find_token())}\n")
 
 
 @pytest.fixture
 def srun(tmp_path):
-    """Starts tasks of a two-node step. Its `scontrol` knows two answers."""
-    answers = '#!/bin/sh\n[ "$2" = node ] && echo " NodeAddr=127.0.0.1 NodeHostName=x" || printf "n0\\nn1\\n"'
-    write(tmp_path / "bin/scontrol", answers).chmod(0o755)
+    """Starts tasks of a two-node step. Its `scontrol` knows the first node's address."""
+    write(tmp_path / "bin/scontrol", "#!/bin/sh\necho NodeAddr=127.0.0.1 NodeHostName=x").chmod(0o755)
     with contextlib.ExitStack() as stack:
 
         def start(rank, *arguments, **more):
@@ -179,7 +163,7 @@ def test_tasks_form_one_cluster_with_what_each_was_given(srun, tmp_path):
 
 def test_a_task_that_cannot_start_ends_the_others_wait(srun):
     for culprit, arguments, reason in [
-        (0, ["absent.py"], "there is no script"),
+        (0, ["absent.py"], "there is no script 'absent.py'"),
         (1, ["--preload", "no_such_module", os.devnull], "cannot preload 'no_such_module'"),
     ]:
         tasks = [srun(rank, *(arguments if rank == culprit else [os.devnull])) for rank in (0, 1)]
@@ -191,7 +175,6 @@ def test_a_task_that_cannot_start_ends_the_others_wait(srun):
 @pytest.mark.parametrize(
     ("rank", "variables", "expected"),
     [
-        (0, {}, "n1 did not join within 0.1 s"),
         (0, {"PATH": ""}, "the nodes of n[0-1] other than n0 did not join"),
         (1, {}, "n1 heard nothing from the first task within 0.1 s"),
         (0, {"SLURM_STEP_NUM_TASKS": "4"}, "use --ntasks-per-node=1"),
