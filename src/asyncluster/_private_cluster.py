@@ -17,6 +17,7 @@ import uvloop
 from asyncluster import _forks, _processes
 from asyncluster._master_store import TEMPORARY
 from asyncluster._wire import sockets
+from asyncluster._wire.tokens import Token
 from asyncluster.errors import ClusterError, ResourceError
 from asyncluster.master import Master
 from asyncluster.worker import Worker
@@ -28,10 +29,10 @@ class PrivateCluster:
         with theirs, sockets.closed_on_error(self._channel):
             self._process = _processes.start_module(__name__, theirs)
 
-    async def start(self, cpu_num: float | None, store: str | None, token: str) -> str:
+    async def start(self, cpu_num: float | None, store: str | None, token: Token) -> str:
         """Return the master's address."""
         try:
-            _write(self._channel, {"cpu_num": cpu_num, "store": store, "token": token})
+            _write(self._channel, {"cpu_num": cpu_num, "store": store, "token": token, "tls": token.tls})
             answer = await _read(self._channel)
         except (EOFError, ConnectionError):
             answer = {"error": f"its process {_processes.describe_exit(self._process.wait())}"}
@@ -61,12 +62,13 @@ async def _serve(channel: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGINT, lambda: None)
     loop.add_signal_handler(signal.SIGTERM, channel.shutdown, socket.SHUT_RD)
     try:
+        token = Token(settings["token"]).with_tls(settings["tls"])
         store = settings["store"] or TEMPORARY
         async with Master(
-            0, monitor_port=0, store=store, master_timeout=0, token=settings["token"]
+            0, monitor_port=0, store=store, master_timeout=0, token=token
         ) as master:
             master._scheduler.fixed = True
-            worker = Worker(master.address, settings["cpu_num"], drain_seconds=0, token=settings["token"])
+            worker = Worker(master.address, settings["cpu_num"], drain_seconds=0, token=token)
             worker._ration_cpus = settings["cpu_num"] is not None
             async with worker:
                 _write(channel, {"address": master.address})

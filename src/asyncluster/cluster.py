@@ -44,6 +44,7 @@ def connect(
     echo: bool | None = None,
     master_timeout: float | None = None,
     token: str | None = None,
+    tls: tokens.TlsFolder = None,
 ) -> "Connecting":
     """Join a cluster, and give the `Client`. Await it, or use ``async with`` to disconnect on leaving.
 
@@ -79,6 +80,7 @@ def connect(
             token,
             echo,
             store=None if store is None else store_folder(store),
+            tls=tls,
             master_timeout=_checks.master_timeout(master_timeout),
         )
     )
@@ -98,6 +100,7 @@ class _Request:
     echo: bool | None
     embedded: bool = False
     store: str | None = None
+    tls: tokens.TlsFolder = None
     master_timeout: float | None = None
 
 
@@ -149,6 +152,7 @@ class LocalCluster(Service):
         monitor_port: int = 0,
         echo: bool | None = None,
         token: str | None = None,
+        tls: tokens.TlsFolder = None,
     ) -> None:
         super().__init__()
         self._count = _checks.count("workers", workers)
@@ -161,7 +165,7 @@ class LocalCluster(Service):
         self._resources = _checks.resources(resources)
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         self._echo = echoing.is_wanted(echo)
-        self._token = _token_for_own_cluster(token)
+        self._token = _token_for_own_cluster(token, tls)
         self._master = Master(
             0,
             monitor_port=monitor_port or 0,
@@ -284,22 +288,22 @@ async def _new_membership(request: _Request) -> Membership:
     if address is not None:
         if request.store:
             logger.warning("asyncluster: store is ignored, as the cluster at %s has its own or none", address)
-        token = tokens.find_token(request.token)
+        token = tokens.find_token(request.token, request.tls)
         return Membership(address, token, ships=not request.embedded, master_timeout=request.master_timeout)
-    token = _token_for_own_cluster(request.token)
+    token = _token_for_own_cluster(request.token, request.tls)
     _state.private = PrivateCluster()
     address = addresses.parse_address(await _state.private.start(request.cpu_num, request.store, token))
     return Membership(address, token, ships=False)
 
 
-def _token_for_own_cluster(given: str | None) -> str:
+def _token_for_own_cluster(given: str | None, tls: tokens.TlsFolder) -> tokens.Token:
     """The user's usual token lets `asyncluster status` in, but is not worth failing for."""
     try:
-        return tokens.find_token(given)
+        return tokens.find_token(given, tls)
     except AuthenticationError:
         if given is not None:
             raise
-        return tokens.new_token()
+        return tokens.find_token(tokens.new_token(), tls)
 
 
 async def _ship(current: session.Session, files: collect.Patterns) -> None:

@@ -20,7 +20,7 @@ from asyncluster._wire import handshake, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
 from asyncluster._wire.peer import Peer
-from asyncluster._wire.tokens import find_token
+from asyncluster._wire.tokens import TlsFolder, find_token
 from asyncluster._wire.uplink import MASTER_TIMEOUT
 
 TICK_SECONDS = 0.25
@@ -49,12 +49,13 @@ class Master(Service):
         store: str | os.PathLike[str] | None = None,
         master_timeout: float = MASTER_TIMEOUT,
         token: str | None = None,
+        tls: TlsFolder = None,
     ) -> None:
         super().__init__()
         self._bind_address = parse_listen_address(host, port)
         self._monitor_address = None if monitor_port is None else parse_listen_address(host, monitor_port)
         self._monitor: _http.HttpPort | None = None
-        self._token = find_token(token)
+        self._token = find_token(token, tls)
         self._master_timeout = _checks.master_timeout(master_timeout) or 0.0
         self._scheduler = Scheduler(
             m.PYTHON_VERSION,
@@ -97,6 +98,7 @@ class Master(Service):
         if self._store:
             await self._store.start()
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
+        sockets.warn_if_exposed(self._listener.address, self._token)
         if self._monitor_address:
             here = reachable_here(self._listener.address)
             self._monitor = await _http.HttpPort.open(

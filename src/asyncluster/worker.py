@@ -24,7 +24,7 @@ from asyncluster._wire import addresses, handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer, ask_master_once
-from asyncluster._wire.tokens import find_token
+from asyncluster._wire.tokens import TlsFolder, find_token
 from asyncluster._wire.uplink import Uplink
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
@@ -71,6 +71,7 @@ class Worker(Service):
         master_timeout: float | None = None,
         drain_seconds: float = DRAIN_SECONDS,
         token: str | None = None,
+        tls: TlsFolder = None,
     ) -> None:
         super().__init__()
         self._master_address = addresses.parse_address(master_address)
@@ -90,7 +91,7 @@ class Worker(Service):
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         if not all(isinstance(name, str) for name in self._preload):
             raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
-        self._token = find_token(token)
+        self._token = find_token(token, tls)
         self._drain_seconds = _checks.amount("drain_seconds", drain_seconds)
         timeout = _checks.master_timeout(master_timeout)
         self._uplink = Uplink(self._master_address, self._token, timeout, self._receive, logger.warning)
@@ -123,6 +124,7 @@ class Worker(Service):
             self._bind_address if self._host_given else self._bind_address._replace(host=own_ip)
         )
         listener = sockets.Listener(bound, self._greet)
+        sockets.warn_if_exposed(listener.address, self._token)
         cleanup.callback(self._dismiss_callers)
         cleanup.push_async_callback(listener.close)
         self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
@@ -233,7 +235,7 @@ class Worker(Service):
         self, start: m.Start, cwd: str, paths: tuple[str, ...], log_path: str, stem: str
     ) -> m.Assignment:
         master, timeout = str(self._master_address), self._uplink.timeout
-        return m.Assignment(start, self.worker_id, master, self._token, cwd, paths, log_path, stem, timeout)
+        return m.Assignment(start, self.worker_id, master, self._token, cwd, paths, log_path, stem, timeout, self._token.tls)
 
     async def _fetch_bundle(self, digest: str) -> bytes:
         waited = 0.0

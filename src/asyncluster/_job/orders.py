@@ -21,6 +21,7 @@ from asyncluster._wire import observing, sockets
 from asyncluster._wire.addresses import parse_address
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer
+from asyncluster._wire.tokens import Token
 
 EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is made to end
 FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
@@ -83,9 +84,10 @@ class Orders:
 
     def _accept(self, assignment: m.Assignment) -> None:
         start = self.start = assignment.start
+        self._token = Token(assignment.token).with_tls(assignment.tls)
         spec, master = start.request.spec, parse_address(assignment.master)
         membership = Membership(
-            master, assignment.token, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
+            master, self._token, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
         deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency)
         keeper = Keeper(start, membership, lambda text: self._worker.send(m.Trouble(start.job_id, text)))
@@ -109,7 +111,7 @@ class Orders:
                 self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
 
     async def _greet(self, sock: socket.socket, host: Host, assignment: m.Assignment) -> None:
-        name = await sockets.authenticate(sock, assignment.token, assignment.start.job_id)
+        name = await sockets.authenticate(sock, self._token, assignment.start.job_id)
         sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
         host.add_caller(name, sock)
 

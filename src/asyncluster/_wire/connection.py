@@ -20,10 +20,11 @@ import struct
 import termios
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from asyncluster import _io_thread
+from asyncluster._wire import tls
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError, consume, snapshot
 from asyncluster._wire.inlet import Inlet
 from asyncluster._wire.shared import Broadcast, Outlet
@@ -32,6 +33,7 @@ READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
 MAX_HELD_FRAMES = 64
 MAX_HOLD_SECONDS = 0.002
+_TLS_READ_BYTES = 112 << 10  # larger, and each read would be a fresh mapping
 _MAX_VECTORS = 512
 _FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
 _FLAGS_ONCE = (_FLAGS,)
@@ -53,6 +55,7 @@ class Connection:
         self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
         self._lock = lock or _io_thread.shared_lock()
+        self._cipher = tls.ciphers.pop(sock, None)
         self._inlet, self._outlet = Inlet(), Outlet()
         self._parser = Parser(max_buffer_bytes, self._inlet if max_buffer_bytes else None)
         self._held: list[bytes] = []
@@ -70,8 +73,8 @@ class Connection:
     def send(self, head: bytes, buffers: Sequence[memoryview] = ()) -> None:
         """Write a frame. If the peer is gone it is dropped, and `receive` will say so.
 
-        An exception from a signal handler leaves the stream whole if there are no buffers, and
-        otherwise breaks the connection: nothing may follow half a frame.
+        An exception from a signal handler leaves the stream whole if there are no buffers and no
+        TLS, and otherwise breaks the connection: nothing may follow half a frame.
         """
         with self._lock:
             data = head
@@ -83,7 +86,7 @@ class Connection:
                 count = len(self._held)  # `hold` may add more meanwhile
                 data = b"".join([*self._held[:count], data])
                 del self._held[:count]
-            if buffers or self._outbox:
+            if buffers or self._outbox or self._cipher:
                 self._send_views(data, buffers)
                 return
             try:
@@ -103,6 +106,9 @@ class Connection:
     def _send_views(self, head: bytes, buffers: Sequence[memoryview]) -> None:
         try:
             views = deque([memoryview(head), *buffers])
+            if self._cipher:
+                self._send_encrypted(self._cipher, views)
+                return
             sent = 0 if self._outbox else self._write(views)
             if views and isinstance(buffers, Broadcast):
                 views = deque([memoryview(head), buffers.frozen])
@@ -115,11 +121,20 @@ class Connection:
             if not (isinstance(error, OSError) and error.errno):
                 raise
 
+    def _send_encrypted(self, cipher: tls.Cipher, views: Iterable[memoryview]) -> None:
+        """Each piece leaves as soon as it is ready, so that the peer decrypts while we encrypt."""
+        for records in cipher.encrypt(views):
+            ready = deque([memoryview(records)])
+            if not self._outbox:
+                self._write(ready)
+            if ready:
+                self._queue(ready)
+
     def send_owned(self, frames: Sequence[memoryview]) -> None:
         """Write frames whose memory nobody will change, and which therefore need no copy."""
         with self._lock:
             self.flush()
-            self._queue(frames)
+            self._queue([*map(memoryview, self._cipher.encrypt(frames))] if self._cipher else frames)
 
     def shares_memory(self) -> bool:
         """Whether large buffers go through shared memory. Asking also offers it to the peer."""
@@ -227,7 +242,14 @@ class Connection:
         parser, total = self._parser, 0
         try:
             while total < MAX_TURN_BYTES and not self.lost:
-                if parser.targets:
+                if self._cipher:
+                    size = len(data := self.socket.recv(_TLS_READ_BYTES))
+                    with self._lock:
+                        data = self._cipher.decrypt(data)
+                    parser.feed(data, frames)
+                    if frames and size < _TLS_READ_BYTES and not thorough:
+                        break
+                elif parser.targets:
                     size = self.socket.recvmsg_into(islice(parser.targets, _MAX_VECTORS))[0]
                     parser.advance(size, frames)
                 else:

@@ -8,6 +8,10 @@
     caller  proof
     server  RESULT     verdict, proof
 
+With TLS, the caller's first nonce is `WANTS_TLS`. A CHALLENGE lets it go ahead, the two ends set up
+TLS, and the exchange from the nonce on takes place inside that. The route stays outside, so that a
+worker can hand the socket to a job first.
+
 Every piece has a fixed size, so a stranger can make us hold only a few bytes. The caller proves
 itself first, so connecting yields nothing to guess the token against. A proof covers the route,
 both nonces and the role, so it cannot be replayed or reflected.
@@ -30,7 +34,8 @@ NONCE_BYTES = PROOF_BYTES = 32
 ROUTE = struct.Struct("<8sH16s")
 CHALLENGE = struct.Struct("<8sHB32s")
 RESULT = struct.Struct("<B32s")
-ACCEPTED, WRONG_VERSION, NO_SUCH_JOB, WRONG_TOKEN = range(4)
+ACCEPTED, WRONG_VERSION, NO_SUCH_JOB, WRONG_TOKEN, NEEDS_TLS, HAS_NO_TLS = range(6)
+WANTS_TLS = b"TLS, please".ljust(NONCE_BYTES)
 STORE_ROUTE = "00" * 15 + "01"  # in place of a job id, it asks a master for its store
 
 Exchange = Generator[tuple[bytes, int], bytes, bytes]  # returns the caller's nonce, which names it
@@ -42,6 +47,10 @@ class Refusal(ProtocolError):
     def __init__(self, reason: str, reply: bytes = b"") -> None:
         super().__init__(reason)
         self.reply = reply
+
+
+class TlsMismatch(ProtocolError):
+    """Its text goes on from the name of the other end."""
 
 
 def make_route(job_id: str | None) -> bytes:
@@ -62,9 +71,18 @@ def no_such_job() -> Refusal:
     return Refusal("the job is not here", _challenge(NO_SUCH_JOB))
 
 
-def as_caller(token: str, job_id: str | None) -> Exchange:
-    route, nonce = make_route(job_id), secrets.token_bytes(NONCE_BYTES)
-    magic, version, verdict, their_nonce = CHALLENGE.unpack((yield route + nonce, CHALLENGE.size))
+def ask_for_tls(job_id: str | None) -> Exchange:
+    return _read_challenge((yield make_route(job_id) + WANTS_TLS, CHALLENGE.size), job_id)
+
+
+def insist_on_tls() -> Exchange:
+    if (yield b"", NONCE_BYTES) != WANTS_TLS:
+        raise Refusal("the peer does not use TLS", _challenge(NEEDS_TLS))
+    return (yield _challenge(ACCEPTED), 0)
+
+
+def _read_challenge(challenge: bytes, job_id: str | None) -> bytes:
+    magic, version, verdict, their_nonce = CHALLENGE.unpack(challenge)
     if magic != MAGIC:
         raise ProtocolError("what answers there is not asyncluster; check the port")
     if version != PROTOCOL_VERSION:
@@ -72,12 +90,22 @@ def as_caller(token: str, job_id: str | None) -> Exchange:
             f"it speaks protocol {version} and this process speaks protocol {PROTOCOL_VERSION}; "
             "install the same asyncluster on both"
         )
+    if verdict == NEEDS_TLS:
+        raise TlsMismatch("uses TLS and this process does not; name its folder in --tls, tls= or $ASYNCLUSTER_TLS")
+    if verdict == HAS_NO_TLS:
+        raise TlsMismatch("does not use TLS and this process does; give both the same --tls, or neither")
     if verdict != ACCEPTED:
         raise ProtocolError(
             "it has none; start the master with --store DIR"
             if job_id == STORE_ROUTE
             else "the actor is not there"
         )
+    return bytes(their_nonce)
+
+
+def as_caller(token: str, job_id: str | None, *, is_routed: bool = False) -> Exchange:
+    route, nonce = make_route(job_id), secrets.token_bytes(NONCE_BYTES)
+    their_nonce = _read_challenge((yield nonce if is_routed else route + nonce, CHALLENGE.size), job_id)
     transcript = route + nonce + their_nonce
     verdict, proof = RESULT.unpack((yield _proof(token, b"caller", transcript), RESULT.size))
     if verdict != ACCEPTED or not hmac.compare_digest(proof, _proof(token, b"server", transcript)):
@@ -88,6 +116,8 @@ def as_caller(token: str, job_id: str | None) -> Exchange:
 def as_server(token: str, job_id: str | None) -> Exchange:
     """The server's side, from after the route: a worker reads that, and then a job takes over."""
     their_nonce = yield b"", NONCE_BYTES
+    if their_nonce == WANTS_TLS:
+        raise Refusal("the peer uses TLS", _challenge(HAS_NO_TLS))
     nonce = secrets.token_bytes(NONCE_BYTES)
     transcript = make_route(job_id) + their_nonce + nonce
     proof = yield _challenge(ACCEPTED, nonce), PROOF_BYTES

@@ -377,6 +377,7 @@ class Assignment(Message):
     log_path: str
     stem: str
     master_timeout: float = 0.0
+    tls: str | None = None
 
 
 class Accepted(Answer):

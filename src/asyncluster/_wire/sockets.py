@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import errno
 import os
+import functools
 import socket
+import ssl
 import struct
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,10 +14,10 @@ from itertools import islice
 
 from asyncluster import _forks, _io_thread
 from asyncluster._tasks import Tasks, logger, patiently, wake
-from asyncluster._wire import handshake
-from asyncluster._wire.addresses import Address, resolve
+from asyncluster._wire import handshake, tls
+from asyncluster._wire.addresses import Address, is_loopback, resolve
 from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.tokens import TOKEN_VARIABLE
+from asyncluster._wire.tokens import TOKEN_VARIABLE, tls_of
 from asyncluster.errors import AuthenticationError, NotConnectedError, ResourceError
 
 CONNECT_SECONDS = 10.0
@@ -25,6 +27,8 @@ SILENCE_SECONDS = 10  # a host that acknowledges nothing for this long has vanis
 DATA_SILENCE_SECONDS = 120  # connections to jobs are many, and only need clearing away in the end
 _DIAL_ATTEMPTS = 3
 _ACCEPTS_PER_TURN = 32
+
+_warned: set[Address] = set()
 
 
 class Refused(NotConnectedError):
@@ -62,14 +66,24 @@ async def dial(
 
     Only ``patience`` limits the wait for the server's answer: a job answers between methods.
     """
+    if folder := tls_of(token):
+        tls.check_folder(folder)
     for _ in range(_DIAL_ATTEMPTS):
         try:
             sock = await patiently(CONNECT_SECONDS, _connect(address))
             with closed_on_error(sock):
-                exchange = _exchange(sock, handshake.as_caller(token, job_id))
+                exchange = _introduce(sock, token, job_id)
                 return sock, await (exchange if patience is None else patiently(patience, exchange))
         except (EOFError, ConnectionResetError, BrokenPipeError):
             continue  # the server gave up on us, perhaps while another thread held the GIL
+        except handshake.TlsMismatch as error:
+            raise AuthenticationError(f"the cluster at {address} {error}") from None
+        except ssl.SSLError as error:
+            reason = getattr(error, "verify_message", None) or str(error.reason).lower().replace("_", " ")
+            raise AuthenticationError(
+                f"TLS with the cluster at {address} failed ({reason}); give both ends copies of one "
+                "folder from `asyncluster certificates`, and check that it has not expired"
+            ) from None
         except AuthenticationError:
             raise AuthenticationError(
                 f"the cluster at {address} has a different token; run `asyncluster token` on the master's "
@@ -95,7 +109,36 @@ async def dial_master(address: Address, token: str, *, patience: float = HANDSHA
 
 async def authenticate(sock: socket.socket, token: str, job_id: str | None = None) -> bytes:
     """Run the server's side of the handshake, after the route. Returns the caller's name."""
-    return await _exchange(sock, handshake.as_server(token, job_id))
+    cipher = None
+    if folder := tls_of(token):
+        await _exchange(sock, handshake.insist_on_tls())
+        cipher = await _set_up_tls(sock, tls.Cipher(folder, is_server=True))
+    return await _exchange(sock, handshake.as_server(token, job_id), cipher)
+
+
+async def _introduce(sock: socket.socket, token: str, job_id: str | None) -> bytes:
+    cipher = None
+    if folder := tls_of(token):
+        await _exchange(sock, handshake.ask_for_tls(job_id))
+        cipher = await _set_up_tls(sock, tls.Cipher(folder, is_server=False))
+    return await _exchange(sock, handshake.as_caller(token, job_id, is_routed=bool(folder)), cipher)
+
+
+async def _set_up_tls(sock: socket.socket, cipher: tls.Cipher) -> tls.Cipher:
+    await cipher.shake_hands(sock, functools.partial(read_exactly, sock))
+    tls.ciphers[sock] = cipher
+    return cipher
+
+
+def warn_if_exposed(address: Address, token: str) -> None:
+    """Say, once in a process, what it means to listen beyond this machine without TLS."""
+    if not (tls_of(token) or is_loopback(address.host) or _warned):
+        _warned.add(address)
+        logger.warning(
+            "asyncluster: listening on %s without TLS: whoever is on the network's path can read and alter "
+            "calls, code, logs and checkpoints, and so run code here; see `asyncluster certificates --help`",
+            address,
+        )
 
 
 async def admit(sock: socket.socket, greeting: Awaitable[None]) -> None:
@@ -104,7 +147,8 @@ async def admit(sock: socket.socket, greeting: Awaitable[None]) -> None:
         try:
             await patiently(HANDSHAKE_SECONDS, greeting)
         except handshake.Refusal as refusal:
-            sock.send(refusal.reply)
+            cipher = tls.ciphers.get(sock)
+            sock.send(b"".join(cipher.encrypt([refusal.reply])) if cipher else refusal.reply)
             sock.recv(handshake.NONCE_BYTES)  # closing over unread bytes would reset, and lose the reply
             raise
 
@@ -244,12 +288,14 @@ async def _connect(address: Address) -> socket.socket:
     raise errors[0]
 
 
-async def _exchange(sock: socket.socket, exchange: handshake.Exchange) -> bytes:
+async def _exchange(sock: socket.socket, exchange: handshake.Exchange, cipher: tls.Cipher | None = None) -> bytes:
     outgoing, needed = next(exchange)
+    read = functools.partial(read_exactly, sock)
     while True:
         if outgoing:
-            sock.send(outgoing)  # a new socket always has room for these few bytes
+            # A new socket always has room for these few bytes.
+            sock.send(b"".join(cipher.encrypt([outgoing])) if cipher else outgoing)
         try:
-            outgoing, needed = exchange.send(await read_exactly(sock, needed))
+            outgoing, needed = exchange.send(await (cipher.read_piece(needed, read) if cipher else read(needed)))
         except StopIteration as finished:
             return bytes(finished.value)

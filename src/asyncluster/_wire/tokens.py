@@ -1,4 +1,4 @@
-"""Where the cluster token comes from."""
+"""Where the cluster token, and the folder for TLS, come from."""
 
 import contextlib
 import os
@@ -10,11 +10,47 @@ from asyncluster._wire.addresses import tidy
 from asyncluster.errors import AuthenticationError
 
 TOKEN_VARIABLE = "ASYNCLUSTER_TOKEN"
+TLS_VARIABLE = "ASYNCLUSTER_TLS"
 MAX_TOKEN_FILE_BYTES = 4096
 
+TlsFolder = str | os.PathLike[str] | None
 
-def find_token(given: str | None = None) -> str:
+
+class Token(str):
+    """A token that brings its folder for TLS along, so that whatever proves the one also uses the other."""
+
+    tls: str | None = None
+
+    def with_tls(self, folder: str | None) -> "Token":
+        token = Token(self)
+        token.tls = folder
+        return token
+
+
+def tls_of(token: str) -> str | None:
+    return token.tls if isinstance(token, Token) else None
+
+
+def find_token(given: str | None = None, tls: TlsFolder = None) -> Token:
     """Return ``given``, else the variable's token, else the user's own, which is made on first use."""
+    if isinstance(given, Token) and tls is None:
+        return given
+    return Token(_find_text(given)).with_tls(find_tls(tls))
+
+
+def find_tls(given: TlsFolder) -> str | None:
+    """Return ``given``, else the variable's folder, else None."""
+    if given is None and not (given := tidy(os.environ.get(TLS_VARIABLE, ""))):
+        return None
+    if not (isinstance(given, str | os.PathLike) and os.fspath(given)):
+        raise TypeError(f"tls is a folder that `asyncluster certificates DIR` has made, not {given!r}")
+    from asyncluster._wire import tls
+
+    tls.check_folder(folder := os.path.abspath(os.path.expanduser(given)))
+    return folder
+
+
+def _find_text(given: str | None) -> str:
     if given is not None:
         if not isinstance(given, str):
             raise TypeError(f"a token is a string, not {type(given).__name__}")

@@ -10,6 +10,7 @@ from asyncluster.errors import ClusterError
 
 # The module that defines each command. It is loaded only when needed, so that every command starts quickly.
 _MODULES = {
+    "certificates": "certificates",
     "demo": "demo",
     "logs": "inspection",
     "master": "servers",

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,7 +27,20 @@ def address(help: str, fallback: str | None = None) -> Callable[[F], F]:
 
 
 def token_file(command: F) -> F:
-    """Adds ``--token-file``. The command gets its path, for `read_token`."""
+    """Adds ``--token-file``, whose path the command gets for `read_token`, and ``--tls``."""
+
+    def use_tls(ctx: click.Context, param: click.Parameter, folder: Path | None) -> None:
+        if folder:  # through the variable, it also holds for the scripts that a command starts
+            os.environ[tokens.TLS_VARIABLE] = str(folder.absolute())
+
+    command = click.option(
+        "--tls",
+        type=click.Path(path_type=Path),
+        metavar="DIR",
+        callback=use_tls,
+        expose_value=False,
+        help=f"Encrypt, with a folder from `asyncluster certificates`.  [default: ${tokens.TLS_VARIABLE}]",
+    )(command)
     text = (
         f"A file that holds the cluster token.  [default: ${tokens.TOKEN_VARIABLE}, else your own token file]"
     )

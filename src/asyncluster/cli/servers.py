@@ -218,6 +218,7 @@ def _instructions(host: str, server: asyncluster.Master, token_file: Path | None
         url = _http.url(public._replace(port=server._monitor.address.port))
         dashboard = f"  Dashboard:      {_http.dashboard_url(url, server._token)}\n"
     flags = shlex.join(["--address", shown, *(["--token-file", str(token_file)] if token_file else [])])
+    flags += f" --tls {shlex.quote(server._token.tls)}" if server._token.tls else ""
     if addresses.is_loopback(local.host) and not everywhere:
         note = "Only this machine can reach it; start it with --host 0.0.0.0 to let others in."
     else:

@@ -16,6 +16,7 @@ from asyncluster._tasks import patiently, wake
 from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.tokens import tls_of
 from asyncluster.errors import AuthenticationError, NotConnectedError
 from asyncluster.paramserver._named import Spec
 from asyncluster.paramserver._packing import Packing
@@ -146,7 +147,7 @@ _dialling: dict[_Key, _Dialling] = {}
 
 
 async def link_to(address: Address, token: str) -> Link:
-    key = address, token
+    key = address, token, tls_of(token)
     if link := _links.get(key):
         link.line.read()  # the server may just have been replaced
         if not link.line.closed:

@@ -21,12 +21,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncluster._caller import session
+from asyncluster._caller.membership import inherited
 from asyncluster._wire.addresses import Address, parse_address
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import ProtocolError, encode
 from asyncluster._wire.sockets import SILENCE_SECONDS, has_vanished
-from asyncluster._wire.tokens import find_token
+from asyncluster._wire.tokens import TlsFolder, find_token
 
 DEFAULT_PORT = 6174
 # In place of a job's id, so that a master or a worker turns a sender away instead of ignoring it.
@@ -43,10 +43,10 @@ def parse_endpoint(text: str) -> Address:
     return parse_address(text, default_port=DEFAULT_PORT)
 
 
-def choose_token(given: str | None) -> str:
+def choose_token(given: str | None, tls: TlsFolder) -> str:
     """A script and its actors agree without being told, whichever token their cluster has."""
-    membership = session.inherited()
-    return membership.token if given is None and membership else find_token(given)
+    membership = inherited()
+    return find_token(membership.token if given is None and membership else given, tls)
 
 
 def this_thread() -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
+from asyncluster._wire.tokens import TlsFolder
 from asyncluster import _checks, _io_thread
 from asyncluster._wire.failures import decode_failure
 from asyncluster._wire.values import Encoded
@@ -27,6 +28,7 @@ async def send(
     *,
     timeout: float | timedelta | None = None,
     token: str | None = None,
+    tls: TlsFolder = None,
 ) -> dict[str, Any]:
     """Send ``values`` by name to a tensor server, and return the names in ``get``, by default all.
 
@@ -34,7 +36,7 @@ async def send(
     the step. With no values it only reads. Given several endpoints, each name goes to the server
     that holds it. Cancelling, or passing ``timeout`` seconds, withdraws what has not been used yet.
     """
-    with Errand(endpoints, values, get, timeout, token) as errand:
+    with Errand(endpoints, values, get, timeout, token, tls) as errand:
         await _io_thread.run(errand.connect())
         errand.post()
         await _io_thread.run(errand.collect())
@@ -71,7 +73,7 @@ class Errand:
     their size holds nobody else up.
     """
 
-    def __init__(self, endpoints: Any, values: Any, get: Any, timeout: Any, token: str | None) -> None:
+    def __init__(self, endpoints: Any, values: Any, get: Any, timeout: Any, token: str | None, tls: TlsFolder) -> None:
         several = isinstance(endpoints, Iterable) and not isinstance(endpoints, str | bytes)
         self._addresses = list(map(_protocol.parse_endpoint, endpoints if several else [endpoints]))
         if not self._addresses or len(set(self._addresses)) < len(self._addresses):
@@ -80,7 +82,7 @@ class Errand:
         self._get = None if get is None else _as_names(get)
         self._timeout = _checks.seconds("timeout", timeout)
         self._began = time.monotonic()
-        self._token = _protocol.choose_token(token)
+        self._token = _protocol.choose_token(token, tls)
         self._parts: list[_Part] = []
         self._trains = False
         self._failed: _Part | None = None  # the first to do so

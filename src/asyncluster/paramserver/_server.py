@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from asyncluster._wire.tokens import TlsFolder
 from asyncluster import _checks, _io_thread, _processes
 from asyncluster._service import Service
 from asyncluster._wire import handshake, sockets
@@ -30,6 +31,7 @@ def listen_and_serve(
     fan_in: int = 1,
     timeout: float | timedelta | None = None,
     token: str | None = None,
+    tls: TlsFolder = None,
 ) -> "Server":
     """Serve at ``endpoint``, a ``HOST:PORT``, for the length of an ``async with`` block.
 
@@ -42,21 +44,21 @@ def listen_and_serve(
         if params is None or optimizer is None:
             raise TypeError("listen_and_serve needs a function, or both params= and optimizer=")
         parameters = Parameters(params, optimizer)
-        return Server(endpoint, token, Rounds(parameters, fan_in, seconds), parameters)
+        return Server(endpoint, _protocol.choose_token(token, tls), Rounds(parameters, fan_in, seconds), parameters)
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}; did you mean params=?")
     if params is not None or optimizer is not None or fan_in != 1 or seconds is not None:
         raise TypeError("params, optimizer, fan_in and timeout are for a server without a function")
-    return Server(endpoint, token, Function(function), None)
+    return Server(endpoint, _protocol.choose_token(token, tls), Function(function), None)
 
 
 class Server(Service):
     """What `listen_and_serve` gives. Its properties and plain methods work from any thread."""
 
-    def __init__(self, endpoint: str, token: str | None, handler: Handler, parameters: Parameters | None):
+    def __init__(self, endpoint: str, token: str, handler: Handler, parameters: Parameters | None):
         super().__init__()
         self._bind_address = _protocol.parse_endpoint(endpoint)
-        self._token = _protocol.choose_token(token)
+        self._token = token
         self._handler = handler
         self._parameters = parameters
         self._listener: sockets.Listener | None = None
@@ -115,6 +117,7 @@ class Server(Service):
     async def _listen(self) -> None:
         """Senders are let in on the I/O thread, so that a long step is not taken for a dead server."""
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
+        sockets.warn_if_exposed(self._listener.address, self._token)
         self._handler.origin = f"the tensor server at {self.address}"
 
     async def _greet(self, sock: socket.socket, route: str | None) -> None:

@@ -26,6 +26,7 @@ from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES, CallFuture
 from asyncluster._code.collect import Patterns
 from asyncluster._service import Service
 from asyncluster._wire import calls as operations
+from asyncluster._wire.tokens import TlsFolder
 from asyncluster.actor import original
 from asyncluster.errors import (
     ActorDiedError,
@@ -178,6 +179,7 @@ def connect(
     echo: bool | None = None,
     master_timeout: float | None = None,
     token: str | None = None,
+    tls: TlsFolder = None,
 ) -> Client:
     """See `asyncluster.connect`. Call it alone, or use ``with``."""
     connecting = cluster.connect(
@@ -187,7 +189,7 @@ def connect(
         store=store,
         echo=echo,
         master_timeout=master_timeout,
-        token=token,
+        token=token, tls=tls,
     )
     connected = Client._of(_io_thread.block(connecting.__aenter__()))
     connected._connecting = connecting

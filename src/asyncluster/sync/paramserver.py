@@ -2,7 +2,8 @@
 
 ::
 
-    from asyncluster.sync.paramserver import listen_and_serve, send
+    from asyncluster._wire.tokens import TlsFolder
+from asyncluster.sync.paramserver import listen_and_serve, send
 
     with listen_and_serve("127.0.0.1:6174", lambda v: {"X": v["X"] * 10}) as server:
         out = send(server.address, {"X": x}, get=["X"])
@@ -38,9 +39,10 @@ def send(
     *,
     timeout: float | timedelta | None = None,
     token: str | None = None,
+    tls: TlsFolder = None,
 ) -> dict[str, Any]:
     """See `asyncluster.paramserver.send`. Ctrl-C withdraws it."""
-    with Errand(endpoints, values, get, timeout, token) as errand:
+    with Errand(endpoints, values, get, timeout, token, tls) as errand:
         _io_thread.block(errand.connect())
         errand.check_may_block()
         errand.post()

@@ -1,0 +1,131 @@
+"""Mutual TLS, in memory, so that a connection keeps its own socket, threads and buffering.
+
+Both ends must show a certificate that the folder's authority has signed. Host names are not checked:
+the authority is the cluster's own, and workers come and go under addresses that nobody can foresee.
+"""
+
+import functools
+import socket
+import ssl
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+
+from asyncluster._wire.frames import ProtocolError
+from asyncluster.errors import AuthenticationError
+
+AUTHORITY, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"  # as in a Kubernetes secret
+
+_RECORD_HEADER_BYTES = 5
+_PIECE_BYTES = 96 << 10
+
+# From the end of a socket's handshake until a connection takes it over.
+ciphers: weakref.WeakKeyDictionary[socket.socket, "Cipher"] = weakref.WeakKeyDictionary()
+
+
+def check_folder(folder: str) -> None:
+    _context(folder, True)
+
+
+def https_context(folder: str) -> ssl.SSLContext:
+    """Browsers have no certificate, and show the view token instead."""
+    context = _load(folder, ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode, context.minimum_version = ssl.CERT_NONE, ssl.TLSVersion.TLSv1_2
+    return context
+
+
+def _context(folder: str, is_server: bool) -> ssl.SSLContext:
+    try:  # renewed files are taken up by the next connection
+        stamps = tuple((Path(folder) / name).stat().st_mtime_ns for name in (AUTHORITY, CERTIFICATE, KEY))
+    except OSError as error:
+        raise _unusable(folder, f"{Path(error.filename).name}: {error.strerror}") from None
+    return _cached_context(folder, is_server, stamps)
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_context(folder: str, is_server: bool, stamps: object) -> ssl.SSLContext:
+    context = _load(folder, ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    if is_server:
+        context.num_tickets = 0
+    return context
+
+
+def _load(folder: str, protocol: "ssl._SSLMethod") -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    try:
+        context.load_verify_locations(Path(folder) / AUTHORITY)
+        context.load_cert_chain(Path(folder) / CERTIFICATE, Path(folder) / KEY, password="")  # never prompt
+    except ssl.SSLError as error:
+        raise _unusable(folder, f"its files are not PEM, do not match, or have a password ({error.reason})") from None
+    except OSError as error:
+        raise _unusable(folder, str(error.strerror)) from None
+    return context
+
+
+def _unusable(folder: str, reason: str) -> AuthenticationError:
+    return AuthenticationError(
+        f"cannot use {folder} for TLS: {reason}; it needs {AUTHORITY}, {CERTIFICATE} and {KEY}, "
+        "which `asyncluster certificates DIR` makes"
+    )
+
+
+class Cipher:
+    """One end of a TLS session. For one thread at a time."""
+
+    def __init__(self, folder: str, *, is_server: bool) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._session = _context(folder, is_server).wrap_bio(self._incoming, self._outgoing, is_server)
+
+    def encrypt(self, views: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+        """Yield the records a few at a time. Take them all."""
+        for view in views:
+            for start in range(0, len(view), _PIECE_BYTES):
+                self._session.write(view[start : start + _PIECE_BYTES])
+                if self._outgoing.pending >= _PIECE_BYTES:
+                    yield self._outgoing.read()
+        if self._outgoing.pending:
+            yield self._outgoing.read()
+
+    def decrypt(self, data: bytes) -> bytes:
+        """Return all that has become readable: none stays in here, where no poll would find it."""
+        try:
+            return self._decrypt(data)
+        except ssl.SSLError as error:
+            raise ProtocolError(f"TLS failed ({error.reason})") from None
+
+    def _decrypt(self, data: bytes) -> bytes:
+        self._incoming.write(data)
+        pieces = []
+        try:
+            while self._incoming.pending and (piece := self._session.read(16 << 10)):  # a whole record
+                pieces.append(piece)
+        except ssl.SSLWantReadError:
+            pass
+        return b"".join(pieces)
+
+    # The first steps read exactly one record at a time, so that none of the first frame is taken.
+
+    async def shake_hands(self, sock: socket.socket, read: Callable[[int], Awaitable[bytes]]) -> None:
+        while True:
+            try:
+                self._session.do_handshake()
+                return
+            except ssl.SSLWantReadError:
+                pass
+            finally:  # an alert too, which tells the other end why
+                if self._outgoing.pending:
+                    sock.sendall(self._outgoing.read())  # a new socket has room for these few kilobytes
+            self._incoming.write(await _read_record(read))
+
+    async def read_piece(self, size: int, read: Callable[[int], Awaitable[bytes]]) -> bytes:
+        piece = self._decrypt(await _read_record(read)) if size else b""
+        if len(piece) != size:
+            raise ProtocolError("the handshake inside TLS is malformed")
+        return piece
+
+
+async def _read_record(read: Callable[[int], Awaitable[bytes]]) -> bytes:
+    header = await read(_RECORD_HEADER_BYTES)
+    return header + await read(int.from_bytes(header[-2:], "big"))
