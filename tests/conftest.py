@@ -34,7 +34,13 @@ def own_settings(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.setattr("tempfile.tempdir", None)
-        for name in ("ASYNCLUSTER_ADDRESS", "ASYNCLUSTER_ECHO", "ASYNCLUSTER_TOKEN", "ASYNCLUSTER_TLS", "CUDA_VISIBLE_DEVICES"):
+        for name in (
+            "ASYNCLUSTER_ADDRESS",
+            "ASYNCLUSTER_ECHO",
+            "ASYNCLUSTER_TOKEN",
+            "ASYNCLUSTER_TLS",
+            "CUDA_VISIBLE_DEVICES",
+        ):
             patch.delenv(name, raising=False)
         _io_thread.block(_use_a_transport())
         gc.collect()

@@ -5,10 +5,11 @@ import pytest
 from support import ROOT, run
 
 EXAMPLES = {path.name for path in (ROOT / "examples").glob("*.py")}
-NEED_TORCH = {"parameter_server.py", "cartpole.py"}  # each is run by a test file whose name ends in _torch
+NEED_TORCH = {"parameter_server.py", "cartpole.py"}  # these have tests of their own
 LAST_LINES = {
     "add_one.py": r"2",
     "blocking.py": r"pi is about 3\.1[345]",
+    "evolution.py": r"generation 40: distance 0\.00",
     "flaky_simulator.py": r"20 episodes, total return 2470",
     "learner.py": r"weights: \[2\.0, -3\.0, 0\.5\]",
 }

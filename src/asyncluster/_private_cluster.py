@@ -64,9 +64,7 @@ async def _serve(channel: socket.socket) -> None:
     try:
         token = Token(settings["token"]).with_tls(settings["tls"])
         store = settings["store"] or TEMPORARY
-        async with Master(
-            0, monitor_port=0, store=store, master_timeout=0, token=token
-        ) as master:
+        async with Master(0, monitor_port=0, store=store, master_timeout=0, token=token) as master:
             master._scheduler.fixed = True
             worker = Worker(master.address, settings["cpu_num"], drain_seconds=0, token=token)
             worker._ration_cpus = settings["cpu_num"] is not None

@@ -235,7 +235,9 @@ class Worker(Service):
         self, start: m.Start, cwd: str, paths: tuple[str, ...], log_path: str, stem: str
     ) -> m.Assignment:
         master, timeout = str(self._master_address), self._uplink.timeout
-        return m.Assignment(start, self.worker_id, master, self._token, cwd, paths, log_path, stem, timeout, self._token.tls)
+        return m.Assignment(
+            start, self.worker_id, master, self._token, cwd, paths, log_path, stem, timeout, self._token.tls
+        )
 
     async def _fetch_bundle(self, digest: str) -> bytes:
         waited = 0.0

@@ -92,7 +92,8 @@ def test_quick_crashes_are_restarted_after_ever_longer_pauses(scheduler):
         pauses.append((tick - crashed) / 100)
     assert pauses == pytest.approx([0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10], abs=0.011)
     scheduler.handle(WORKER, m.Started("a", 1, ""), 100)
-    assert sent(scheduler.handle(WORKER, m.Ended("a", "crashed", m.CRASHED), 110), m.Start)
+    scheduler.handle(WORKER, m.Constructed("a"), 100)
+    assert sent(scheduler.handle(WORKER, m.Ended("a", "crashed", m.CRASHED), 101), m.Start)
 
 
 def test_moves_do_not_count_against_max_restarts(scheduler):

@@ -2,14 +2,26 @@
 
 import contextlib
 import os
+import shutil
 import sys
 
 import pytest
-from support import ASYNCLUSTER, eventually, master_process, read_until, run, started, worker_process, write
+from support import (
+    ASYNCLUSTER,
+    ROOT,
+    eventually,
+    is_running,
+    master_process,
+    read_until,
+    run,
+    started,
+    worker_process,
+    write,
+)
 
 pytestmark = pytest.mark.timeout(120)
 
-ADDRESSES = {"master": "10.77.0.1", "worker": "10.77.0.2", "client": "10.77.0.3"}
+ADDRESSES = {"master": "10.77.0.1", "worker": "10.77.0.2", "client": "10.77.0.3", "other": "10.77.0.4"}
 SECONDS_TO_NOTICE = 15
 
 
@@ -69,8 +81,8 @@ CALLER = """
 
 
 @contextlib.contextmanager
-def busy_cluster(hosts, folder):
-    with master_process("--host", "0.0.0.0", prefix=hosts["master"]) as master:
+def busy_cluster(hosts, folder, *flags):
+    with master_process("--host", "0.0.0.0", *flags, prefix=hosts["master"]) as master:
         assert master.address.startswith(ADDRESSES["master"])
         with worker_process(master.address, "--cpu-num", 2, prefix=hosts["worker"]) as worker:
             script = write(folder / "caller.py", CALLER)
@@ -98,7 +110,7 @@ def test_a_worker_cut_off_from_the_caller_alone_fails_its_calls_and_can_be_calle
 
 
 def test_a_worker_that_vanishes_fails_its_calls_and_ends_itself(hosts, tmp_path):
-    with busy_cluster(hosts, tmp_path) as (_, worker, client):
+    with busy_cluster(hosts, tmp_path, "--master-timeout", 1) as (_, worker, client):
         run([*hosts["switch"], "ip", "link", "set", "to-worker", "nomaster"])
         go_on(client)
         assert float(read_until(client, r"after (\S+) ActorDiedError actor")[1]) < SECONDS_TO_NOTICE
@@ -106,7 +118,7 @@ def test_a_worker_that_vanishes_fails_its_calls_and_ends_itself(hosts, tmp_path)
 
 
 def test_a_client_that_vanishes_loses_its_actors_and_is_told(hosts, tmp_path):
-    with busy_cluster(hosts, tmp_path) as (master, _, client):
+    with busy_cluster(hosts, tmp_path, "--master-timeout", 0) as (master, _, client):
         run([*hosts["switch"], "ip", "link", "set", "to-client", "nomaster"])
         go_on(client)
         assert (
@@ -115,6 +127,90 @@ def test_a_client_that_vanishes_loses_its_actors_and_is_told(hosts, tmp_path):
         )
         status = [*hosts["master"], *ASYNCLUSTER, "status", "--address", master.address]
         eventually(lambda: "2 of 2 CPUs vacant" in run(status).stdout)
+
+
+DURABLE_CALLER = """
+    import asyncio, sys, time
+    import asyncluster
+
+    @asyncluster.remote_class(max_restarts=1, checkpoint_every=1, retry_calls=True)
+    class Diary:
+        def __init__(self):
+            self.entries = []
+
+        def write(self, entry):
+            self.entries.append(entry)
+            return self.entries
+
+    async def main():
+        client = await asyncluster.connect(sys.argv[1])
+        diary, mortal = await Diary(), await Diary.options(max_restarts=0, checkpoint_every=None)()
+        await diary.write("before")
+        first = await asyncluster.info(diary)
+        input(f"ready {first.pid}\\n")
+        began = time.monotonic()
+        moved, failed = await asyncio.gather(diary.write("cut off"), mortal.write(0), return_exceptions=True)
+        input(f"after {time.monotonic() - began} {moved} {type(failed).__name__}\\n")
+        fresh = await Diary.options(resources={"first": 1})()
+        print("healed", (await asyncluster.info(fresh)).worker == first.worker, await diary.write("after"))
+
+    asyncluster.run(main())
+"""
+
+
+@pytest.mark.parametrize("cut_from", [["master", "client"], ["master"]], ids=" and ".join)
+def test_a_cut_off_workers_calls_fail_or_move_and_it_joins_again_cleanly(hosts, tmp_path, cut_from):
+    with contextlib.ExitStack() as stack:
+        flags = "--host", "0.0.0.0", "--store", tmp_path / "store"
+        address = stack.enter_context(master_process(*flags, prefix=hosts["master"])).address
+        flags = "--cpu-num", 2, "--resources", "first=1"
+        worker = stack.enter_context(worker_process(address, *flags, prefix=hosts["worker"]))
+        script = write(tmp_path / "caller.py", DURABLE_CALLER)
+        client = stack.enter_context(started([*hosts["client"], sys.executable, script, address]))
+        old_pid = int(read_until(client, r"ready (\d+)")[1])
+        stack.enter_context(worker_process(address, "--cpu-num", 1, prefix=hosts["other"]))
+        cut(hosts, "worker", *cut_from)
+        cut(hosts, "master", "worker")
+        go_on(client)
+        # A caller that can still reach the worker gets its answer from an actor that needs no store.
+        seconds, failed = read_until(client, r"after (\S+) \['before', 'cut off'\] (\w+)").groups()
+        assert float(seconds) < SECONDS_TO_NOTICE
+        assert failed == ("ActorDiedError" if "client" in cut_from else "list") and is_running(old_pid)
+        for host in "worker", "master":
+            run([*hosts[host], "nft", "delete table ip cut"])
+        read_until(worker, "joined the master .* again")
+        go_on(client)
+        read_until(client, r"healed True \['before', 'cut off', 'after'\]")
+        assert not is_running(old_pid)
+
+
+def allow_only(prefix, *ports):
+    accepted = f"tcp dport {{ {', '.join(map(str, ports))} }} accept;" if ports else ""
+    chain = f"type filter hook input priority 0; policy drop; iif lo accept; ct state established accept; {accepted}"
+    run([*prefix, "nft", f"table inet wall {{ chain in {{ {chain} }}; }}"])
+
+
+@pytest.mark.timeout(240)
+def test_cartpole_trains_with_tls_on_blind_workers_through_the_documented_ports_alone(hosts, tmp_path):
+    project, folder = tmp_path / "project", tmp_path / "tls"
+    project.mkdir()
+    shutil.copy(ROOT / "examples/cartpole.py", project)
+    run([*ASYNCLUSTER, "certificates", folder, "--host", ",".join(ADDRESSES.values())])
+    allow_only(hosts["master"], 8010, 8011)
+    allow_only(hosts["client"])
+    blind = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project]
+    with contextlib.ExitStack() as stack:
+        flags = "--host", "0.0.0.0", "--monitor-port", 8011, "--store", tmp_path / "store", "--tls", folder
+        master = stack.enter_context(master_process(*flags, port=8010, prefix=hosts["master"]))
+        for host in "worker", "other":
+            allow_only(hosts[host], 8020, 8021)
+            flags = "--cpu-num", 1, "--port", 8020, "--log-server-port", 8021, "--tls", folder
+            stack.enter_context(worker_process(master.address, *flags, prefix=[*hosts[host], *blind]))
+        environment = {"ASYNCLUSTER_ADDRESS": master.address, "ASYNCLUSTER_TLS": str(folder)}
+        command = [*hosts["client"], sys.executable, "cartpole.py", "--actors", 2, "--iterations", 3]
+        assert "iteration 3" in run(command, env=environment, cwd=project, timeout=200).stdout
+        listing = run([*hosts["client"], *ASYNCLUSTER, "store", "ls"], env=environment).stdout
+        assert "cartpole" in listing and (project / "cartpole.png").exists()
 
 
 def test_a_worker_beside_the_master_that_sees_none_of_the_clients_files_gets_them(hosts, tmp_path):

@@ -15,8 +15,7 @@ from typing import Protocol, TypeVar
 
 from asyncluster import _forks, _io_thread, _processes
 from asyncluster._caller import echo
-from asyncluster._caller.membership import Membership, inherit
-from asyncluster._caller.membership import inherited
+from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._caller.workers import Workers
 from asyncluster._tasks import Tasks, logger, patiently
 from asyncluster._wire import messages as m

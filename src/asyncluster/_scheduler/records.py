@@ -72,8 +72,8 @@ class ActorRecord:
     gpus: tuple[str, ...] = ()
     epoch: int = 0  # of the latest incarnation
     started: Started | None = None
-    started_at: float = 0.0
     constructed: bool = False
+    constructed_at: float = 0.0
     was_constructed: bool = False  # in any incarnation
     is_missing: bool = False  # its creator says that it was running, and no worker has reported it yet
     is_between: bool = False  # missing, but its creator has heard already that it is to restart

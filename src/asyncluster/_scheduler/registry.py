@@ -20,7 +20,7 @@ from asyncluster._scheduler.records import ActorRecord, ClientRecord, WorkerReco
 from asyncluster._wire import messages as m
 
 MAX_ENDED_ACTORS = 1000  # remembered with their causes
-STEADY_SECONDS = 10.0  # an incarnation that has lasted this long is restarted without a pause
+STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
 MAX_PAUSE_SECONDS = 10.0
 
@@ -91,12 +91,13 @@ class Registry:
                 self._send(actor.creator.peer, m.Notice(text))
 
     def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
-        actor.started, actor.started_at = started, self._now
+        actor.started = started
         self._relieve_last_host(actor)
         self._tell_watchers(actor, actor.placed())
 
     def _mark_constructed(self, actor: ActorRecord) -> None:
         actor.constructed = actor.was_constructed = True
+        actor.constructed_at = self._now
         self._free_if_detached(actor)
 
     def _free_if_detached(self, actor: ActorRecord) -> None:
@@ -128,7 +129,7 @@ class Registry:
         pause = 0.0
         if news.kind != m.MOVED:
             actor.crashes += 1
-            if actor.started and self._now - actor.started_at >= STEADY_SECONDS:
+            if actor.constructed and self._now - actor.constructed_at >= STEADY_SECONDS:
                 actor.quick_crashes = 0
             if actor.quick_crashes:
                 pause = min(FIRST_PAUSE_SECONDS * 2 ** min(actor.quick_crashes - 1, 20), MAX_PAUSE_SECONDS)

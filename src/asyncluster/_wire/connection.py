@@ -134,7 +134,10 @@ class Connection:
         """Write frames whose memory nobody will change, and which therefore need no copy."""
         with self._lock:
             self.flush()
-            self._queue([*map(memoryview, self._cipher.encrypt(frames))] if self._cipher else frames)
+            if self._cipher:
+                self._send_encrypted(self._cipher, frames)
+            else:
+                self._queue(frames)
 
     def shares_memory(self) -> bool:
         """Whether large buffers go through shared memory. Asking also offers it to the peer."""

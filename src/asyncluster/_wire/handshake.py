@@ -91,7 +91,9 @@ def _read_challenge(challenge: bytes, job_id: str | None) -> bytes:
             "install the same asyncluster on both"
         )
     if verdict == NEEDS_TLS:
-        raise TlsMismatch("uses TLS and this process does not; name its folder in --tls, tls= or $ASYNCLUSTER_TLS")
+        raise TlsMismatch(
+            "uses TLS and this process does not; name its folder in --tls, tls= or $ASYNCLUSTER_TLS"
+        )
     if verdict == HAS_NO_TLS:
         raise TlsMismatch("does not use TLS and this process does; give both the same --tls, or neither")
     if verdict != ACCEPTED:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import errno
-import os
 import functools
+import os
 import socket
 import ssl
 import struct
@@ -26,6 +26,7 @@ MAX_HANDSHAKES = 512  # per port; past it the oldest is dropped, and tries again
 SILENCE_SECONDS = 10  # a host that acknowledges nothing for this long has vanished
 DATA_SILENCE_SECONDS = 120  # connections to jobs are many, and only need clearing away in the end
 _DIAL_ATTEMPTS = 3
+_FLIGHT_BYTES = 16 << 10
 _ACCEPTS_PER_TURN = 32
 
 _warned: set[Address] = set()
@@ -150,6 +151,9 @@ async def admit(sock: socket.socket, greeting: Awaitable[None]) -> None:
             cipher = tls.ciphers.get(sock)
             sock.send(b"".join(cipher.encrypt([refusal.reply])) if cipher else refusal.reply)
             sock.recv(handshake.NONCE_BYTES)  # closing over unread bytes would reset, and lose the reply
+            raise
+        except ssl.SSLError:
+            sock.recv(_FLIGHT_BYTES)  # likewise for the alert
             raise
 
 
@@ -288,7 +292,9 @@ async def _connect(address: Address) -> socket.socket:
     raise errors[0]
 
 
-async def _exchange(sock: socket.socket, exchange: handshake.Exchange, cipher: tls.Cipher | None = None) -> bytes:
+async def _exchange(
+    sock: socket.socket, exchange: handshake.Exchange, cipher: tls.Cipher | None = None
+) -> bytes:
     outgoing, needed = next(exchange)
     read = functools.partial(read_exactly, sock)
     while True:
@@ -296,6 +302,8 @@ async def _exchange(sock: socket.socket, exchange: handshake.Exchange, cipher: t
             # A new socket always has room for these few bytes.
             sock.send(b"".join(cipher.encrypt([outgoing])) if cipher else outgoing)
         try:
-            outgoing, needed = exchange.send(await (cipher.read_piece(needed, read) if cipher else read(needed)))
+            outgoing, needed = exchange.send(
+                await (cipher.read_piece(needed, read) if cipher else read(needed))
+            )
         except StopIteration as finished:
             return bytes(finished.value)

@@ -17,6 +17,7 @@ from asyncluster.errors import AuthenticationError
 AUTHORITY, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"  # as in a Kubernetes secret
 
 _RECORD_HEADER_BYTES = 5
+_RECORD_BYTES = 16 << 10
 _PIECE_BYTES = 96 << 10
 
 # From the end of a socket's handshake until a connection takes it over.
@@ -58,7 +59,9 @@ def _load(folder: str, protocol: "ssl._SSLMethod") -> ssl.SSLContext:
         context.load_verify_locations(Path(folder) / AUTHORITY)
         context.load_cert_chain(Path(folder) / CERTIFICATE, Path(folder) / KEY, password="")  # never prompt
     except ssl.SSLError as error:
-        raise _unusable(folder, f"its files are not PEM, do not match, or have a password ({error.reason})") from None
+        raise _unusable(
+            folder, f"its files are not PEM, do not match, or have a password ({error.reason})"
+        ) from None
     except OSError as error:
         raise _unusable(folder, str(error.strerror)) from None
     return context
@@ -99,7 +102,7 @@ class Cipher:
         self._incoming.write(data)
         pieces = []
         try:
-            while self._incoming.pending and (piece := self._session.read(16 << 10)):  # a whole record
+            while piece := self._session.read(_RECORD_BYTES):
                 pieces.append(piece)
         except ssl.SSLWantReadError:
             pass

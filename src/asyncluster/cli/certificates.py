@@ -1,4 +1,4 @@
-"""``asyncluster certificates``: an authority of the cluster's own, and one certificate for all its machines."""
+"""``asyncluster certificates``: the cluster's own authority, and one certificate for all its machines."""
 
 import datetime
 import ipaddress
@@ -27,10 +27,14 @@ _CLOCK_SKEW = datetime.timedelta(days=1)
     metavar="NAME",
     help="A name or address at which browsers reach the dashboard or logs. This machine's own are included.",
 )
-@click.option("--days", type=click.IntRange(1, 36500), default=825, show_default=True, help="How long they last.")
+@click.option(
+    "--days", type=click.IntRange(1, 36500), default=825, show_default=True, help="How long they last."
+)
 def certificates(folder: Path, hosts: tuple[str, ...], days: int) -> None:
     """Make a FOLDER for --tls. Every machine of the cluster needs a copy."""
-    if taken := [name for name in (tls.AUTHORITY, tls.CERTIFICATE, tls.KEY) if os.path.lexists(folder / name)]:
+    if taken := [
+        name for name in (tls.AUTHORITY, tls.CERTIFICATE, tls.KEY) if os.path.lexists(folder / name)
+    ]:
         raise click.ClickException(f"{folder / taken[0]} exists, and is left alone; name another folder")
     given = [name.strip() for text in hosts for name in text.split(",") if name.strip()]
     files = make_files([*given, "localhost", "127.0.0.1", "::1", socket.gethostname()], days)
@@ -40,7 +44,8 @@ def certificates(folder: Path, hosts: tuple[str, ...], days: int) -> None:
             file.write(data)
     click.echo(
         f"Made {', '.join(files)} in {folder}, valid for {days} days.\n"
-        f"Copy the folder to each machine, and there:  export {tokens.TLS_VARIABLE}={shlex.quote(str(folder.absolute()))}"
+        "Copy the folder to each machine, and there:\n"
+        f"  export {tokens.TLS_VARIABLE}={shlex.quote(str(folder.absolute()))}"
     )
 
 
@@ -54,7 +59,9 @@ def make_files(hosts: list[str], days: int) -> dict[str, bytes]:
         is_authority = own is authority_key
         usage = x509.KeyUsage(not is_authority, False, False, False, False, is_authority, False, False, False)
         lifetime = now - _CLOCK_SKEW, now + datetime.timedelta(days)
-        builder = x509.CertificateBuilder(issuer, subject, own.public_key(), x509.random_serial_number(), *lifetime)
+        builder = x509.CertificateBuilder(
+            issuer, subject, own.public_key(), x509.random_serial_number(), *lifetime
+        )
         for critical in x509.BasicConstraints(is_authority, 0 if is_authority else None), usage:
             builder = builder.add_extension(critical, critical=True)
         for extension in (

@@ -28,7 +28,7 @@ IDLE_SECONDS = 60.0
 LOST = -1  # beside the protocol's kinds of answer: none can come, and what became of the request is unknown
 
 Answer = tuple[int, Any, Sequence[Any]]  # kind, content, buffers
-_Key = tuple[Address, str]
+_Key = tuple[Address, str, str | None]
 
 
 class Link:
@@ -116,7 +116,9 @@ class _Dialling:
         address = self._key[0]
         try:
             link = await patiently(GREETING_SECONDS, self._greet())
-        except AuthenticationError:
+        except AuthenticationError as error:
+            if "TLS" in str(error):
+                raise AuthenticationError(str(error).replace("the cluster at", "the tensor server at")) from None
             raise AuthenticationError(
                 f"the tensor server at {address} has a different token; pass the same token= to "
                 "listen_and_serve and to send, or set $ASYNCLUSTER_TOKEN for both"
@@ -131,7 +133,7 @@ class _Dialling:
         return link
 
     async def _greet(self) -> Link:
-        link = Link(self._key, (await sockets.dial(*self._key, job_id=ROUTE))[0])
+        link = Link(self._key, (await sockets.dial(*self._key[:2], job_id=ROUTE))[0])
         try:
             await link.greeted
         except BaseException:

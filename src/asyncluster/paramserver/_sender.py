@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
-from asyncluster._wire.tokens import TlsFolder
 from asyncluster import _checks, _io_thread
 from asyncluster._wire.failures import decode_failure
+from asyncluster._wire.tokens import TlsFolder
 from asyncluster._wire.values import Encoded
 from asyncluster.errors import NotConnectedError
 from asyncluster.paramserver import _named, _protocol
@@ -73,7 +73,9 @@ class Errand:
     their size holds nobody else up.
     """
 
-    def __init__(self, endpoints: Any, values: Any, get: Any, timeout: Any, token: str | None, tls: TlsFolder) -> None:
+    def __init__(
+        self, endpoints: Any, values: Any, get: Any, timeout: Any, token: str | None, tls: TlsFolder
+    ) -> None:
         several = isinstance(endpoints, Iterable) and not isinstance(endpoints, str | bytes)
         self._addresses = list(map(_protocol.parse_endpoint, endpoints if several else [endpoints]))
         if not self._addresses or len(set(self._addresses)) < len(self._addresses):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from asyncluster._wire.tokens import TlsFolder
 from asyncluster import _checks, _io_thread, _processes
 from asyncluster._service import Service
 from asyncluster._wire import handshake, sockets
 from asyncluster._wire.addresses import reachable_here
 from asyncluster._wire.frames import ProtocolError, encode
+from asyncluster._wire.tokens import TlsFolder
 from asyncluster.paramserver import _named, _protocol
 from asyncluster.paramserver._handlers import Function, Handler, Request, Rounds
 from asyncluster.paramserver._parameters import Parameters
@@ -44,7 +44,9 @@ def listen_and_serve(
         if params is None or optimizer is None:
             raise TypeError("listen_and_serve needs a function, or both params= and optimizer=")
         parameters = Parameters(params, optimizer)
-        return Server(endpoint, _protocol.choose_token(token, tls), Rounds(parameters, fan_in, seconds), parameters)
+        return Server(
+            endpoint, _protocol.choose_token(token, tls), Rounds(parameters, fan_in, seconds), parameters
+        )
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}; did you mean params=?")
     if params is not None or optimizer is not None or fan_in != 1 or seconds is not None:

@@ -189,7 +189,8 @@ def connect(
         store=store,
         echo=echo,
         master_timeout=master_timeout,
-        token=token, tls=tls,
+        token=token,
+        tls=tls,
     )
     connected = Client._of(_io_thread.block(connecting.__aenter__()))
     connected._connecting = connecting

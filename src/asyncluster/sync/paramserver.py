@@ -2,8 +2,7 @@
 
 ::
 
-    from asyncluster._wire.tokens import TlsFolder
-from asyncluster.sync.paramserver import listen_and_serve, send
+    from asyncluster.sync.paramserver import listen_and_serve, send
 
     with listen_and_serve("127.0.0.1:6174", lambda v: {"X": v["X"] * 10}) as server:
         out = send(server.address, {"X": x}, get=["X"])
@@ -19,6 +18,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from asyncluster import _io_thread, paramserver
+from asyncluster._wire.tokens import TlsFolder
 from asyncluster.paramserver._named import Named
 from asyncluster.paramserver._sender import Errand
 
