@@ -135,7 +135,9 @@ class Cluster:
         await self.kill_worker(signal.SIGTERM)
 
     async def stop_worker(self):
-        await self.pause(self.rng.choice(self.workers), self.rng.choice([0.5, 2, 2, 12]))  # 12 is past all hope
+        await self.pause(
+            self.rng.choice(self.workers), self.rng.choice([0.5, 2, 2, 12])
+        )  # 12 is past all hope
 
     async def kill_master(self):
         self.master.kill()
@@ -186,7 +188,9 @@ async def run(cluster, seconds, deduplicate):
         await asyncio.sleep(0.1)
     diaries = await asyncluster.Group(Diary.options(name=f"diary-{n}")(deduplicate) for n in range(ACTORS))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    callers = [subprocess.Popen([sys.executable, __file__, "--caller", str(n)], **pipes) for n in range(CALLERS)]
+    callers = [
+        subprocess.Popen([sys.executable, __file__, "--caller", str(n)], **pipes) for n in range(CALLERS)
+    ]
     cluster.started += callers
     for caller in callers:
         await asyncio.to_thread(caller.stdout.readline)
@@ -201,16 +205,24 @@ async def run(cluster, seconds, deduplicate):
         restarts = sum([(await asyncluster.info(diary)).restarts for diary in diaries])
     errors = [result for calls in outcomes for _, result in calls if type(result) is not int]
     print(f"Faults: {', '.join(f'{kind} {count}' for kind, count in sorted(dealt.items()))}.")
-    print(f"{sum(map(len, outcomes))} calls, {len(errors)} failed, {restarts} restarts.", *errors[:3], sep="\n")
+    print(
+        f"{sum(map(len, outcomes))} calls, {len(errors)} failed, {restarts} restarts.", *errors[:3], sep="\n"
+    )
     await asyncluster.disconnect()
-    return [fault for state, calls in zip(states, outcomes, strict=True) for fault in find_faults(state.tolist(), calls)]
+    return [
+        fault
+        for state, calls in zip(states, outcomes, strict=True)
+        for fault in find_faults(state.tolist(), calls)
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-deduplication", action="store_true", help="break the actors, to see the check fail")
+    parser.add_argument(
+        "--no-deduplication", action="store_true", help="break the actors, to see the check fail"
+    )
     parser.add_argument("--caller", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     logging.getLogger("asyncluster").setLevel(logging.ERROR)
@@ -220,7 +232,9 @@ def main():
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         port = reservation.getsockname()[1]
-        os.environ.update({MARK: secrets.token_hex(), "ASYNCLUSTER_ADDRESS": f"127.0.0.1:{port}", "TMPDIR": folder})
+        os.environ.update(
+            {MARK: secrets.token_hex(), "ASYNCLUSTER_ADDRESS": f"127.0.0.1:{port}", "TMPDIR": folder}
+        )
         cluster = Cluster(folder, port, random.Random(arguments.seed))
         try:
             faults = asyncluster.run(run(cluster, arguments.seconds, not arguments.no_deduplication))
@@ -239,7 +253,9 @@ def main():
             text = log.read()
         if "Traceback" in text:
             faults.append(f"a server logged an exception:\n{text[text.index('Traceback') :][:3000]}")
-    print(*faults[:10], sep="\n") if faults else print("Every acknowledged id is there exactly once, in order.")
+    print(*faults[:10], sep="\n") if faults else print(
+        "Every acknowledged id is there exactly once, in order."
+    )
     sys.exit(bool(faults))
 
 

@@ -23,21 +23,36 @@ PACKAGES = {OURS: "asyncluster", "Ray": "ray", "xoscar": "xoscar", "Dask": "dist
 class Row(NamedTuple):
     title: str
     format: str
-    target: float | None  # how many times better than the best peer
+    goal: str
     lower_is_better: bool = False
 
 
 ROWS = {
-    "awaited": Row("one awaited call at a time, calls/s", ",.0f", 5),
-    "in_flight": Row("1,000 calls in flight, calls/s", ",.0f", 15),
-    "blocking": Row("blocking calls, calls/s", ",.0f", 1.25),
-    "array": Row("1 MiB array argument, GB/s", ".2f", 4),
-    "rollout": Row("2.8 MB rollout returned, calls/s", ",.0f", 2.5),
-    "weights": Row("6.5 MB of weights sent, calls/s", ",.0f", 1.5),
-    "startup": Row("import to first result, s", ".2f", 2, lower_is_better=True),
-    "memory": Row("memory with two actors, MB", ",.0f", 2, lower_is_better=True),
-    "new_actor": Row("new actor to first result, ms", ".1f", None, lower_is_better=True),
+    "awaited": Row("one awaited call at a time, calls/s", ",.0f", "5x"),
+    "in_flight": Row("1,000 calls in flight, calls/s", ",.0f", "15x"),
+    "blocking": Row("blocking calls, calls/s", ",.0f", "1.25x"),
+    "array": Row("1 MiB array argument, GB/s", ".2f", "4x"),
+    "rollout": Row("2.8 MB rollout returned, calls/s", ",.0f", "2.5x"),
+    "weights": Row("6.5 MB of weights sent, calls/s", ",.0f", "1.5x"),
+    "startup": Row("import to first result, s", ".2f", "2x", lower_is_better=True),
+    "memory": Row("memory with two actors, MB", ",.0f", "2x", lower_is_better=True),
+    "new_actor": Row("new actor to first result, ms", ".1f", "10 ms", lower_is_better=True),
+    "big_array": Row("64 MiB array argument, GB/s", ".2f", "2x"),
+    "broadcast": Row("11 MB of weights to 8 actors that read all of it, rounds/s", ",.0f", "1.5x"),
+    "env_step": Row("one CartPole step on each of 8 actors, rounds/s", ",.0f", "4x"),
+    "restart": Row("kill -9 to the next answer, ms", ",.0f", "250 ms, and 1x", lower_is_better=True),
+    "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f", ""),
+    "durable_in_flight": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f", ""),
+    "start_few": Row("starting 20 actors, actors/s", ",.1f", ""),
+    "start_many": Row("starting 200 actors, actors/s", ",.1f", "10x"),
 }
+SUITES = {  # each script, with the runtimes that it can time
+    "calls": {"calls.py": list(PACKAGES), "startup.py": [OURS, "Ray", "xoscar", "Dask"]},
+    "training": {"training.py": [OURS, "Ray", "xoscar", "Dask"]},
+    "lives": {"lives.py": [OURS, "Ray"]},
+    "tls": {"encryption.py": [OURS]},
+}
+ASIDE = "aside: "  # begins the name of an idiom that is reported beside the table, and does not compete
 
 
 def run_once(script, runtime):
@@ -60,8 +75,10 @@ def print_table(samples, runtimes):
         measured = {  # each runtime in the idiom that has its best median
             runtime: max(idioms.values(), key=lambda values: statistics.median(values) ** power)
             for runtime in runtimes
-            if (idioms := samples[key, runtime])
+            if (idioms := {k: v for k, v in samples[key, runtime].items() if not k.startswith(ASIDE)})
         }
+        if not measured:
+            continue
         medians = {runtime: statistics.median(values) for runtime, values in measured.items()}
         cells = [format(medians[runtime], row.format) if runtime in medians else "" for runtime in runtimes]
         peers = [runtime for runtime in medians if runtime != OURS]
@@ -71,21 +88,27 @@ def print_table(samples, runtimes):
             rounds = [(a / b) ** power for a, b in zip(measured[OURS], measured[peer], strict=True)]
             ratio = f"**{(medians[OURS] / medians[peer]) ** power:.1f}x**"
             spread = f"{min(rounds):.1f} to {max(rounds):.1f}"
-        goal = f"{row.target:g}x" if row.target else "10 ms"
-        print(f"| {row.title} | {' | '.join(cells)} | {ratio} | {spread} | {goal} |")
+        print(f"| {row.title} | {' | '.join(cells)} | {ratio} | {spread} | {row.goal} |")
+    print()
+    for key, row in ROWS.items():
+        for idiom, values in samples[key, OURS].items():
+            if idiom.startswith(ASIDE):
+                print(f"- {row.title}, {idiom.removeprefix(ASIDE)}: {statistics.median(values):{row.format}}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, default="calls")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="*", choices=list(PACKAGES)[1:], default=list(PACKAGES)[1:])
     arguments = parser.parse_args()
-    runtimes = [OURS, *arguments.peers]
+    scripts = SUITES[arguments.suite]
+    runtimes = [each for each in [OURS, *arguments.peers] if any(each in able for able in scripts.values())]
     samples = defaultdict(lambda: defaultdict(list))
     for number in range(1, arguments.rounds + 1):
         for runtime in runtimes:
             print(f"round {number} of {arguments.rounds}: {runtime}", file=sys.stderr)
-            for script in ["calls.py"] if runtime == "Pyro5" else ["calls.py", "startup.py"]:
+            for script in [script for script, able in scripts.items() if runtime in able]:
                 for idiom, results in run_once(script, runtime).items():
                     for key, value in results.items():
                         samples[key, runtime][idiom].append(value)
@@ -95,7 +118,8 @@ def main():
         for runtime in runtimes
         for idiom, values in samples["in_flight", runtime].items()
     )
-    print(f"\nCalls in flight, by idiom: {'; '.join(idioms)}.")
+    if arguments.suite == "calls":
+        print(f"Calls in flight, by idiom: {'; '.join(idioms)}.")
     versions = ", ".join(f"{runtime} {version(PACKAGES[runtime])}" for runtime in runtimes)
     print(f"\nMedians of {arguments.rounds} rounds. Python {platform.python_version()}, {versions}.")
 

@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 IN_FLIGHT = 1000
+ACTORS = 8
 WARM_UP_SECONDS = 0.3
 SECONDS = float(os.environ.get("BENCH_SECONDS", "1"))
 
@@ -32,9 +33,21 @@ def make_array():
     return np.random.default_rng(0).random(1 << 18, dtype=np.float32)
 
 
+def make_policy():
+    """11 MB in 21 arrays."""
+    rng = np.random.default_rng(0)
+    return {f"layer{index}": rng.random((256, 512), dtype=np.float32) for index in range(21)}
+
+
+def make_cartpole():
+    import gymnasium
+
+    return gymnasium.make("CartPole-v1")
+
+
 class Work:
     def __init__(self):
-        self.stored = None
+        self.stored = self.env = None
 
     def add_one(self, value):
         return value + 1
@@ -51,9 +64,23 @@ class Work:
         self.weights = weights
         return len(weights)
 
+    def read_all(self, weights):
+        return max(float(array.max()) for array in weights.values())
+
+    def step(self, action):
+        if self.env is None:
+            self.env = make_cartpole()
+            self.env.reset()
+        seen, reward, fell, cut, _ = self.env.step(action)
+        if fell or cut:
+            seen, _ = self.env.reset()
+        return seen, reward, fell or cut
+
 
 async def rate(step, per_step=1):
     """Await `step()` over and over, after a warm-up, and return operations per second."""
+    for _ in range(3):  # the first may import things, or fault memory in
+        await step()
     for seconds in (WARM_UP_SECONDS, SECONDS):
         count, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
@@ -63,10 +90,17 @@ async def rate(step, per_step=1):
 
 
 def blocking_rate(add_one):
+    def step():
+        assert add_one(1) == 2
+
+    return blocking_steps(step)
+
+
+def blocking_steps(step):
     for seconds in (WARM_UP_SECONDS, SECONDS):
         count, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
-            assert add_one(count) == count + 1
+            step()
             count += 1
     return count / elapsed
 

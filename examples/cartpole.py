@@ -31,7 +31,9 @@ def make_model():
 class Player:
     def __init__(self):
         self.model = make_model()
-        self.envs = [gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")) for _ in range(ENVIRONMENTS)]
+        self.envs = [
+            gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")) for _ in range(ENVIRONMENTS)
+        ]
         self.seen = np.stack([env.reset()[0] for env in self.envs])
 
     @torch.no_grad()
@@ -53,10 +55,14 @@ class Player:
             steps.append((before, actions, choice.log_prob(actions), *outcome))
         before, actions, log_probs, after, fell, ended = map(torch.stack, zip(*steps, strict=True))
         value, next_value = self.model.value(before)[..., 0], self.model.value(after)[..., 0]
-        advantage = (1 - GAMMA) + GAMMA * next_value * (1 - fell) - value  # rewards scaled so values stay below 1
+        advantage = (
+            (1 - GAMMA) + GAMMA * next_value * (1 - fell) - value
+        )  # rewards scaled so values stay below 1
         for t in reversed(range(STEPS - 1)):
             advantage[t] += GAMMA * LAMBDA * (1 - ended[t]) * advantage[t + 1]
-        return [each.flatten(0, 1) for each in (before, actions, log_probs, advantage, advantage + value)], returns
+        return [
+            each.flatten(0, 1) for each in (before, actions, log_probs, advantage, advantage + value)
+        ], returns
 
 
 def learn(model, optimizer, rollouts):
@@ -102,7 +108,8 @@ async def main(actors, iterations):
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 await client.store.add({**state, "returns": returns, "curve": curve}, name="cartpole")
                 await client.store.prune("cartpole", keep=2)
-                print(f"iteration {len(curve)}: mean return {curve[-1]:.0f} after {time.monotonic() - began:.0f} s")
+                seconds = time.monotonic() - began
+                print(f"iteration {len(curve)}: mean return {curve[-1]:.0f} after {seconds:.0f} s")
     draw(curve, "cartpole.png")
     print("the learning curve is in cartpole.png")
 
@@ -110,5 +117,7 @@ async def main(actors, iterations):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--actors", type=int, default=2)
-    parser.add_argument("--iterations", type=int, default=300, help=f"it stops earlier at a mean return of {GOAL}")
+    parser.add_argument(
+        "--iterations", type=int, default=300, help=f"it stops earlier at a mean return of {GOAL}"
+    )
     asyncluster.run(main(**vars(parser.parse_args())))

@@ -1,4 +1,4 @@
-"""Evolution strategies with `map`: only seeds and scores travel, and whichever actor is free takes the next."""
+"""Evolution strategies with `map`: only seeds and scores travel, and a free actor takes the next."""
 
 import numpy as np
 

@@ -103,7 +103,10 @@ async def test_each_mismatch_is_one_clear_line(folder, tmp_path):
         ({"tls": folder}, {"tls": folder, "token": "wrong"}, "different token"),
     ]:
         async with Master(0, **server) as master:
-            for attempt in asyncluster.connect(master.address, **client), asyncluster.Worker(master.address, **client):
+            for attempt in (
+                asyncluster.connect(master.address, **client),
+                asyncluster.Worker(master.address, **client),
+            ):
                 with pytest.raises(AuthenticationError, match=text) as raised:
                     async with attempt:
                         pass
@@ -148,12 +151,24 @@ def test_the_commands_make_a_folder_and_serve_https_with_it(tmp_path):
                 actor.run(print, "over https")
                 log_url = sync.info(actor).log_url
                 assert log_url.startswith("https://") and client.dashboard_url == dashboard
-                with contextlib.closing(sockets.socket.create_connection(parse_address(log_url.split("/")[2]))):
+                with contextlib.closing(
+                    sockets.socket.create_connection(parse_address(log_url.split("/")[2]))
+                ):
                     assert requests.get(log_url, verify=verify).json()["log"] == "over https\n"
                 assert requests.get(dashboard, verify=verify).ok
                 with pytest.raises(requests.ConnectionError):
                     requests.get(dashboard.replace("https", "http"))
-                logs = run([*ASYNCLUSTER, "logs", sync.info(actor).job_id, "--address", master.address, "--tls", folder])
+                logs = run(
+                    [
+                        *ASYNCLUSTER,
+                        "logs",
+                        sync.info(actor).job_id,
+                        "--address",
+                        master.address,
+                        "--tls",
+                        folder,
+                    ]
+                )
                 assert logs.stdout == "over https\n"
 
 

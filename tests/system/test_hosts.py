@@ -186,7 +186,8 @@ def test_a_cut_off_workers_calls_fail_or_move_and_it_joins_again_cleanly(hosts, 
 
 def allow_only(prefix, *ports):
     accepted = f"tcp dport {{ {', '.join(map(str, ports))} }} accept;" if ports else ""
-    chain = f"type filter hook input priority 0; policy drop; iif lo accept; ct state established accept; {accepted}"
+    usual = "iif lo accept; ct state established accept;"
+    chain = f"type filter hook input priority 0; policy drop; {usual} {accepted}"
     run([*prefix, "nft", f"table inet wall {{ chain in {{ {chain} }}; }}"])
 
 

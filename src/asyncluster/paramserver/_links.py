@@ -118,7 +118,9 @@ class _Dialling:
             link = await patiently(GREETING_SECONDS, self._greet())
         except AuthenticationError as error:
             if "TLS" in str(error):
-                raise AuthenticationError(str(error).replace("the cluster at", "the tensor server at")) from None
+                raise AuthenticationError(
+                    str(error).replace("the cluster at", "the tensor server at")
+                ) from None
             raise AuthenticationError(
                 f"the tensor server at {address} has a different token; pass the same token= to "
                 "listen_and_serve and to send, or set $ASYNCLUSTER_TOKEN for both"

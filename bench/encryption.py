@@ -1,0 +1,39 @@
+"""Time the call workloads over TCP with TLS and without, and print the rates as JSON.
+
+Shared memory is off for both, as it is between machines.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from calls import measure_methods
+from workloads import Work, await_each, time_new_actors
+
+import asyncluster
+
+remote = asyncluster.remote_class(Work)
+
+
+async def first_result():
+    actor = remote()
+    assert await actor.add_one(1) == 2
+    return lambda: asyncluster.kill(actor)
+
+
+async def main(folder):
+    async with asyncluster.connect(cpu_num=4, tls=folder), remote() as actor:
+        return await measure_methods(actor, await_each) | {
+            "new_actor": await time_new_actors(first_result, 10)
+        }
+
+
+if __name__ == "__main__":
+    os.environ["ASYNCLUSTER_SHARED_MEMORY"] = "0"
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-m", "asyncluster", "certificates", folder], check=True)
+        print(
+            json.dumps({"": asyncluster.run(main(folder)), "aside: without TLS": asyncluster.run(main(None))})
+        )
