@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from asyncluster import SerializationError
-from asyncluster._wire import values
+from asyncluster._wire import simple, values
 
 
 def shape_of(value):
@@ -184,3 +184,30 @@ def test_exceptions_are_rebuilt_without_their_constructors():
     assert (type(odd), str(odd), odd.code, odd.where) == (Odd, "3 at x", 3, "x")
     assert (type(missing), missing.errno, missing.filename) == (Missing, errno.ENOENT, "f")
     assert str(group.exceptions[0]) == "1 at y"
+
+
+@pytest.mark.parametrize("code", sorted(simple._NUMBERS))
+def test_small_common_values_skip_pickle_and_lose_nothing(code):
+    array = np.arange(6).astype(code).reshape(2, 3)
+    value = (
+        array,
+        array[0, 1],
+        np.array(1, code),
+        array[:0],
+        [1.5, "\udc80"],
+        {(1, None): b"", "info": {}},
+        (),
+    )
+    payload, buffers = values.dumps(value)
+    arrived = values.loads(payload, buffers)
+    assert payload.startswith(simple.MARK) and repr(arrived) == repr(value)
+    assert list(map(type, arrived)) == list(map(type, value)) and arrived[0].flags.writeable
+    assert arrived[0].flags.aligned and arrived[1].dtype == code
+
+
+def test_what_is_shared_odd_or_large_is_left_to_pickle():
+    shared, circle = [], []
+    circle.append((circle,))
+    odd = [np.zeros(2, ">f4"), np.zeros((2, 2), order="F"), np.str_("a"), np.ma.zeros(1), 1 << 64, {1}]
+    for value in [(shared, shared), circle, list(range(100)), "x" * 2000, *odd]:
+        assert simple.dumps(value) is None

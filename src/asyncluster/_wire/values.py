@@ -1,6 +1,6 @@
 """Python values as a payload and raw buffers.
 
-A few scalars travel as msgpack. All else is pickled, because msgpack would lose types and shared
+A few scalars travel as msgpack, and so does what `simple` can take. All else is pickled, because msgpack would lose types and shared
 references. Large arrays and tensors stay out of the pickle: their memory is sent as it lies, and
 received into the memory that the new array then uses.
 """
@@ -16,7 +16,7 @@ import cloudpickle
 import msgpack
 
 from asyncluster import _tensors
-from asyncluster._wire import definitions, wrappers
+from asyncluster._wire import definitions, simple, wrappers
 from asyncluster._wire.frames import MAX_BUFFERS
 from asyncluster.errors import SerializationError
 
@@ -51,6 +51,8 @@ def encode_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Encoded:
 
 def dumps(value: object) -> Encoded:
     """Pickle ``value``. The buffers are views of its memory: send or copy them before it changes."""
+    if payload := simple.dumps(value):
+        return payload, ()
     stream = io.BytesIO()
     buffers: list[memoryview] = []
 
@@ -84,6 +86,8 @@ def dumps(value: object) -> Encoded:
 
 def loads(payload: bytes | None, buffers: Sequence[Any], place: str = "in this process") -> Any:
     """Rebuild a value over ``buffers``, which it takes for its own. ``place`` is for error messages."""
+    if payload and payload.startswith(simple.MARK):
+        return simple.loads(payload)
     data = buffers[-1] if payload is None else payload
     try:
         return pickle.loads(data, buffers=buffers)
