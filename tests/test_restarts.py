@@ -1,6 +1,8 @@
 import asyncio
+import collections
 import contextlib
 import datetime
+import gc
 import os
 import signal
 import sys
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 from actors import Gate, Probe
 from durable import Diary, ExactDiary, crash, reach
-from support import is_running, run_script, soon
+from support import is_running, run_script, soon, vacant_cpus_reach
 
 import asyncluster
 from asyncluster import ActorDiedError, Group, ResourceError, StoreError, UnknownObjectError, sync
@@ -233,7 +235,115 @@ async def test_bad_options_and_huge_constructors_are_refused(cluster):
         Diary(np.zeros(33 << 20, np.uint8))
 
 
+async def test_a_restarted_parents_state_refers_to_the_children_of_its_new_constructor(cluster):
+    @asyncluster.remote_class(max_restarts=1, checkpoint_every=1, retry_calls=True)
+    class Parent:
+        def __init__(self):
+            self.named = Diary.options(name="child", n_cpu=0)()
+            self.team = {"all": Group(Probe.options(n_cpu=0)(n) for n in range(2))}
+
+        async def ask(self):
+            self.temporary = Probe()
+            return await self.named.write("x"), await self.team["all"].value, await self.temporary.add_one(1)
+
+        def drop(self):
+            del self.temporary
+
+    parent = Parent()
+    assert await parent.ask() == (1, [0, 1], 2)
+    await parent.drop()
+    await vacant_cpus_reach(cluster.client, 3)  # being in a checkpoint does not keep an actor
+    busy = (await asyncluster.get_actor("child")).run(lambda _: threading.Event().wait())
+    await crash(parent)
+    assert await parent.ask() == (1, [0, 1], 2) and isinstance(busy.exception(), ActorDiedError)
+
+
+async def test_the_context_is_entered_after_the_restore_and_a_named_actor_saves_as_it_stops(cluster):
+    @asyncluster.remote_class(name="n", max_restarts=1, checkpoint_every=100)
+    class Session:
+        entered = 0
+
+        def __enter__(self):
+            self.pid, self.entered = os.getpid(), self.entered + 1
+
+        def __exit__(self, *exc_info):
+            pass
+
+    async with Session() as session:
+        await asyncluster.checkpoint(session)
+        assert (await crash(session)).pid == await session.pid and await session.entered == 2
+        await asyncluster.set_attr(session, "entered", 7)
+    assert (await cluster.client.store.get("n"))["entered"] == 7
+
+
+async def test_what_an_actor_was_restored_from_may_be_deleted(cluster):
+    sha1 = await cluster.client.store.add({"entries": ["seed"]})
+    diary = await Diary.options(restore=sha1)()
+    await cluster.client.store.delete(sha1)
+    await crash(diary)
+    assert await diary.entries == ["seed"]
+
+
+async def test_a_state_that_would_come_back_wrong_is_refused(cluster):
+    class Lazy:
+        async def state_dict(self): ...
+        async def load_state_dict(self, state): ...
+
+    for cls, text in (type("Queue", (collections.deque,), {}), "itself a container"), (Lazy, "async def"):
+        with pytest.raises(TypeError, match=text):
+            await asyncluster.checkpoint(asyncluster.remote_class(cls)())
+    with pytest.raises(ValueError, match="SHA-1"):
+        ExactDiary.options(name="a" * 40)()
+
+
+async def test_sigterm_moves_an_actor_and_a_stop_meanwhile_still_runs_the_calls_before_it(cluster, tmp_path):
+    diary, gate = await Diary(), Gate(tmp_path)
+    held = diary.write_and_hold("kept", gate)
+    await soon(gate.is_reached)
+    os.kill((await asyncluster.info(diary)).pid, signal.SIGTERM)
+    await soon(lambda: diary._asyncluster_link._open is None)
+    last, stopping = diary.write("last"), asyncio.ensure_future(asyncluster.stop(diary))
+    await asyncluster.info(diary)
+    gate.open()
+    assert await asyncio.gather(held, last, stopping) == [1, 2, None]
+    assert (await asyncluster.info(diary)).restart_cause == "was sent SIGTERM"
+
+
 # Calls that are sent again
+
+
+async def test_results_that_have_arrived_leave_the_checkpoints_and_a_huge_one_fails_alone(cluster):
+    def kept_bytes(self):
+        from asyncluster._job.ledger import Book
+
+        books = [each for each in gc.get_objects() if type(each) is Book]
+        return sum(len(frame) for book in books for frame in book.replies.values())
+
+    diary, idle = await ExactDiary(), Probe()
+    assert await idle.run_on_self(
+        lambda self, d: setattr(self, "d", d) or len(d.run(lambda _: bytes(1 << 20))), sync.wrap(diary)
+    )
+
+    async def forgotten():
+        return await diary.run(kept_bytes) < 1000
+
+    await soon(forgotten)
+    with pytest.raises(ResourceError, match="64 MiB"):
+        await diary.run(lambda _: np.zeros(65 << 20, np.uint8))
+    assert (await asyncluster.info(diary)).restarts == 0
+
+
+async def test_with_one_call_at_a_time_async_methods_take_effect_once_too(cluster, tmp_path):
+    async def write_and_crash_once(self):
+        self.write("once")
+        await asyncio.sleep(0.2)  # long enough for a checkpoint, if one were taken
+        if not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            self.crash()
+
+    diary = ExactDiary.options(max_concurrency=1, checkpoint_every=datetime.timedelta(milliseconds=20))()
+    await diary.run(write_and_crash_once)
+    assert await diary.entries == ["once"]
 
 
 async def test_an_interrupted_call_and_those_behind_it_take_effect_once_and_in_order(cluster, tmp_path):
@@ -306,8 +416,11 @@ async def test_map_carries_on_over_the_surviving_actors(cluster, max_restarts):
     await usurper
 
 
-async def test_map_gives_up_an_item_that_kills_whoever_gets_it(cluster):
-    group = await Group(Diary.options(max_restarts=0, retry_calls=True)() for _ in range(4))
+@pytest.mark.parametrize("max_restarts", [0, -1])
+async def test_map_gives_up_an_item_that_kills_whoever_gets_it(cluster, max_restarts, monkeypatch):
+    monkeypatch.setattr("asyncluster._caller.link.LONG_AWAY_SECONDS", 0)  # as with a slow constructor
+    monkeypatch.setattr("asyncluster._caller.mapping._CHECK_SECONDS", 0.001)
+    group = await Group(Diary.options(max_restarts=max_restarts, retry_calls=True)() for _ in range(4))
     results = await group.run.map(
         [lambda self, n: self.crash() if n == 3 else n] * 9, range(9), in_flight=1, return_exceptions=True
     )

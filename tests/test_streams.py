@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import contextvars
 import os
 import signal
 
@@ -128,6 +129,17 @@ async def test_items_are_values_like_any_other(cluster):
 async def test_a_stream_keeps_a_temporary_actor_until_it_ends(cluster):
     assert [x async for x in Counter().waiting(30)] == list(range(30))
     await vacant_cpus_reach(cluster.client, 4)
+
+
+async def test_an_async_generator_keeps_its_context_between_items(cluster):
+    async def items(self):
+        variable = contextvars.ContextVar("variable")
+        token = variable.set("set")
+        yield variable.get()
+        yield variable.get()
+        variable.reset(token)
+
+    assert [x async for x in Probe().run_on_self(items)] == ["set", "set"]
 
 
 async def test_a_death_in_mid_stream_is_raised(cluster):

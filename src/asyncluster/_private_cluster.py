@@ -66,7 +66,7 @@ async def _serve(channel: socket.socket) -> None:
         store = settings["store"] or TEMPORARY
         async with Master(0, monitor_port=0, store=store, master_timeout=0, token=token) as master:
             master._scheduler.fixed = True
-            worker = Worker(master.address, settings["cpu_num"], drain_seconds=0, token=token)
+            worker = Worker(master.address, settings["cpu_num"], token=token)
             worker._ration_cpus = settings["cpu_num"] is not None
             async with worker:
                 _write(channel, {"address": master.address})
@@ -75,6 +75,7 @@ async def _serve(channel: socket.socket) -> None:
                     for each in (sockets.wait_until_ready(channel), master.serve_forever())
                 ]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                worker._stop_for_good()
     except (ClusterError, OSError) as error:
         _write(channel, {"error": str(error)})
 

@@ -173,6 +173,7 @@ class LocalCluster(Service):
             master_timeout=0,
             token=self._token,
         )
+        self._workers: list[Worker] = []
         self._cleanup = contextlib.AsyncExitStack()
 
     async def _start(self) -> None:
@@ -187,7 +188,6 @@ class LocalCluster(Service):
                 gpus=self._gpus[index :: self._count],
                 resources=self._resources,
                 preload=self._preload,
-                drain_seconds=0,
                 token=self._token,
             )
             for index in range(self._count)
@@ -202,6 +202,8 @@ class LocalCluster(Service):
         self.client = await self._cleanup.enter_async_context(Connecting(request))
 
     async def _stop(self) -> None:
+        for worker in self._workers:
+            worker._stop_for_good()
         await self._cleanup.aclose()
 
     async def serve_forever(self) -> None:

@@ -145,6 +145,7 @@ class Worker(Service):
         await self._pool.start()
         cleanup.push_async_callback(self._tasks.close)
         self._roster = Roster(self._pool, self._code, self._inspector, self._assignment, self._report)
+        self._roster.drain_seconds = self._drain_seconds
         cleanup.push_async_callback(self._drain)
         public = self._public_address(listener.address, own_ip)
         log_host = public.host or _http.public_host(listener.address.host)
@@ -176,9 +177,14 @@ class Worker(Service):
     async def _stop(self) -> None:
         await self._cleanup.aclose()
 
+    def _stop_for_good(self) -> None:
+        """The whole cluster is about to end, so there will be nowhere for actors to move to."""
+        if self.worker_id:
+            self._roster.drain_seconds = 0.0
+
     async def _drain(self) -> None:
         self._uplink.send(m.Leave())
-        await self._roster.drain(self._drain_seconds)
+        await self._roster.drain()
 
     def _dismiss_callers(self) -> None:
         for caller in self._callers:
@@ -208,7 +214,7 @@ class Worker(Service):
 
     async def _stay_joined(self) -> None:
         goodbye = await self._uplink.keep_up(self._introduce, self._joined)
-        self._drain_seconds = 0.0  # there is nowhere to move to
+        self._stop_for_good()
         self._end(None if goodbye.deliberate else NotConnectedError(goodbye.reason))
 
     def _report(self, message: m.Message) -> bool:

@@ -104,6 +104,24 @@ def test_moves_do_not_count_against_max_restarts(scheduler):
     assert ended.cause == "crashed, and has used up its max_restarts=1"
 
 
+def test_an_actor_that_keeps_crashing_as_it_restarts_ends(scheduler):
+    scheduler.handle(CLIENT, create("a", restarts=-1), 0)
+    crash(scheduler, "a", 0)
+    for now in range(0, 80, 10):
+        scheduler.handle(WORKER, m.Heartbeat(), now)
+        scheduler.handle(0, Tick(), now)
+        news = scheduler.handle(WORKER, m.Ended("a", "ran out of memory", m.CRASHED), now)
+    assert sent(news, m.Ended)[0].cause == "ran out of memory while restarting, 8 times in a row"
+
+
+def test_a_watcher_that_has_missed_a_death_is_told_of_it(scheduler):
+    scheduler.handle(CLIENT, create("a", restarts=1), 0)
+    (start,) = sent(crash(scheduler, "a", 0), m.Start)
+    scheduler.handle(3, client_hello("late"), 0)
+    (news,) = sent(scheduler.handle(3, m.Watch("a", start.incarnation.epoch - 1), 0), m.Restarting)
+    assert news.incarnation.epoch == start.incarnation.epoch - 1
+
+
 def test_placing_does_not_look_at_every_worker(monkeypatch):
     scheduler, looks = Scheduler("3.x"), []
     scheduler.handle(CLIENT, client_hello(), 0)

@@ -265,6 +265,10 @@ class Channel(ABC):
     def pending_calls(self) -> int:
         return len(self._pending)
 
+    def suspicion_of(self, waiter: Waiter) -> float:
+        """Return how far the call has come towards being given up for killing the actor, from 0 to 1."""
+        return self._resends.suspicion_of(waiter._call_id) if self._resends else 0.0
+
     def check_reader(self) -> None:
         """Take over from a loop that has ended, or its calls would stay pending and keep the actor."""
         with self._lock:
@@ -316,6 +320,9 @@ class Channel(ABC):
             for waiter, *_ in replies:
                 if resends.settle(waiter._call_id):
                     del self._backlog[waiter._call_id]
+            # Until it hears this, the actor saves these replies with every checkpoint.
+            if replies and resends.takes_all and (not self._pending or any(reply[3] for reply in replies)):
+                connection.send(resends.receipt(next(iter(self._pending), self._last_id + 1)))
         return replies
 
     # Connecting and disconnecting

@@ -1,6 +1,7 @@
 """What `remote_class` makes of a class."""
 
 import functools
+import re
 import secrets
 from collections.abc import Mapping
 from datetime import timedelta
@@ -65,6 +66,12 @@ class RemoteClass(Generic[H]):
             options.max_restarts,
             options.retry_calls,
         )
+        if (options.checkpoint_every or options.max_restarts) and re.fullmatch(
+            "[0-9a-fA-F]{40}", options.name or ""
+        ):
+            raise ValueError(
+                f"checkpoints go under the actor's name, and {options.name!r} would pass for a SHA-1"
+            )
         kept, every = None, options.checkpoint_every
         if options.max_restarts:
             kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
@@ -91,6 +98,8 @@ class RemoteClass(Generic[H]):
         )
         handle: H = handles.handle_for(ref, face)
         link = handles.link_of(handle)
+        if deadlock.hosted and deadlock.hosted.children is not None and not options.detached:
+            deadlock.hosted.children.append(link)
         try:
             constructed = link.create(request, constructor, blocked)
             if face == BLOCKING:

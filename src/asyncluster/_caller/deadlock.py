@@ -22,6 +22,7 @@ class HostedActor:
     max_concurrency: int
     blocked_callers: tuple[str, ...] | None = None  # None unless a plain method is running
     tasks: dict[asyncio.Task[Any], tuple[str, ...]] = field(default_factory=dict)
+    children: list[Any] | None = None  # collects links to the actors that its constructor creates
     waits_on_self: dict[asyncio.Task[Any], asyncio.Future[Any]] = field(default_factory=dict)
 
 

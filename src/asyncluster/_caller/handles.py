@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Generator, Sequence
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -25,8 +26,14 @@ from asyncluster.errors import SerializationError
 _MAX_SEARCHED = 10_000
 PROBES = ("__", "_ipython_", "_repr_", "getdoc")  # what Python and notebooks look for on any object
 
+# Set while an actor's state is being saved, which is no sending of the handles in it.
+reduce_for_checkpoint: ContextVar[Callable[[link.Link, str], tuple[Any, ...]] | None] = ContextVar(
+    "reduce_for_checkpoint", default=None
+)
+
 
 def handle_for(ref: m.ActorRef, face: str) -> Any:
+    """Checkpoints name this function and `ActorRef`, so both must stay where they are."""
     return link.handle_for(ref, face, _make_handle)
 
 
@@ -114,6 +121,8 @@ class Handle:
         return hash(self._asyncluster_link.ref.job_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if reduce := reduce_for_checkpoint.get():
+            return reduce(self._asyncluster_link, self._asyncluster_face)
         self._asyncluster_link.kept = True
         return handle_for, (self._asyncluster_link.ref, self._asyncluster_face)
 

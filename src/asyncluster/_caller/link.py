@@ -258,7 +258,8 @@ class Link(Channel):
             while True:  # only the master can say whether it will be back, however long that takes
                 await asyncio.sleep(CAUSE_SECONDS)
                 report = await session.ask(question, m.ActorReport)
-                if report.info and not report.is_unsure and report.silence < _HEARD_SECONDS:
+                is_settled = report.info and report.info.state != "restarting" and not report.is_unsure
+                if is_settled and report.silence < _HEARD_SECONDS:
                     break
         else:
             with contextlib.suppress(ClusterError, TimeoutError):

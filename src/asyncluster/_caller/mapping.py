@@ -12,6 +12,7 @@ from typing import Any
 from asyncluster import _io_thread
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.handles import Handle
+from asyncluster._caller.resends import MAX_KILLS
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC
 from asyncluster._tasks import wake
@@ -20,7 +21,6 @@ from asyncluster._wire.frames import snapshot
 from asyncluster.errors import ActorDiedError, SerializationError
 
 MAX_LEAD = 64  # how many times the calls in flight may be waiting behind a slow one, in order
-MAX_DEATHS = 3  # of actors that had one item, after which it is that item's error
 _CHECK_SECONDS = 0.25  # for actors that are taking long to restart
 
 _WAIT = object()
@@ -31,7 +31,7 @@ class _Item:
     index: int
     args: tuple[Any, ...]
     encoded: values.Encoded | None = None  # kept where the item may have to move
-    deaths: int = 0
+    suspicion: float = 0.0  # of killing actors, from those that it has left; at 1 it moves no more
 
 
 @dataclass(kw_only=True)
@@ -155,8 +155,8 @@ class _Run:
             # A dead actor answers at once, and would otherwise be dealt all that is left.
             self._room = deque(each for each in self._room if each != member)
             self._last_death = error
-            item.deaths += 1
-            if self.may_move and item.deaths < MAX_DEATHS:
+            item.suspicion += 1 / MAX_KILLS
+            if self.may_move and item.suspicion < 1:
                 self._moved.append(item)
                 return False
         else:
@@ -180,7 +180,9 @@ class _Run:
         """Move items away from actors that are waiting for somewhere to restart."""
         if self.may_move:
             for call, (member, item) in list(self._running.items()):
-                if self._is_absent(member) and call.cancel():
+                suspicion = item.suspicion + handles.link_of(member).suspicion_of(call)
+                if self._is_absent(member) and suspicion < 1 and call.cancel():
+                    item.suspicion = suspicion
                     del self._running[call]
                     self._moved.append(item)
                     self._room.append(member)

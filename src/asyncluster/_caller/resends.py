@@ -16,14 +16,14 @@ _KILL = MAX_UNEXPLAINED_DEATHS // MAX_KILLS
 
 class Resends:
     def __init__(self, ref: ActorRef) -> None:
-        self._takes_all = ref.resends
+        self.takes_all = ref.resends
         self._caller_id = secrets.token_hex(16)
         self._suspicion: dict[int, int | None] = {}  # by call id; None for a call that is above it
         self._ended: list[int] = []
 
     def adopt(self, operation: int, call_id: int) -> bool:
         """Return whether this new call is to be sent again."""
-        if self._takes_all or operation in _HARMLESS:
+        if self.takes_all or operation in _HARMLESS:
             self._suspicion[call_id] = None if operation in _HARMLESS else 0
             return True
         return False
@@ -31,18 +31,21 @@ class Resends:
     def has(self, call_id: int) -> bool:
         return call_id in self._suspicion
 
+    def suspicion_of(self, call_id: int) -> float:
+        return (self._suspicion.get(call_id) or 0) / MAX_UNEXPLAINED_DEATHS
+
     def settle(self, call_id: int) -> bool:
         """The call has ended. Returns whether it was one of these."""
         if call_id not in self._suspicion:
             return False
         del self._suspicion[call_id]
-        if self._takes_all:
+        if self.takes_all:
             self._ended.append(call_id)
         return True
 
     def receipt(self, lowest_pending: int) -> bytes:
         """Return the frame that names this caller, and says which replies the actor may forget."""
-        if not self._takes_all:
+        if not self.takes_all:
             return b""
         ended, self._ended = [each for each in self._ended if each > lowest_pending], []
         return encode((calls.RECEIPT, lowest_pending, self._caller_id, ended, ()))

@@ -61,6 +61,8 @@ class Job:
             self._kill_later(request.cause, BUSY_GRACE_SECONDS, kind)
 
     def move(self, order: m.Move) -> None:
+        if self._move_deadline:
+            return
         self.control.send(order)
         cause = f"{order.cause}, and was killed when its time for that was up"
         self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self.kill(cause, m.MOVED))
@@ -102,7 +104,7 @@ class Job:
                 self._on_change()
             case m.Exiting(cause, seconds, kind):
                 self._kill_later(cause, seconds, kind)
-            case m.Constructed() | m.Trouble():
+            case m.Constructed() | m.Trouble() | m.Moving():
                 self.on_news(message)
             case Output():
                 self.on_output(message)

@@ -50,6 +50,7 @@ class Roster:
         report: Callable[[m.Message], bool],
     ) -> None:
         self.worker_id = ""
+        self.drain_seconds = 0.0
         self._pool, self._code, self._inspector = pool, code, inspector
         self._assign, self._report = assign, report
         self._hosted: dict[str, _Hosted] = {}
@@ -103,17 +104,16 @@ class Roster:
             if job := self.job(target.job_id):
                 job.control.send(target, parcel)
 
-    async def drain(self, seconds: float) -> None:
-        """End every actor. Those that can restart get ``seconds`` to finish their calls and checkpoint."""
-        self._is_draining, deadline = True, time.monotonic() + seconds
+    async def drain(self) -> None:
+        """End every actor. Those that can restart get `drain_seconds` to finish their calls and checkpoint."""
+        self._is_draining = True
         cause = f"was ended with its worker, {self.worker_id}"
         for job_id, hosted in self._hosted.items():
             if not hosted.job:
                 hosted.task.cancel()
-            elif seconds and hosted.start.request.ref.max_restarts:
-                self._report(m.Moving(job_id))
-                hosted.job.move(
-                    m.Move(f"was moved off its worker, {self.worker_id}, which is stopping", deadline)
+            elif self.drain_seconds and hosted.start.request.ref.max_restarts:
+                self._move(
+                    job_id, hosted.job, f"was moved off its worker, {self.worker_id}, which is stopping"
                 )
             else:
                 hosted.job.end(m.End(job_id, cause, graceful=True), m.LOST)
@@ -147,7 +147,14 @@ class Roster:
 
     def _pass_on(self, hosted: _Hosted, news: m.AboutJob) -> None:
         hosted.constructed |= isinstance(news, m.Constructed)
-        self._report(news)
+        if isinstance(news, m.Moving) and hosted.job:
+            self._move(news.job_id, hosted.job, "was sent SIGTERM")
+        else:
+            self._report(news)
+
+    def _move(self, job_id: str, job: Job, cause: str) -> None:
+        self._report(m.Moving(job_id))
+        job.move(m.Move(cause, time.monotonic() + self.drain_seconds))
 
     def _retire(self, hosted: _Hosted) -> None:
         if not self._report(hosted.ended) or hosted.start.request.ref.max_restarts:

@@ -41,6 +41,7 @@ class Checkpoints:
         self._next: tuple[Any, bytes] | None = None
         self._promised: list[concurrent.futures.Future[str]] = []
         self.is_busy = False
+        self.children: list[Any] = []  # links to the actors that the constructor created
 
     def _store(self) -> SHA1Store:
         if not self._start.has_store:
@@ -51,7 +52,7 @@ class Checkpoints:
 
     def restore(self, instance: object) -> None:
         """Load the newest checkpoint of this very actor, or else what ``restore=`` names."""
-        ref = self._start.request.spec.restore
+        ref = given = self._start.request.spec.restore
         if self._start.incarnation.restarts and self._start.has_store:
             # From here on, no earlier incarnation can commit: what is read now stays the newest.
             sha1, note = self._block(lambda: self._store()._claim(self._name, self._epoch))
@@ -60,14 +61,16 @@ class Checkpoints:
                 ref = sha1
                 self._ledger.load(books)
         if ref is not None:
-            with state.standing_for(instance):
+            with state.standing_for(instance, self.children):
                 saved = self._block(lambda: self._store().get(ref, allow_pickle=True))
             state.restore(instance, saved)
+            if ref is given and self._start.request.ref.max_restarts:
+                self.take(instance).result()  # by a restart, ``given`` may be gone, or mean something else
 
     def take(self, instance: object) -> concurrent.futures.Future[str]:
         """Copy the state now, and return a future for the SHA-1 of it, or of a later one."""
         store, captured = self._store(), state.capture(instance)
-        with state.standing_for(instance):
+        with state.standing_for(instance, self.children):
             copy = store._snapshot(captured)
         note = msgpack.packb((self._start.job_id, self._ledger.dump()))
         if len(note) > MAX_LEDGER_BYTES:

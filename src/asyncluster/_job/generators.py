@@ -1,6 +1,7 @@
 """The generators that callers are reading from, advanced one item for each call."""
 
 import asyncio
+import contextvars
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
@@ -16,6 +17,7 @@ class Source:
     def __init__(self, generator: Generator[Any, None, Any] | AsyncGenerator[Any, None]) -> None:
         self._generator = generator
         self._turn = asyncio.Lock()  # requests for several items arrive together
+        self._context = contextvars.copy_context()  # for all its steps, although each is a task of its own
 
     def next(self) -> object:
         if isinstance(self._generator, AsyncGenerator):
@@ -29,5 +31,8 @@ class Source:
         return None
 
     async def _in_turn(self, generator: AsyncGenerator[Any, None], *, closing: bool) -> object:
-        async with self._turn:
+        async def step() -> object:
             return await (generator.aclose() if closing else anext(generator, EXHAUSTED))
+
+        async with self._turn:
+            return await asyncio.create_task(step(), context=self._context)

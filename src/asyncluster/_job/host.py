@@ -220,7 +220,8 @@ class Host:
                 self._blame(
                     next(iter(self._task_starts.values()))[0] if len(self._task_starts) == 1 else None
                 )
-                keeper.between_calls(self.instance, may_wait=True)
+                if not (actor.tasks and actor.max_concurrency == 1):  # then there is a moment between calls
+                    keeper.between_calls(self.instance, may_wait=True)
         finally:
             _set_running_loop(self._loop)
             actor.blocked_callers = None

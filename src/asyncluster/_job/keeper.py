@@ -15,9 +15,12 @@ from asyncluster._caller.membership import Membership
 from asyncluster._job.caller import Caller, Request
 from asyncluster._job.checkpoints import Checkpoints
 from asyncluster._job.ledger import Ledger
-from asyncluster._wire import calls, values
+from asyncluster._wire import calls, failures, values
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import encode
+from asyncluster.errors import ResourceError
+
+MAX_KEPT_REPLY_BYTES = 64 << 20
 
 _CHANGING = frozenset({calls.CALL, calls.SET, calls.NEXT})
 
@@ -44,6 +47,7 @@ class Keeper:
         self._loop = asyncio.get_running_loop()
         self._warn = warn
         self._every_calls, self._every_seconds = spec.checkpoint_calls, spec.checkpoint_seconds
+        self._outlives_actor = bool(start.request.name and (spec.checkpoint_calls or spec.checkpoint_seconds))
         self._holds_replies = ref.retry_calls and spec.checkpoint_calls == 1
         self._held: dict[Caller, dict[int, bytes]] = defaultdict(dict)
         self._changes = 0  # calls since the last copy
@@ -80,6 +84,12 @@ class Keeper:
         if not (must_wait or (is_change and caller.book)):
             caller.reply(call_id, outcome, payload, buffers)
             return
+        if caller.book and sum(map(len, buffers)) > MAX_KEPT_REPLY_BYTES:
+            error = ResourceError(
+                f"the call has run, but with retry_calls a result may take {MAX_KEPT_REPLY_BYTES >> 20} MiB; "
+                "add it to client.store, and return its SHA-1"
+            )
+            outcome, (payload, buffers) = calls.RAISED, failures.encode_failure(error, "the actor")
         frame = b"".join([encode((outcome, call_id, payload), buffers), *buffers])
         if is_change and caller.book:
             caller.book.replies[call_id] = frame
@@ -131,7 +141,7 @@ class Keeper:
 
     def finish(self, instance: object, *, is_moving: bool) -> None:
         """Before a graceful end: take what checkpoint is owed, and wait for it."""
-        self._is_due |= is_moving and self.has_store
+        self._is_due |= self.has_store if is_moving else self._outlives_actor and self._changes > 0
         if not (self._is_due or self.is_active):
             return
         self.between_calls(instance, may_wait=False)

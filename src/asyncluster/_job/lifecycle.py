@@ -119,14 +119,17 @@ class _Life:
 
         host.activity.begin("__init__")
         try:
+            host.actor.children = host.keeper.checkpoints.children
             self._call(build, blocked)
+            host.actor.children = None
+            # Before entering, or what that opens would be replaced by what a dead process had open.
+            self._call(lambda: host.keeper.checkpoints.restore(host.instance), blocked)
             kind = type(host.instance)
             for enter, leave in ("__aenter__", "__aexit__"), ("__enter__", "__exit__"):
                 if hasattr(kind, enter) and hasattr(kind, leave):
                     self._call(getattr(host.instance, enter), blocked, host.ending)
                     self._leave_context = functools.partial(getattr(host.instance, leave), None, None, None)
                     break
-            self._call(lambda: host.keeper.checkpoints.restore(host.instance), blocked)
         except BaseException as error:
             if not host.ending.done():
                 if request:

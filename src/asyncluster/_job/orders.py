@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from asyncluster import _forks, _processes
+from asyncluster import _forks, _io_thread, _processes
 from asyncluster._caller import deadlock, echo
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script
@@ -102,7 +103,22 @@ class Orders:
         script.adopt()
         echo.relay = self._worker.send
         inherit(membership)
+        if start.request.ref.max_restarts:
+            self._move_on_sigterm()
         self._loop.add_reader(self._door.fileno(), self._open_door, host, assignment)
+
+    def _move_on_sigterm(self) -> None:
+        """Slurm and systemd signal every process at once, and a dead job leaves nothing to drain."""
+
+        def ask_to_move(number: int, frame: object) -> None:
+            _io_thread.call_soon(self._worker.send, m.Moving(self.start.job_id))
+
+        def reset_in_child() -> None:
+            if signal.getsignal(signal.SIGTERM) is ask_to_move:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        signal.signal(signal.SIGTERM, ask_to_move)
+        os.register_at_fork(after_in_child=reset_in_child)
 
     def _open_door(self, host: Host, assignment: m.Assignment) -> None:
         with contextlib.suppress(BlockingIOError), _forks.lock:

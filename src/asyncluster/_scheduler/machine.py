@@ -211,7 +211,7 @@ class Scheduler(Recovery):
             case m.Withdraw() if not (actor.worker or actor.is_missing or actor.was_constructed):
                 self._finish(actor, "was given up by its creator before it had a worker")
             case m.Retire():
-                actor.is_final = True
+                actor.is_retired = True
             case m.End(_, cause, graceful):
                 self._end(actor, cause, graceful=graceful)
 

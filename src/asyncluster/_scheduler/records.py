@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from asyncluster._scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address
-from asyncluster._wire.messages import Create, Ended, Incarnation, Placed, Started, WorkerHello
+from asyncluster._wire.messages import Create, Ended, Incarnation, Placed, Restarting, Started, WorkerHello
 from asyncluster.status import ActorInfo, ClientInfo, WorkerInfo
 
 
@@ -78,6 +78,8 @@ class ActorRecord:
     is_missing: bool = False  # its creator says that it was running, and no worker has reported it yet
     is_between: bool = False  # missing, but its creator has heard already that it is to restart
     is_final: bool = False  # it has been told to end, and so is not restarted
+    is_retired: bool = False  # it is being stopped: it may still move, but a crash ends it
+    failed_starts: int = 0  # in a row
     restarts: int = 0
     crashes: int = 0  # the restarts that count against max_restarts
     quick_crashes: int = 0  # in a row
@@ -114,6 +116,13 @@ class ActorRecord:
         if not (self.worker and self.started):
             return None
         return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port, self.incarnation())
+
+    def restarting(self) -> Restarting | None:
+        """For a watcher that has missed the news. An incarnation that is just starting is not over."""
+        if not self.restarts or self.is_missing:
+            return None
+        over = replace(self.incarnation(), epoch=self.epoch - (self.worker is not None))
+        return Restarting(self.job_id, over, None)
 
     def info(self) -> ActorInfo:
         logs = self.worker.hello.log_server_url if self.worker and self.started else None

@@ -66,6 +66,7 @@ class Recovery(Registry):
         actor.continue_from(start.incarnation)
         actor.is_missing = actor.is_between = False
         actor.was_constructed |= holding.constructed
+        actor.constructed = holding.constructed
         self._free_if_detached(actor)
         if holding.ended:
             self._incarnation_ended(actor, holding.ended, worker)
@@ -163,7 +164,9 @@ class Recovery(Registry):
 
     def _must_wait_for_name(self, actor: ActorRecord) -> bool:
         name = actor.request.name
-        return name is not None and name not in self._names and self._names_are_unsure
+        if name is None or (holder := self._names.get(name)) is actor:
+            return False
+        return holder.is_final if holder else self._names_are_unsure  # the holder is on its way out
 
     def _give_up_on_latecomers(self) -> None:
         if self.is_recovering:

@@ -23,6 +23,7 @@ MAX_ENDED_ACTORS = 1000  # remembered with their causes
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
 MAX_PAUSE_SECONDS = 10.0
+MAX_FAILED_STARTS = 8  # crashes in a row before the constructor and the restore were through
 
 
 class Registry:
@@ -97,7 +98,7 @@ class Registry:
 
     def _mark_constructed(self, actor: ActorRecord) -> None:
         actor.constructed = actor.was_constructed = True
-        actor.constructed_at = self._now
+        actor.constructed_at, actor.failed_starts = self._now, 0
         self._free_if_detached(actor)
 
     def _free_if_detached(self, actor: ActorRecord) -> None:
@@ -119,12 +120,18 @@ class Registry:
         actor.last_host = host if actor.request.ref.max_restarts else None
         limit, cause = actor.request.ref.max_restarts, news.cause
         is_worth_it = news.kind in (m.LOST, m.MOVED) or (news.kind == m.CRASHED and actor.was_constructed)
-        if not (limit and is_worth_it) or actor.is_final:
+        actor.failed_starts += news.kind == m.CRASHED and not actor.constructed
+        if not (limit and is_worth_it) or actor.is_final or (actor.is_retired and news.kind != m.MOVED):
             self._finish(actor, cause)
             return
+        headline, newline, rest = cause.partition("\n")
         if news.kind != m.MOVED and 0 <= limit <= actor.crashes:
-            headline, newline, rest = cause.partition("\n")
             self._finish(actor, f"{headline}, and has used up its max_restarts={limit}{newline}{rest}")
+            return
+        if actor.failed_starts >= MAX_FAILED_STARTS:
+            self._finish(
+                actor, f"{headline} while restarting, {MAX_FAILED_STARTS} times in a row{newline}{rest}"
+            )
             return
         pause = 0.0
         if news.kind != m.MOVED:
@@ -202,7 +209,7 @@ class Registry:
         self._watchers.setdefault(job_id, set()).add(client)
         client.watched.add(job_id)
         if actor:
-            self._send(client.peer, actor.placed())
+            self._send(client.peer, actor.placed() or actor.restarting())
 
     def _unwatch(self, client: ClientRecord, job_id: str) -> None:
         if job_id in client.watched:

@@ -1,8 +1,8 @@
 """Python values as a payload and raw buffers.
 
-A few scalars travel as msgpack, and so does what `simple` can take. All else is pickled, because msgpack would lose types and shared
-references. Large arrays and tensors stay out of the pickle: their memory is sent as it lies, and
-received into the memory that the new array then uses.
+A few scalars travel as msgpack, and so does what `simple` can take. All else is pickled, because
+msgpack would lose types and shared references. Large arrays and tensors stay out of the pickle: their
+memory is sent as it lies, and received into the memory that the new array then uses.
 """
 
 import io
