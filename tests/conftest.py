@@ -119,6 +119,7 @@ def _serves_a_fixture(task):
         "Inspector",
         "Observer",
         "HttpPort",
+        "_Door",
         "RequestHandler",
     )
 

@@ -196,7 +196,7 @@ class World:
     def start_master(self):
         number = next(self.numbers)
         # One master in four is on a machine whose clock is behind.
-        first_epoch = number * 10**6 - (self.rng.random() < 0.25) * (number - 1) * (10**6 - 1000)
+        first_epoch = number + (self.rng.random() > 0.25) * (number << 32)
         self.master = Scheduler("3.x", master_id=str(number), first_epoch=first_epoch, has_store=True)
 
     def kill_master(self):

@@ -7,20 +7,23 @@ from typing import Self
 
 from asyncluster._tasks import Tasks, off_loop
 from asyncluster._wire import addresses, sockets
+from asyncluster._wire.tokens import tls_of
 
 
 class HttpPort:
-    """Listens at once, and runs ``module.serve(socket, *arguments)`` when the first visitor is waiting."""
+    """Listens at once, and runs ``module.serve(socket, token, argument)`` once a visitor is waiting."""
 
-    def __init__(self, sock: socket.socket, module: str, *arguments: object) -> None:
+    def __init__(self, sock: socket.socket, module: str, token: str, argument: object) -> None:
         self.address = addresses.Address(*sock.getsockname()[:2])
         self._socket = sock
         self._tasks = Tasks()
-        self._tasks.spawn(self._serve(module, arguments))
+        self._tasks.spawn(self._serve(module, (token, argument)))
 
     @classmethod
-    async def open(cls, address: addresses.Address, module: str, *arguments: object) -> Self:
-        return cls(await sockets.bind(address), module, *arguments)
+    async def open(cls, address: addresses.Address, module: str, token: str, argument: object) -> Self:
+        port = cls(await sockets.bind(address), module, token, argument)
+        sockets.warn_if_exposed(port.address, token)
+        return port
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -32,8 +35,8 @@ class HttpPort:
         await server.serve(self._socket, *arguments)
 
 
-def url(address: addresses.Address) -> str:
-    return "http://" + str(address).replace("%", "%25")
+def url(address: addresses.Address, token: str) -> str:
+    return ("https://" if tls_of(token) else "http://") + str(address).replace("%", "%25")
 
 
 def view_token(token: str) -> str:

@@ -41,9 +41,11 @@ class MasterStore:
         self._opening = asyncio.Lock()
         self._tasks = Tasks()
 
-    async def start(self) -> None:
-        if not self._is_temporary:  # a folder that will not do is best heard of now
-            await self._open()
+    async def start(self) -> int:
+        """Return the highest epoch that has used the store. A folder that will not do is an error now."""
+        if self._is_temporary:
+            return 0
+        return max((await (await self._open()).store._open_fences()).values(), default=0)
 
     def adopt(self, sock: socket.socket) -> None:
         async def serve() -> None:
@@ -86,10 +88,10 @@ class MasterStore:
     async def _sweep(self, server: StoreServer) -> None:
         """An actor that this master has never heard of may be another cluster's, or may yet be reported."""
         try:
-            for name in await server.store._open_fences(CHECKPOINT_PREFIX):
+            for name in await server.store._open_fences():
                 if (job_id := name.removeprefix(CHECKPOINT_PREFIX)) in self._living:
                     self._seen_alive.add(job_id)
-                elif job_id in self._seen_alive or job_id in self._ended:
+                elif job_id != name and (job_id in self._seen_alive or job_id in self._ended):
                     await server.store._release(name, name)
                     self._seen_alive.discard(job_id)
         except StoreError as error:

@@ -38,7 +38,9 @@ class Client:
     def monitor_url(self) -> str | None:
         """``http://host:port`` of the master's monitor, or None if it has none."""
         port = self._session().welcome.monitor_port
-        return _http.url(self._membership.address._replace(port=port)) if port else None
+        return (
+            _http.url(self._membership.address._replace(port=port), self._membership.token) if port else None
+        )
 
     @property
     def dashboard_url(self) -> str | None:

@@ -298,7 +298,7 @@ async def _new_membership(request: _Request) -> Membership:
     return Membership(address, token, ships=False)
 
 
-def _token_for_own_cluster(given: str | None, tls: tokens.TlsFolder) -> tokens.Token:
+def _token_for_own_cluster(given: str | None, tls: tokens.TlsFolder = None) -> tokens.Token:
     """The user's usual token lets `asyncluster status` in, but is not worth failing for."""
     try:
         return tokens.find_token(given, tls)

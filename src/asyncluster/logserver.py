@@ -18,8 +18,9 @@ from aiohttp.typedefs import Handler
 from asyncluster import _forks
 from asyncluster._hosting.logs import Logs
 from asyncluster._inquiries import ReadLog, find_tail, read_range
-from asyncluster._tasks import FairTimer, logger, off_loop
-from asyncluster._wire import sockets
+from asyncluster._tasks import FairTimer, Tasks, logger, off_loop
+from asyncluster._wire import sockets, tls
+from asyncluster._wire.tokens import tls_of
 from asyncluster.errors import ClusterError
 
 DEFAULT_LINES = 500
@@ -47,10 +48,11 @@ _logger.addFilter(
 )
 
 
-async def serve(sock: socket.socket, logs: Logs) -> None:
+async def serve(sock: socket.socket, token: str, logs: Logs) -> None:
     routes = LogRoutes(lambda job_id: contextlib.nullcontext(functools.partial(logs.read, job_id)))
     await serve_routes(
         sock,
+        token,
         [
             web.get("/get-log", routes.tail),
             web.get("/download-log", routes.download, allow_head=False),
@@ -158,9 +160,9 @@ async def _write(response: web.StreamResponse, data: bytes) -> None:
         await response.write(data)
 
 
-async def serve_routes(sock: socket.socket, routes: list[web.RouteDef]) -> None:
-    """Serve on a listening socket until cancelled."""
-    door = _Door()
+async def serve_routes(sock: socket.socket, token: str, routes: list[web.RouteDef]) -> None:
+    """Serve on a listening socket until cancelled, with HTTPS if ``token`` comes with TLS."""
+    door = _Door(tls_of(token))
     app = web.Application(middlewares=[door.attend])
     app.add_routes(routes)
     app.on_response_prepare.append(_add_headers)
@@ -178,6 +180,7 @@ async def serve_routes(sock: socket.socket, routes: list[web.RouteDef]) -> None:
         await door.admit_forever(sock, runner.server)
     finally:
         if sock.fileno() >= 0:  # else this is a forked child, and the connections are its parent's
+            await door.handshakes.close()
             door.dismiss_all(runner.server)
             await runner.cleanup()
 
@@ -189,7 +192,10 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 class _Door:
     """Accepts connections itself, so that forked children close them, and silent ones cannot pile up."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls_folder: str | None) -> None:
+        self.handshakes = Tasks()
+        self._tls_folder = tls_folder
+        self._shaking: dict[asyncio.Task[None], socket.socket] = {}  # oldest first
         self._silent: dict[web.RequestHandler, FairTimer] = {}  # oldest first
 
     async def admit_forever(self, listener: socket.socket, server: web.Server) -> None:
@@ -205,12 +211,33 @@ class _Door:
                         sock.close()
                         continue
                     self._dismiss(next(iter(self._silent)))
-                await loop.connect_accepted_socket(functools.partial(self._expect_request, server), sock)
+                attend = functools.partial(self._expect_request, server)
+                if self._tls_folder:
+                    self._shake_hands(sock, attend, self._tls_folder)
+                else:
+                    await loop.connect_accepted_socket(attend, sock)
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError as error:
                 logger.warning("cannot accept an HTTP connection: %s; see `ulimit -n`", error.strerror)
                 await asyncio.sleep(1)
+
+    def _shake_hands(self, sock: socket.socket, attend: Callable[[], Any], folder: str) -> None:
+        async def shake() -> None:
+            with contextlib.suppress(OSError, ClusterError), sockets.closed_on_error(sock):
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    attend, sock, ssl=tls.https_context(folder), ssl_handshake_timeout=SILENCE_SECONDS
+                )
+
+        def done(task: asyncio.Task[None]) -> None:
+            del self._shaking[task]
+            if task.cancelled():  # perhaps before it began
+                sock.close()
+
+        for oldest in list(self._shaking)[:-MAX_CONNECTIONS]:
+            oldest.cancel()
+        self._shaking[task := self.handshakes.spawn(shake())] = sock
+        task.add_done_callback(done)
 
     @web.middleware
     async def attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:

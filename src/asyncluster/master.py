@@ -86,7 +86,7 @@ class Master(Service):
     @property
     def monitor_url(self) -> str | None:
         """``http://host:port`` at which this machine reaches the monitor, if one is running."""
-        return _http.url(reachable_here(self._monitor.address)) if self._monitor else None
+        return _http.url(reachable_here(self._monitor.address), self._token) if self._monitor else None
 
     @property
     def dashboard_url(self) -> str | None:
@@ -96,13 +96,13 @@ class Master(Service):
     async def _start(self) -> None:
         _processes.raise_descriptor_limit()
         if self._store:
-            await self._store.start()
+            self._scheduler.go_on_from(await self._store.start())  # this machine's clock may be behind
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
         sockets.warn_if_exposed(self._listener.address, self._token)
         if self._monitor_address:
             here = reachable_here(self._listener.address)
             self._monitor = await _http.HttpPort.open(
-                self._monitor_address, "asyncluster.monitor", here, self._token
+                self._monitor_address, "asyncluster.monitor", self._token, here
             )
         self._tasks.spawn(self._tick_forever())
 

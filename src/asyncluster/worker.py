@@ -136,6 +136,7 @@ class Worker(Service):
         log_server = await _http.HttpPort.open(
             listener.address._replace(port=self._log_server_port),
             "asyncluster.logserver",
+            self._token,
             self._inspector.logs,
         )
         cleanup.push_async_callback(log_server.close)
@@ -159,7 +160,7 @@ class Worker(Service):
             ration_cpus=self._ration_cpus,
             gpus=self._gpus,
             resources=self._resources,
-            log_server_url=_http.url(log_server.address._replace(host=log_host)),
+            log_server_url=_http.url(log_server.address._replace(host=log_host), self._token),
         )
         await self._uplink.join(self._introduce, seconds=self._uplink.timeout)
         self._joined()

@@ -105,7 +105,7 @@ class Roster:
                 job.control.send(target, parcel)
 
     async def drain(self) -> None:
-        """End every actor. Those that can restart get `drain_seconds` to finish their calls and checkpoint."""
+        """End every actor. Those that can restart get `drain_seconds` to finish up and checkpoint."""
         self._is_draining = True
         cause = f"was ended with its worker, {self.worker_id}"
         for job_id, hosted in self._hosted.items():

@@ -352,7 +352,7 @@ class Host:
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
         else:
-            self.activity.cells[ERRORS] += 1
+            self.activity.cells[ERRORS] += not isinstance(error, asyncio.CancelledError)
             origin = f"{self._class_name}.{name} {self.place} (pid {self._pid})"
             self._reply(request, calls.RAISED, *failures.encode_failure(error, origin))
 

@@ -19,6 +19,8 @@ from asyncluster._scheduler.capacity import CPU, UNIT, make_demand
 from asyncluster._scheduler.records import ActorRecord, ClientRecord, WorkerRecord
 from asyncluster._wire import messages as m
 
+# A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
+EPOCH_STEP = 1 << 16
 MAX_ENDED_ACTORS = 1000  # remembered with their causes
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
@@ -27,7 +29,7 @@ MAX_FAILED_STARTS = 8  # crashes in a row before the constructor and the restore
 
 
 class Registry:
-    """``first_epoch`` should be above those of earlier masters, as the time is."""
+    """``first_epoch`` should be above those of earlier masters, as the time in nanoseconds is."""
 
     def __init__(self, first_epoch: int, *, has_store: bool) -> None:
         self.has_store = has_store
@@ -44,6 +46,10 @@ class Registry:
         self._serials = itertools.count()
         self._now = 0.0
         self._outgoing: list[tuple[int, m.Message]] = []
+
+    def go_on_from(self, epoch: int) -> None:
+        """Give out only epochs above this one."""
+        self._epoch += (max(0, epoch - self._epoch) // EPOCH_STEP + 1) * EPOCH_STEP
 
     def explain(self, actor: ActorRecord) -> str:
         return placement.explain(actor.demand, [w for w in self.workers.values() if not w.leaving])
@@ -77,7 +83,8 @@ class Registry:
 
     def _place(self) -> None:
         for actor, worker in self.waiting.place():
-            actor.epoch = self._epoch = max(self._epoch, actor.epoch) + 1
+            self.go_on_from(actor.epoch)
+            actor.epoch = self._epoch
             start = m.Start(
                 actor.request, actor.creator.info, actor.incarnation(), actor.gpus, self.has_store
             )

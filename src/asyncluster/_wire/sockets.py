@@ -110,25 +110,28 @@ async def dial_master(address: Address, token: str, *, patience: float = HANDSHA
 
 async def authenticate(sock: socket.socket, token: str, job_id: str | None = None) -> bytes:
     """Run the server's side of the handshake, after the route. Returns the caller's name."""
-    cipher = None
     if folder := tls_of(token):
         await _exchange(sock, handshake.insist_on_tls())
-        cipher = await _set_up_tls(sock, tls.Cipher(folder, is_server=True))
-    return await _exchange(sock, handshake.as_server(token, job_id), cipher)
+        await _set_up_tls(sock, tls.Cipher(folder, is_server=True))
+    return await _exchange(sock, handshake.as_server(token, job_id))
 
 
 async def _introduce(sock: socket.socket, token: str, job_id: str | None) -> bytes:
-    cipher = None
     if folder := tls_of(token):
         await _exchange(sock, handshake.ask_for_tls(job_id))
-        cipher = await _set_up_tls(sock, tls.Cipher(folder, is_server=False))
-    return await _exchange(sock, handshake.as_caller(token, job_id, is_routed=bool(folder)), cipher)
+        await _set_up_tls(sock, tls.Cipher(folder, is_server=False))
+    return await _exchange(sock, handshake.as_caller(token, job_id, is_routed=bool(folder)))
 
 
-async def _set_up_tls(sock: socket.socket, cipher: tls.Cipher) -> tls.Cipher:
+async def _set_up_tls(sock: socket.socket, cipher: tls.Cipher) -> None:
     await cipher.shake_hands(sock, functools.partial(read_exactly, sock))
     tls.ciphers[sock] = cipher
-    return cipher
+
+
+def sealed(sock: socket.socket, data: bytes) -> bytes:
+    """Return ``data`` as it must be sent on a socket that no connection has taken over yet."""
+    cipher = tls.ciphers.get(sock)
+    return b"".join(cipher.encrypt([data])) if cipher else data
 
 
 def warn_if_exposed(address: Address, token: str) -> None:
@@ -148,8 +151,7 @@ async def admit(sock: socket.socket, greeting: Awaitable[None]) -> None:
         try:
             await patiently(HANDSHAKE_SECONDS, greeting)
         except handshake.Refusal as refusal:
-            cipher = tls.ciphers.get(sock)
-            sock.send(b"".join(cipher.encrypt([refusal.reply])) if cipher else refusal.reply)
+            sock.send(sealed(sock, refusal.reply))
             sock.recv(handshake.NONCE_BYTES)  # closing over unread bytes would reset, and lose the reply
             raise
         except ssl.SSLError:
@@ -292,15 +294,12 @@ async def _connect(address: Address) -> socket.socket:
     raise errors[0]
 
 
-async def _exchange(
-    sock: socket.socket, exchange: handshake.Exchange, cipher: tls.Cipher | None = None
-) -> bytes:
+async def _exchange(sock: socket.socket, exchange: handshake.Exchange) -> bytes:
     outgoing, needed = next(exchange)
-    read = functools.partial(read_exactly, sock)
+    read, cipher = functools.partial(read_exactly, sock), tls.ciphers.get(sock)
     while True:
         if outgoing:
-            # A new socket always has room for these few bytes.
-            sock.send(b"".join(cipher.encrypt([outgoing])) if cipher else outgoing)
+            sock.send(sealed(sock, outgoing))  # a new socket always has room for these few bytes
         try:
             outgoing, needed = exchange.send(
                 await (cipher.read_piece(needed, read) if cipher else read(needed))

@@ -25,43 +25,35 @@ ciphers: weakref.WeakKeyDictionary[socket.socket, "Cipher"] = weakref.WeakKeyDic
 
 
 def check_folder(folder: str) -> None:
-    _context(folder, True)
+    _context(folder, "server")
 
 
 def https_context(folder: str) -> ssl.SSLContext:
-    """Browsers have no certificate, and show the view token instead."""
-    context = _load(folder, ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode, context.minimum_version = ssl.CERT_NONE, ssl.TLSVersion.TLSv1_2
-    return context
+    return _context(folder, "https")
 
 
-def _context(folder: str, is_server: bool) -> ssl.SSLContext:
+def _context(folder: str, role: str) -> ssl.SSLContext:
     try:  # renewed files are taken up by the next connection
         stamps = tuple((Path(folder) / name).stat().st_mtime_ns for name in (AUTHORITY, CERTIFICATE, KEY))
     except OSError as error:
         raise _unusable(folder, f"{Path(error.filename).name}: {error.strerror}") from None
-    return _cached_context(folder, is_server, stamps)
+    return _load(folder, role, stamps)
 
 
 @functools.lru_cache(maxsize=8)
-def _cached_context(folder: str, is_server: bool, stamps: object) -> ssl.SSLContext:
-    context = _load(folder, ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
-    if is_server:
+def _load(folder: str, role: str, stamps: object) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if role == "client" else ssl.PROTOCOL_TLS_SERVER)
+    if role != "https":  # browsers have no certificate, and show the view token instead
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    if role == "server":
         context.num_tickets = 0
-    return context
-
-
-def _load(folder: str, protocol: "ssl._SSLMethod") -> ssl.SSLContext:
-    context = ssl.SSLContext(protocol)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     try:
         context.load_verify_locations(Path(folder) / AUTHORITY)
         context.load_cert_chain(Path(folder) / CERTIFICATE, Path(folder) / KEY, password="")  # never prompt
     except ssl.SSLError as error:
-        raise _unusable(
-            folder, f"its files are not PEM, do not match, or have a password ({error.reason})"
-        ) from None
+        reason = f"its files are not PEM, do not match, or have a password ({error.reason})"
+        raise _unusable(folder, reason) from None
     except OSError as error:
         raise _unusable(folder, str(error.strerror)) from None
     return context
@@ -79,7 +71,8 @@ class Cipher:
 
     def __init__(self, folder: str, *, is_server: bool) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session = _context(folder, is_server).wrap_bio(self._incoming, self._outgoing, is_server)
+        context = _context(folder, "server" if is_server else "client")
+        self._session = context.wrap_bio(self._incoming, self._outgoing, is_server)
 
     def encrypt(self, views: Iterable[bytes | memoryview]) -> Iterator[bytes]:
         """Yield the records a few at a time. Take them all."""

@@ -261,7 +261,7 @@ def _describe(master: Master, public: addresses.Address) -> str:
     status = master._scheduler.status()
     count, gpus = len(status.workers), sum(worker.total_gpus for worker in status.workers)
     assert master._monitor
-    dashboard = _http.url(public._replace(port=master._monitor.address.port))
+    dashboard = _http.url(public._replace(port=master._monitor.address.port), master._token)
     if sys.stderr.isatty():  # a job's output file is no place even for the view token
         dashboard = str(_http.dashboard_url(dashboard, master._token))
     return (

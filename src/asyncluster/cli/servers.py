@@ -195,10 +195,10 @@ def monitor(address: str, port: int, host: str, token_file: Path | None) -> None
     async def serve() -> None:
         (await sockets.dial_master(master_address, token)).close()  # a mistake is best heard of now
         server = await _http.HttpPort.open(
-            addresses.parse_listen_address(host, port), "asyncluster.monitor", master_address, token
+            addresses.parse_listen_address(host, port), "asyncluster.monitor", token, master_address
         )
         try:
-            url = _http.url(server.address._replace(host=_http.public_host(server.address.host)))
+            url = _http.url(server.address._replace(host=_http.public_host(server.address.host)), token)
             click.echo(
                 f"Monitoring the cluster at {address}.\n  Dashboard: {_http.dashboard_url(url, token)}"
             )
@@ -215,7 +215,7 @@ def _instructions(host: str, server: asyncluster.Master, token_file: Path | None
     public = local._replace(host=_http.public_host(bound)) if everywhere else local
     shown, dashboard = str(public), ""
     if server._monitor:
-        url = _http.url(public._replace(port=server._monitor.address.port))
+        url = _http.url(public._replace(port=server._monitor.address.port), server._token)
         dashboard = f"  Dashboard:      {_http.dashboard_url(url, server._token)}\n"
     flags = shlex.join(["--address", shown, *(["--token-file", str(token_file)] if token_file else [])])
     flags += f" --tls {shlex.quote(server._token.tls)}" if server._token.tls else ""

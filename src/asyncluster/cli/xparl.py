@@ -215,7 +215,7 @@ def _instructions(master: asyncluster.Master, host: str, token: str) -> str:
         note += "`asyncluster token` prints here."
     return (
         f"The cluster is started at {public}.\n"
-        f"  Dashboard:     {_http.dashboard_url(_http.url(monitor), token)}\n"
+        f"  Dashboard:     {_http.dashboard_url(_http.url(monitor, token), token)}\n"
         f"  Add a worker:  asyncluster xparl connect --address {public}\n"
         f"  Stop it:       asyncluster xparl stop\n{note}"
     )

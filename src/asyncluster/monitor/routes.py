@@ -30,12 +30,13 @@ _HOW_TO_GET_IN = (
 )
 
 
-async def serve(sock: socket.socket, master: Address, token: str) -> None:
+async def serve(sock: socket.socket, token: str, master: Address) -> None:
     monitor = _Monitor(Inquirer(master, token), await off_loop(pages.load_assets))
     logs = LogRoutes(monitor.open_log, thin=True)
     try:
         await serve_routes(
             sock,
+            token,
             [
                 web.get("/", monitor.dashboard),
                 web.get("/cluster", monitor.guarded(monitor.cluster)),
@@ -122,7 +123,14 @@ class _Monitor:
         response = self._asset("dashboard.html")
         # A host's ports share their cookies, and its clusters may have different tokens.
         name = f"asyncluster-{_http.view_token(self._view_token)[:8]}"
-        response.set_cookie(name, self._view_token, max_age=_COOKIE_SECONDS, httponly=True, samesite="Lax")
+        response.set_cookie(
+            name,
+            self._view_token,
+            max_age=_COOKIE_SECONDS,
+            httponly=True,
+            samesite="Lax",
+            secure=request.secure or None,
+        )
         return response
 
     async def cluster(self, request: web.Request) -> web.Response:

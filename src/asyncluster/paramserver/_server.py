@@ -126,7 +126,7 @@ class Server(Service):
         if route != _protocol.ROUTE:
             raise handshake.no_such_job()
         await sockets.authenticate(sock, self._token, route)
-        await asyncio.get_running_loop().sock_sendall(sock, self._hello)
+        await asyncio.get_running_loop().sock_sendall(sock, sockets.sealed(sock, self._hello))
         self._loop.call_soon_threadsafe(self._adopt, sock)
 
     def _adopt(self, sock: socket.socket) -> None:

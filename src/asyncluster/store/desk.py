@@ -231,10 +231,9 @@ class Desk:
             index.pass_fence(db, key, epoch)
             return db.execute("SELECT sha1, note FROM fences WHERE key = ?", [key]).fetchone()
 
-    def do_open_fences(self, prefix: str) -> list[str]:
+    def do_open_fences(self) -> list[Any]:
         with self._database.reading() as db:
-            keys = db.execute("SELECT key FROM fences WHERE NOT closed").fetchall()
-        return [key for (key,) in keys if key.startswith(prefix)]
+            return db.execute("SELECT key, epoch FROM fences WHERE NOT closed").fetchall()
 
     def do_release(self, key: str, name: str | None) -> None:
         def change(db: sqlite3.Connection) -> None:

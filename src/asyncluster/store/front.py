@@ -198,8 +198,8 @@ class SHA1Store:
         sha1, note = await self._call("claim", key, _checks.count("epoch", epoch, 0))
         return sha1, note
 
-    async def _open_fences(self, prefix: str) -> builtins.list[str]:
-        return [*await self._call("open_fences", prefix)]
+    async def _open_fences(self) -> dict[str, int]:
+        return dict(await self._call("open_fences"))
 
     def _snapshot(self, value: Any) -> values.ValueToAdd:
         """Copy ``value`` now, for `_commit`, which may then be tried any number of times."""
