@@ -327,7 +327,7 @@ class World:
         assert len(everywhere) == len(master.actors) and set(everywhere) == set(master.actors.values())
         names = [actor.request.name for actor in booked + waiting if actor.request.name]
         assert len(names) == len(set(names))
-        if oldest := min(waiting, key=lambda actor: actor.serial, default=None):
+        if oldest := min(waiting, key=lambda actor: actor.rank, default=None):
             rivals = [actor for actor in waiting if actor.demand == oldest.demand]
             assert rivals[0] is not oldest or all(
                 not worker.is_open or worker.capacity.lacks(oldest.demand)

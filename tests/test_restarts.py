@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from actors import Gate, Probe
 from durable import Diary, ExactDiary, crash, reach
-from support import is_running, run_script, soon, vacant_cpus_reach
+from support import run_script, soon, vacant_cpus_reach
 
 import asyncluster
 from asyncluster import ActorDiedError, Group, ResourceError, StoreError, UnknownObjectError, sync
@@ -400,20 +400,24 @@ def test_a_blocking_call_is_sent_again_too(blocking_cluster, tmp_path):
 
 
 @pytest.mark.parametrize("max_restarts", [0, -1])
-async def test_map_carries_on_over_the_surviving_actors(cluster, max_restarts):
-    group = await Group(Diary.options(max_restarts=max_restarts, retry_calls=True)() for _ in range(4))
-    victim = (await asyncluster.info(group[0])).pid
-    usurper = Probe()  # takes the victim's CPU, so that it has nowhere to restart
+async def test_map_carries_on_over_the_surviving_actors(cluster, max_restarts, tmp_path):
+    @asyncluster.remote_class(max_restarts=max_restarts, retry_calls=True)
+    class Squarer:
+        def __init__(self, is_doomed):
+            self.is_doomed = is_doomed
+            if is_doomed and (tmp_path / "crashed").exists():
+                threading.Event().wait()  # it never gets back
 
-    def square(self, number):
-        if os.getpid() == victim:
-            self.crash()
-        return number * number
+        def square(self, number):
+            if self.is_doomed:
+                (tmp_path / "crashed").touch()
+                os._exit(1)
+            return number * number
 
-    numbers = range(300)
-    results = await group.run.map([square] * 300, numbers)
-    assert results == [number * number for number in numbers] and not is_running(victim)
-    await usurper
+    group = await Group(Squarer(index == 0) for index in range(3))
+    assert await group.square.map(range(300)) == [number * number for number in range(300)]
+    assert (await asyncluster.info(group[0])).state == ("restarting" if max_restarts else "dead")
+    await asyncluster.kill(group)
 
 
 @pytest.mark.parametrize("max_restarts", [0, -1])

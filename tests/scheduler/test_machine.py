@@ -96,6 +96,12 @@ def test_quick_crashes_are_restarted_after_ever_longer_pauses(scheduler):
     assert sent(scheduler.handle(WORKER, m.Ended("a", "crashed", m.CRASHED), 101), m.Start)
 
 
+def test_a_restart_goes_before_the_actors_that_are_waiting(scheduler):
+    for request in create("running", restarts=1), create("waiting"):
+        scheduler.handle(CLIENT, request, 0)
+    assert [start.job_id for start in sent(crash(scheduler, "running", 0), m.Start)] == ["running"]
+
+
 def test_moves_do_not_count_against_max_restarts(scheduler):
     scheduler.handle(CLIENT, create("a", restarts=1), 0)
     for kind in m.MOVED, m.CRASHED, m.MOVED:

@@ -12,7 +12,7 @@ from typing import Any
 from asyncluster import _io_thread
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.handles import Handle
-from asyncluster._caller.resends import MAX_KILLS
+from asyncluster._caller.resends import MAX_KILLS, MAX_UNEXPLAINED_DEATHS
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC
 from asyncluster._tasks import wake
@@ -180,7 +180,9 @@ class _Run:
         """Move items away from actors that are waiting for somewhere to restart."""
         if self.may_move:
             for call, (member, item) in list(self._running.items()):
-                suspicion = item.suspicion + handles.link_of(member).suspicion_of(call)
+                suspicion = item.suspicion + max(
+                    handles.link_of(member).suspicion_of(call), 1 / MAX_UNEXPLAINED_DEATHS
+                )
                 if self._is_absent(member) and suspicion < 1 and call.cancel():
                     item.suspicion = suspicion
                     del self._running[call]

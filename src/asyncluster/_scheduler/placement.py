@@ -1,8 +1,9 @@
 """Which waiting actor goes to which worker, and why one cannot.
 
-Actors are placed oldest first. One that does not fit claims what it lacks on the worker that is
-closest to holding it, and no younger actor may take those resources there. So a large actor is not
-starved by small ones, while one that waits for a GPU does not hold up those that need none.
+Actors are placed oldest first, and those that restart before all others. One that does not fit claims
+what it lacks on the worker that is closest to holding it, and no later actor may take those resources
+there. So a large actor is not starved by small ones, while one that waits for a GPU does not hold up
+those that need none.
 """
 
 import heapq
@@ -29,8 +30,10 @@ class Waiting:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
     def add(self, actor: ActorRecord) -> None:
-        self._has_news |= actor.demand not in self._queues
-        self._queues.setdefault(actor.demand, OrderedDict())[actor] = None
+        self._has_news |= actor.demand not in self._queues or bool(actor.restarts)
+        queue = self._queues.setdefault(actor.demand, OrderedDict())
+        queue[actor] = None
+        queue.move_to_end(actor, last=not actor.restarts)
 
     def remove(self, actor: ActorRecord) -> None:
         self._has_news = True
@@ -51,7 +54,7 @@ class Waiting:
         claimed: dict[WorkerRecord, set[str]] = {}
         blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
         firsts = (
-            sorted((self._first(demand).serial, demand) for demand in self._queues) if self._has_news else []
+            sorted((self._first(demand).rank, demand) for demand in self._queues) if self._has_news else []
         )
         while firsts:
             demand = heapq.heappop(firsts)[1]
@@ -69,7 +72,7 @@ class Waiting:
             worker.actors[actor.job_id] = actor
             yield actor, worker
             if demand in self._queues:
-                heapq.heappush(firsts, (self._first(demand).serial, demand))
+                heapq.heappush(firsts, (self._first(demand).rank, demand))
         self._has_news = False
 
     def _first(self, demand: Demand) -> ActorRecord:

@@ -93,6 +93,10 @@ class ActorRecord:
         return self.request.ref.job_id
 
     @property
+    def rank(self) -> tuple[bool, int]:
+        return not self.restarts, self.serial
+
+    @property
     def state(self) -> str:
         if self.ended:
             return "dead"
