@@ -198,6 +198,7 @@ async def size(folder, options):
 def fill(store, values):
     """Enter small values as `add` would, but in one transaction, which takes seconds instead of minutes."""
     with store._backend.vault.database.writing() as db:
+        db.execute("PRAGMA cache_size = -1000000")  # until it is closed below
         for value in values:
             encoder = Encoder(value, allow_pickle=False)
             contents = [encoder.manifest, bytes(encoder.sources[0].view(0, 2000))]
