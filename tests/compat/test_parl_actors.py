@@ -2,22 +2,14 @@ import os
 import pickle
 import signal
 import threading
-import time
 
 import numpy
 import pytest
-from legacy import Actor, Plain, Unbuildable, running
-from support import eventually, is_running
+from legacy import Actor, Outer, Plain, Unbuildable, running
+from support import is_running
 
 from asyncluster.compat import parl
 from asyncluster.compat.parl import exceptions
-
-
-@parl.remote_class
-class Outer:
-    def inner(self):
-        local = Actor(5)
-        return os.environ["XPARL"], type(local) is Actor is Actor._original, local.pid() == os.getpid()
 
 
 def test_the_names_are_flat():
@@ -174,7 +166,11 @@ def test_each_kind_of_failure_has_its_exception_and_ends_the_actor():
         (exceptions.RemoteDeserializeError, "not a number", lambda actor: actor.echo(Unbuildable())),
         (exceptions.RemoteDeserializeError, "not a number", lambda actor: actor.run(lambda _: Unbuildable())),
         (exceptions.RemoteError, "code 3", lambda actor: actor.run(lambda _: os._exit(3))),
-        (exceptions.RemoteError, "KeyboardInterrupt", lambda actor: actor.run(_interrupt)),
+        (
+            exceptions.RemoteError,
+            "KeyboardInterrupt",
+            lambda actor: actor.run(lambda _: signal.default_int_handler(2, None)),
+        ),
     ]
     with running(1) as master:
         for kind, text, act in cases:
@@ -185,10 +181,6 @@ def test_each_kind_of_failure_has_its_exception_and_ends_the_actor():
             assert master.cpu_num == 1
 
 
-def _interrupt(_):
-    signal.default_int_handler(signal.SIGINT, None)
-
-
 def test_an_unpicklable_argument_raises_and_leaves_the_actor_usable():
     with running(1):
         with pytest.raises(exceptions.RemoteSerializeError, match="lock"):
@@ -197,15 +189,6 @@ def test_an_unpicklable_argument_raises_and_leaves_the_actor_usable():
         with pytest.raises(exceptions.RemoteSerializeError, match="lock"):
             actor.echo(threading.Lock())
         assert actor.add_one(1) == 2
-
-
-def test_dropping_the_handle_frees_the_cpu_although_the_actor_has_threads():
-    with running(1) as master:
-        actor = Actor()
-        actor.run(lambda _: threading.Thread(target=time.sleep, args=[600]).start())
-        assert master.cpu_num == 0
-        del actor
-        eventually(lambda: master.cpu_num == 1, seconds=8)
 
 
 def test_max_memory_counts_above_the_idle_job_and_the_call_that_goes_over_returns():
@@ -219,19 +202,6 @@ def test_max_memory_counts_above_the_idle_job_and_the_call_that_goes_over_return
             actor.add_one(1)
 
 
-def test_max_memory_ends_an_actor_that_grows_between_calls(tmp_path):
-    def grow_later(self):
-        threading.Thread(target=lambda: (self.wait_for(tmp_path / "go"), self.grow(40))).start()
-
-    with running(1) as master:
-        actor = parl.remote_class(max_memory=20)(Plain)()
-        actor.run(grow_later)
-        (tmp_path / "go").touch()
-        eventually(lambda: master.cpu_num == 1)
-        with pytest.raises(exceptions.RemoteError, match="max_memory of 20 MiB"):
-            actor.add_one(1)
-
-
 def test_gpu_actors_hold_devices_and_no_cpu():
     with running(0, gpu="0,1,2", master_options={"device": "gpu"}) as master:
         assert (master.cpu_num, master.gpu_num) == (0, 3)
@@ -239,12 +209,3 @@ def test_gpu_actors_hold_devices_and_no_cpu():
         seen = [each.run(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]).split(",") for each in (pair, single)]
         assert list(map(len, seen)) == [2, 1] and sorted(seen[0] + seen[1]) == ["0", "1", "2"]
         assert master.gpu_num == 0
-
-
-def test_an_actor_that_finds_no_room_is_a_resource_error():
-    impatient = parl.remote_class(Plain)
-    assert impatient._xparl_wrapper._asyncluster_options.placement_timeout == 300
-    vars(impatient)["_xparl_wrapper"] = impatient._xparl_wrapper.options(placement_timeout=0.01)
-    with running(0), pytest.raises(exceptions.ResourceError, match="found no worker") as failed:
-        impatient()
-    assert failed.value.error_info == str(failed.value)

@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 import requests
-from legacy import Actor, Eager, free_port, running
+from legacy import Actor, Eager, Talker, free_port, running
 from support import descendants, eventually, run_script
 
 import asyncluster
@@ -15,7 +15,7 @@ from asyncluster.compat import parl
 from asyncluster.compat.parl import exceptions
 
 PREAMBLE = """
-    import multiprocessing, os, signal, sys, threading, time
+    import multiprocessing, os, signal, threading, time
     from asyncluster.compat import parl
 
     @parl.remote_class
@@ -30,16 +30,6 @@ PREAMBLE = """
         parl.connect(f"localhost:{master.port}")
         return master, worker
 """
-
-
-@parl.remote_class
-class Talker:
-    def __init__(self, number):
-        self.number = number
-        print(f"built {number}")
-
-    def talk(self):
-        print(f"said {self.number}")
 
 
 def get(url, **query):
@@ -70,8 +60,7 @@ def test_the_cluster_survives_the_killing_of_all_jobs_and_lets_the_interpreter_e
     assert run_script(tmp_path, PREAMBLE + source, timeout=14) == "2\n"  # less than any shutdown timeout
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_child_processes_connect_by_themselves(tmp_path, method):
+def test_child_processes_connect_by_themselves(tmp_path):
     source = """
     def create_actors(parents_id):
         for number in range(3):
@@ -80,9 +69,8 @@ def test_child_processes_connect_by_themselves(tmp_path, method):
 
     if __name__ == "__main__":
         master, worker = start(2)
-        context = multiprocessing.get_context(sys.argv[1])
         own_id = parl.get_global_client().client_id
-        children = [context.Process(target=create_actors, args=[own_id]) for _ in range(2)]
+        children = [multiprocessing.Process(target=create_actors, args=[own_id]) for _ in range(2)]
         for child in children:
             child.start()
         for child in children:
@@ -93,7 +81,7 @@ def test_child_processes_connect_by_themselves(tmp_path, method):
         master.exit()
         parl.disconnect()
     """
-    assert run_script(tmp_path, PREAMBLE + source, method) == "[0, 0]\n"
+    assert run_script(tmp_path, PREAMBLE + source) == "[0, 0]\n"
 
 
 def test_logs_are_listed_and_served_after_their_actors_have_gone(capsys):

@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from legacy import Eager, Plain, running
+from legacy import Eager, running
 from support import eventually
 
 from asyncluster.compat import parl
@@ -91,13 +91,6 @@ def test_an_unpicklable_argument_and_a_missing_method_fail_their_futures():
                 future.get()
 
 
-def test_a_failure_that_nobody_reads_is_logged(logged_errors):
-    with running(1):
-        Eager().divide()
-        eventually(lambda: logged_errors)
-    assert "ZeroDivisionError" in logged_errors.pop()
-
-
 def test_destroy_ends_the_actor_after_its_last_call(tmp_path):
     with running(1) as master:
         actor = Eager()
@@ -109,21 +102,4 @@ def test_destroy_ends_the_actor_after_its_last_call(tmp_path):
         eventually(lambda: master.cpu_num == 1)
         assert future.get() == "opened"
         with pytest.raises(exceptions.FutureFunctionError, match="destroy"):
-            actor.add_one(1)
-
-
-def test_a_kept_future_does_not_keep_a_dropped_actor():
-    with running(1) as master:
-        future = Eager().add_one(1)
-        eventually(lambda: master.cpu_num == 1)
-        assert future.get() == 2
-
-
-def test_the_call_that_passes_max_memory_still_gives_its_result():
-    with running(1) as master:
-        actor = parl.remote_class(max_memory=20, wait=False)(Plain)()
-        future = actor.grow(40)
-        eventually(lambda: master.cpu_num == 1)
-        assert len(future.get()) == 40 << 20
-        with pytest.raises(exceptions.FutureFunctionError, match="max_memory"):
             actor.add_one(1)

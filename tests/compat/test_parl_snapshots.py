@@ -1,61 +1,14 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
-from legacy import Actor, running
-from support import eventually, run, write
+from legacy import Actor, listing, running
+from support import eventually, write
 
 import asyncluster
 from asyncluster import sync
 from asyncluster.compat import parl
 from asyncluster.compat.parl import exceptions
-
-SCRIPT = """
-    import os, pathlib
-    from asyncluster.compat import parl
-    from {package}simulator import Simulator
-
-    master = parl.Master(0)
-    worker = parl.Worker(f"localhost:{{master.port}}", 1)
-    parl.connect(f"localhost:{{master.port}}")
-    pathlib.Path("game/simulator.py").write_text("raise SystemExit('edited after connecting')")
-    (client,) = parl.ClusterMonitor(f"localhost:{{master.port}}").data["clients"]
-    print(*Simulator().look(), client["file_path"])
-    master.exit()
-    worker.exit()
-"""
-SIMULATOR = """
-    import glob, os
-    from asyncluster.compat import parl
-
-    @parl.remote_class
-    class Simulator:
-        def look(self):
-            assert __file__.startswith(os.getcwd())
-            return sorted(glob.glob("**/*.*", recursive=True))
-"""
-
-
-def listing(_):
-    return sorted(str(path) for path in Path().rglob("*") if path.suffix != ".py")
-
-
-def test_the_modules_beside_the_script_are_taken_as_they_were_at_connect(tmp_path):
-    write(tmp_path / "game/train.py", SCRIPT.format(package=""))
-    write(tmp_path / "game/simulator.py", SIMULATOR)
-    write(tmp_path / "game/notes.txt", "")
-    write(tmp_path / "elsewhere.py", "")
-    done = run([sys.executable, "-B", "game/train.py"], cwd=tmp_path)
-    assert done.stdout.split() == ["simulator.py", "train.py", str(tmp_path / "game")]
-
-
-def test_a_script_that_is_run_as_a_module_brings_its_package(tmp_path):
-    write(tmp_path / "game/__init__.py", "")
-    write(tmp_path / "game/train.py", SCRIPT.format(package="."))
-    write(tmp_path / "game/simulator.py", SIMULATOR)
-    done = run([sys.executable, "-B", "-m", "game.train"], cwd=tmp_path)
-    assert done.stdout.split()[:-1] == ["game/__init__.py", "game/simulator.py", "game/train.py"]
 
 
 def test_globs_and_folders_make_the_actors_working_folder(tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def port_with_a_free_monitor_port():
             port = free_port()
             try:
                 probe.bind(("127.0.0.1", port + 100))
-            except (OSError, OverflowError):
+            except OSError:
                 continue
             return port
 

@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import threading
 import time
+from pathlib import Path
 
 from asyncluster.compat import parl
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One below the range that the kernel hands out, so that no connection takes it meanwhile."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(10_000)))
+            return port
 
 
 @contextlib.contextmanager
@@ -91,3 +95,24 @@ class Actor(Plain):
 @parl.remote_class(wait=False)
 class Eager(Plain):
     pass
+
+
+@parl.remote_class
+class Outer:
+    def inner(self):
+        local = Actor(5)
+        return os.environ["XPARL"], type(local) is Actor is Actor._original, local.pid() == os.getpid()
+
+
+@parl.remote_class
+class Talker:
+    def __init__(self, number):
+        self.number = number
+        print(f"built {number}")
+
+    def talk(self):
+        print(f"said {self.number}")
+
+
+def listing(_):
+    return sorted(str(path) for path in Path().rglob("*") if path.suffix != ".py")
