@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import os
 import secrets
 import socket
@@ -79,15 +80,15 @@ class SimulatedWorker(Simulated):
         known = {"previous_master": previous_master, "previous_id": self.uplink.welcome.peer_id}
         welcome = master.ask(dataclasses.replace(self.hello, holdings=len(self.holdings), **known), m.Welcome)
         for holding in self.holdings:
-            master.send(holding)
+            master.send_soon(holding)
         return welcome
 
     def receive(self, start):
         assert isinstance(start, m.Start), start
         started = m.Started(start.job_id, 1, f"/var/log/asyncluster/{start.job_id}.log")
         self.holdings.append(m.Holding(start, started, True, None))
-        self.uplink.send(started)
-        self.uplink.send(m.Constructed(start.job_id))
+        self.uplink.peer.send_soon(started)
+        self.uplink.peer.send_soon(m.Constructed(start.job_id))
 
     def beat(self):
         """Every actor is busy, so every heartbeat has new figures for all of them."""
@@ -110,8 +111,8 @@ class SimulatedClient(Simulated):
     def introduce(self, master, previous_master):
         welcome = master.ask(m.ClientHello(m.PYTHON_VERSION, self.info, None, previous_master), m.Welcome)
         for job_id, request in self.requests.items():
-            master.send(m.Claim(request, self.placed[job_id], False))
-            master.send(m.Watch(job_id, self.placed[job_id].epoch))
+            master.send_soon(m.Claim(request, self.placed[job_id], False))
+            master.send_soon(m.Watch(job_id, self.placed[job_id].epoch))
         return welcome
 
     def create(self):
@@ -121,7 +122,7 @@ class SimulatedClient(Simulated):
                 secrets.token_hex(16), "Simulator", ("reset", "step", "close"), "async", 100_000, 2 << 30
             )
             self.requests[ref.job_id] = m.Create(ref, self.spec, 0.0, {}, None, False, 300.0)
-            self.uplink.send(self.requests[ref.job_id])
+            self.uplink.peer.send_soon(self.requests[ref.job_id])
 
     def receive(self, message):
         if isinstance(message, m.Placed):
@@ -239,6 +240,7 @@ def main():
     parser.add_argument("--workers", type=int, default=2000, help="simulated ones; 0 to leave that out")
     arguments = parser.parse_args()
     _processes.raise_descriptor_limit()
+    gc.disable()  # thousands of peers in one process would spend their time in it
     print("| | N | 10 N |\n|---|--:|--:|")
     for measure, size in (crowd, arguments.actors), (simulate, arguments.workers):
         small, large = [asyncluster.run(measure(each)) if each else {} for each in (size // 10, size)]

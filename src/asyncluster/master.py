@@ -192,7 +192,7 @@ class Master(Service):
                     message = dataclasses.replace(
                         message, monitor_port=port, master_timeout=self._master_timeout
                     )
-                peer.send(message)
+                peer.send_soon(message)
                 if isinstance(message, m.Goodbye):
                     self._peers.pop(target).close()
                 elif isinstance(message, m.Welcome) and isinstance(event, m.WorkerHello):

@@ -204,7 +204,7 @@ class Worker(Service):
         )
         welcome = master.ask(hello, m.Welcome)
         for holding in holdings:
-            master.send(holding)
+            master.send_soon(holding)
         return welcome
 
     def _joined(self) -> None:

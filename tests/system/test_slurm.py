@@ -10,7 +10,7 @@ import pytest
 from slurm_site import ADDRESSES, Slurm
 from support import ASYNCLUSTER, ROOT, eventually, read_until, run, started, write
 
-from asyncluster import _http
+from asyncluster import _http, sync
 from asyncluster._wire import tokens
 
 pytestmark = pytest.mark.timeout(120)
@@ -123,3 +123,45 @@ def test_a_batch_script_without_srun_gets_one_node_and_is_told(slurm, tmp_path):
     )
     printed = (tmp_path / "slurm-1.out").read_text()
     assert "put srun in front" in printed and "has 1 worker, 1 CPUs and 0 GPUs" in printed
+
+
+DURABLE = """
+    import multiprocessing, pathlib, signal, socket, sys, time
+    from asyncluster import sync
+
+    @sync.remote_class(max_restarts=1, wait=False)
+    class Learner:
+        steps = 0
+
+        def step(self, marks):
+            with multiprocessing.get_context("fork").Pool(1) as pool:  # which ends its child by SIGTERM
+                pool.apply(int)
+            (marks / socket.gethostname()).touch()
+            while not (marks / "go").exists():
+                time.sleep(0.01)
+            self.steps += 1
+
+    sync.connect()
+    signal.signal(signal.SIGUSR1, lambda *_: print("warned", flush=True))
+    calls = [Learner.options(name=name)().step(pathlib.Path(sys.argv[1])) for name in "ab"]
+    while True:
+        signal.pause()
+"""
+
+
+def test_scancel_lets_busy_actors_on_both_nodes_finish_their_calls_and_checkpoint(slurm, tmp_path):
+    command = [*RUN, "--store", tmp_path / "store", write(tmp_path / "main.py", DURABLE), tmp_path]
+    with started(slurm.on("login", "srun", "-N2", *command)) as job:
+        address = read_until(job, rf"{ADDRESSES['n1']}:\d+")[0]
+        eventually(lambda: (tmp_path / "n1").exists() and (tmp_path / "n2").exists())
+        status = [*ASYNCLUSTER, "status", "--json", "--address", address]
+        (script,) = json.loads(slurm.ask(*status))["clients"]
+        slurm.ask("scancel", "--signal=USR1", "1")
+        read_until(job, "warned")
+        slurm.ask("scancel", "1")
+        eventually(lambda: not psutil.pid_exists(script["pid"]))
+        assert [worker["draining"] for worker in json.loads(slurm.ask(*status))["workers"]] == [True, True]
+        (tmp_path / "go").touch()
+        assert job.wait(20) == 143 and "warned" not in job.stdout.read()
+    with sync.SHA1Store(tmp_path / "store") as store:
+        assert [store.get(name) for name in "ab"] == [{"steps": 1}] * 2

@@ -18,7 +18,7 @@ import traceback
 from typing import NoReturn
 
 from asyncluster import _processes
-from asyncluster._job import lifecycle
+from asyncluster._job import lifecycle, signals
 from asyncluster._wire import forking
 
 
@@ -29,6 +29,7 @@ def main(descriptor: int) -> None:
     worker.set_inheritable(False)
     del sys.argv[1:]
     _preload(["numpy", *settings["preload"]], settings["import_paths"])
+    signals.reset()
     lifecycle.warm_up()
     gc.freeze()  # or each job's collector would write to, and so copy, all the pages that it shares
     children: dict[int, int] = {}  # tags, by pid

@@ -12,7 +12,6 @@ import gc
 import inspect
 import io
 import math
-import signal
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -21,7 +20,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from asyncluster import _processes
-from asyncluster._job import environment
+from asyncluster._job import environment, signals
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
 from asyncluster._job.orders import Orders
@@ -44,10 +43,8 @@ def warm_up() -> None:
 def run_job(tag: int, control: int, door: int) -> NoReturn:
     """Host one actor. Ends by raising `SystemExit`, so that the interpreter shuts down as usual."""
     _processes.tag_self(tag)
-    # A signal ends a job by name, at once, unless the actor installs a handler.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signals.reset()
+    signals.exempt_children()
     environment.reseed()
     rehearse()
     loop = uvloop.new_event_loop()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import Any
 from asyncluster import _forks, _io_thread, _processes
 from asyncluster._caller import deadlock, echo
 from asyncluster._caller.membership import Membership, inherit
-from asyncluster._job import environment, inspection, script
+from asyncluster._job import environment, inspection, script, signals
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
 from asyncluster._job.keeper import Keeper
@@ -104,21 +103,8 @@ class Orders:
         echo.relay = self._worker.send
         inherit(membership)
         if start.request.ref.max_restarts:
-            self._move_on_sigterm()
+            signals.on_sigterm(lambda: _io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))
         self._loop.add_reader(self._door.fileno(), self._open_door, host, assignment)
-
-    def _move_on_sigterm(self) -> None:
-        """Slurm and systemd signal every process at once, and a dead job leaves nothing to drain."""
-
-        def ask_to_move(number: int, frame: object) -> None:
-            _io_thread.call_soon(self._worker.send, m.Moving(self.start.job_id))
-
-        def reset_in_child() -> None:
-            if signal.getsignal(signal.SIGTERM) is ask_to_move:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-        signal.signal(signal.SIGTERM, ask_to_move)
-        os.register_at_fork(after_in_child=reset_in_child)
 
     def _open_door(self, host: Host, assignment: m.Assignment) -> None:
         with contextlib.suppress(BlockingIOError), _forks.lock:

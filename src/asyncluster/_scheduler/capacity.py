@@ -48,7 +48,8 @@ class Capacity:
 
     def book(self, demand: Demand, gpus: tuple[str, ...] = ()) -> tuple[str, ...]:
         """Take ``demand``, which must fit, and return the GPUs that it got, unless it has them already."""
-        gpus = gpus or self._pick_gpus(dict(demand).get(GPU, 0))
+        if self.free_by_gpu and not gpus:
+            gpus = self._pick_gpus(dict(demand).get(GPU, 0))
         self._adjust(demand, gpus, -1)
         return gpus
 

@@ -51,11 +51,11 @@ class Waiting:
 
     def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
         """Book each actor that can be placed now on a worker, and yield the two."""
+        if not (self._has_news and self._queues):
+            return
         claimed: dict[WorkerRecord, set[str]] = {}
         blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
-        firsts = (
-            sorted((self._first(demand).rank, demand) for demand in self._queues) if self._has_news else []
-        )
+        firsts = sorted((self._first(demand).rank, demand) for demand in self._queues)
         while firsts:
             demand = heapq.heappop(firsts)[1]
             ranking = self._ranking(demand)

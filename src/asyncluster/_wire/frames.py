@@ -65,7 +65,7 @@ def encode_sizes(buffers: Sequence[memoryview]) -> bytes:
 
 def encode_records(message: tuple[Any, ...]) -> bytes:
     """Like `encode`, but slower: for dataclasses, lone surrogates, and bodies of any size."""
-    body: bytes = msgpack.packb(message, default=vars, unicode_errors="surrogatepass")
+    body: bytes = msgpack.Packer(default=vars, unicode_errors="surrogatepass", buf_size=1024).pack(message)
     return body
 
 

@@ -440,11 +440,31 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin is dict:
         return lambda value: {inner[0](key): inner[1](item) for key, item in _exactly(dict, value).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda value: kind(
-            **{name: fields[name](item) for name, item in _exactly(dict, value).items() if name in fields}
-        )
+        return _record_reader(kind)
     return functools.partial(_exactly, kind)
+
+
+def _record_reader(kind: type) -> Callable[[Any], Any]:
+    """A master reads hundreds of thousands of these after a restart, so plain fields take no call."""
+    hints = typing.get_type_hints(kind)
+    readers = {name: _reader(hint) for name, hint in hints.items()}
+    plain = {
+        name: typing.get_args(hint) if type(hint) is types.UnionType else (hint,)
+        for name, hint in hints.items()
+    }
+    defaults = {name: getattr(kind, name) for name in hints if hasattr(kind, name)}
+
+    def read(value: Any) -> Any:
+        fields = vars(record := object.__new__(kind))
+        fields.update(defaults)
+        for name, item in _exactly(dict, value).items():
+            if name in plain:
+                fields[name] = item if type(item) in plain[name] else readers[name](item)
+        if len(fields) < len(hints):
+            raise TypeError(f"{kind.__name__} lacks {', '.join(hints.keys() - fields.keys())}")
+        return record
+
+    return read
 
 
 def _exactly(kind: type, value: Any) -> Any:

@@ -17,6 +17,7 @@ A = TypeVar("A", bound=Answer)
 
 MAX_UNSENT_BYTES = 512 << 20  # a peer that leaves more than this unread is dropped
 _CHECK_SECONDS = 1.0
+_MAX_BATCH = 64
 
 
 def _unexpected(message: Message) -> None:
@@ -50,6 +51,7 @@ class Peer:
         self._connection = Connection(sock, max_buffer_bytes=MAX_BUFFER_BYTES if on_cargo else 0)
         self._on_cargo = on_cargo
         self._has_sent_cargo = False
+        self._batch: list[bytes] = []
         self._on_message = on_message
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
@@ -60,9 +62,23 @@ class Peer:
 
     def send(self, message: Message, buffers: Sequence[memoryview] = ()) -> None:
         """Send from any thread, without waiting. Does nothing once the connection has ended."""
+        self._send_batch()
         if buffers:
             self._has_sent_cargo = True  # which the calls' own limits bound
         self._connection.send(encode_sizes(buffers) + encode_message(message), buffers)
+
+    def send_soon(self, message: Message) -> None:
+        """Send at the end of this turn of the loop, in one write with the like. Only for that loop's thread."""
+        if not self._batch:
+            self._loop.call_soon(self._send_batch)
+        self._batch.append(encode_message(message))
+        if len(self._batch) >= _MAX_BATCH:
+            self._send_batch()
+
+    def _send_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        if batch:
+            self._connection.send(b"".join(batch))
 
     def ask(self, question: Message, kind: type[A]) -> asyncio.Future[A]:
         """Send a question now. The future fails with `NotConnectedError` if no answer can come."""
@@ -82,6 +98,7 @@ class Peer:
         if self.goodbye:
             return
         self.goodbye = goodbye or Goodbye("the connection was closed", deliberate=True)
+        self._send_batch()
         self._connection.close()
         self._closed.set()
         if self._timer:

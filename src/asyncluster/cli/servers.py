@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import shlex
@@ -26,6 +27,7 @@ _CPUS = click.FloatRange(min=0)
 _SECONDS = click.FloatRange(min=0)
 _PORT = click.IntRange(0, 65535)
 _MONITOR_PORT = 8011
+_YOUNG_OBJECTS = 50_000  # between collections; a large registry would otherwise be scanned over and over
 
 _listening_host = click.option(
     "--host", default="127.0.0.1", show_default=True, help="Where to listen; 0.0.0.0 for everywhere."
@@ -143,6 +145,7 @@ def master(
         port, host=host, monitor_port=monitor_port, store=store, master_timeout=master_timeout, token=token
     )
     server._leaves_cluster_running = keep_cluster
+    gc.set_threshold(_YOUNG_OBJECTS)
     announce = _go_to_background() if detach else click.echo
 
     async def serve() -> None:

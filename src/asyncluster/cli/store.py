@@ -133,7 +133,7 @@ def _choose(shared: dict[str, Any], creates: bool) -> "SHA1Store":
             patience = sockets.HANDSHAKE_SECONDS
             return (await sockets.dial(address, token, job_id=remote.STORE_ROUTE, patience=patience))[0]
         except NotConnectedError as error:
-            reason = "there is none" if "not there" in str(error) else error
+            reason = error
             raise NotConnectedError(
                 f"cannot reach a store at {address}: {reason}; "
                 "check the address, and that the master was started with --store DIR"
