@@ -455,7 +455,8 @@ def _record_reader(kind: type) -> Callable[[Any], Any]:
     defaults = {name: getattr(kind, name) for name in hints if hasattr(kind, name)}
 
     def read(value: Any) -> Any:
-        fields = vars(record := object.__new__(kind))
+        record: Any = object.__new__(kind)
+        fields = record.__dict__
         fields.update(defaults)
         for name, item in _exactly(dict, value).items():
             if name in plain:

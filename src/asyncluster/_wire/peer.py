@@ -68,7 +68,7 @@ class Peer:
         self._connection.send(encode_sizes(buffers) + encode_message(message), buffers)
 
     def send_soon(self, message: Message) -> None:
-        """Send at the end of this turn of the loop, in one write with the like. Only for that loop's thread."""
+        """Send at the end of this turn of the loop, in one write with the like. For that loop only."""
         if not self._batch:
             self._loop.call_soon(self._send_batch)
         self._batch.append(encode_message(message))

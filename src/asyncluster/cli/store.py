@@ -133,11 +133,8 @@ def _choose(shared: dict[str, Any], creates: bool) -> "SHA1Store":
             patience = sockets.HANDSHAKE_SECONDS
             return (await sockets.dial(address, token, job_id=remote.STORE_ROUTE, patience=patience))[0]
         except NotConnectedError as error:
-            reason = error
-            raise NotConnectedError(
-                f"cannot reach a store at {address}: {reason}; "
-                "check the address, and that the master was started with --store DIR"
-            ) from None
+            advice = "" if ";" in str(error) else "; check the address, and that a master is running there"
+            raise NotConnectedError(f"cannot reach a store at {address}: {error}{advice}") from None
 
     return remote.remote_store(dial)
 
