@@ -41,12 +41,27 @@ async def test_a_store_of_version_1_can_be_read_and_added_to(tmp_path):
         assert (tmp_path / "file").read_bytes() == content
         with pytest.raises(StoreError, match="incarnation 2 to 3"):
             await store._claim("actor", 2)
+        assert await store._open_fences() == {"actor": 3}
+        sha1, note = await store._claim("actor", 3)
+        assert (await store.get(sha1), note) == (["checkpoint"], b"a note")
+        await store._commit(["next"], name="actor", keep=1, fence=("actor", 4))
+        assert [await store.get(each.sha1) for each in await store.history("actor")] == [["next"], ["added"]]
+        with pytest.raises(StoreError, match="released"):
+            await store._claim(f"asyncluster/actors/{'0' * 32}", 9)
         before = await store.usage()
         for again in (state, plain, tmp_path / "file"):
             assert (await store.stat(await store.add(again))).ref_count == 2
         assert (await store.usage()).stored == before.stored
     assert {codec for (codec,) in sql(tmp_path / "store", "SELECT codec FROM blocks")} == {0, 1, 2, 4, 8}
     assert_books_balance(tmp_path / "store")
+
+
+def test_a_new_store_has_the_schema_of_the_committed_one(tmp_path):
+    """A change to the schema needs a new format version, and a way to read the old one."""
+    with sync.SHA1Store(tmp_path / "new"):
+        pass
+    old, query = shutil.copytree(VERSION_1, tmp_path / "old"), "SELECT name, sql FROM sqlite_master"
+    assert sql(tmp_path / "new", query) == sql(old, query)
 
 
 def snapshot(folder):

@@ -217,6 +217,21 @@ async def test_an_old_incarnation_cannot_commit(store):
     assert await store.get("counter") == "any text"
 
 
+async def test_an_actor_drops_only_its_own_versions_of_a_name(store):
+    async def versions():
+        return [(await store.get(each.sha1))[0] for each in await store.history("policy")]
+
+    await store.add(["best"], name="policy")
+    for step in range(5):
+        await store._commit([step], name="policy", keep=2, fence=("policy", 0))
+        if step in (0, 3):
+            await store.add([step], name="policy")  # the same object as the checkpoint
+    assert await versions() == [4, 3, 3, 0, "best"]
+    assert await store.prune("policy", 4) == 1
+    await store._release("policy", "policy")
+    assert await versions() == [3, 0]
+
+
 async def test_a_released_key_stays_closed(store):
     for key in ("named", "unnamed"):
         await store._commit([key], name=key, keep=2, fence=(key, 0))

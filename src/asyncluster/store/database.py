@@ -30,7 +30,9 @@ CREATE TABLE objects (
     id INTEGER PRIMARY KEY, sha1 TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, form TEXT NOT NULL,
     head INTEGER NOT NULL, size INTEGER NOT NULL, created REAL NOT NULL, blocks BLOB NOT NULL);
 
-CREATE TABLE refs (id INTEGER PRIMARY KEY, object INTEGER NOT NULL, name TEXT, created REAL NOT NULL);
+CREATE TABLE refs (
+    id INTEGER PRIMARY KEY, object INTEGER NOT NULL, name TEXT, created REAL NOT NULL,
+    fenced INTEGER NOT NULL);
 
 CREATE INDEX refs_by_object ON refs (object, name);
 

@@ -104,9 +104,10 @@ class Desk:
                 db.execute("UPDATE fences SET sha1 = ?, note = ? WHERE key = ?", [new.sha1, note, key])
             if not index.has_blocks(db, new, staging.places):
                 raise Retry  # deleted since the caller asked
-            index.add_object(db, new, staging.places, None if name is None else check_name(name))
+            checked = None if name is None else check_name(name)
+            index.add_object(db, new, staging.places, checked, fenced=bool(fence))
             if name is not None and keep is not None:
-                index.prune(db, name, keep)
+                index.prune(db, name, keep, only_fenced=True)
 
         try:
             if blocks:
@@ -239,7 +240,7 @@ class Desk:
         def change(db: sqlite3.Connection) -> None:
             index.close_fence(db, key)
             if name is not None:
-                index.prune(db, name, 0)
+                index.prune(db, name, 0, only_fenced=True)
 
         self._vault.free(change)
         self._vault.tidy()

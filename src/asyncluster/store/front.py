@@ -208,14 +208,17 @@ class SHA1Store:
     def _commit(
         self, value: Any, *, name: str, keep: int, fence: tuple[str, int], note: bytes = b""
     ) -> Coroutine[Any, Any, str]:
-        """`add` and `prune` in one transaction, if the fence allows. A ``str`` is a value here."""
+        """Add a version if the fence allows, and prune those that earlier commits made, in one transaction.
+
+        A ``str`` is a value here.
+        """
         terms = Terms(check_name(name), _checks.count("keep", keep), (*fence, note))
         return self._add_value(
             value if isinstance(value, values.ValueToAdd) else self._snapshot(value), terms, True
         )
 
     async def _release(self, key: str, name: str | None) -> None:
-        """Close ``key`` to every later claim and commit, and drop all versions of ``name``."""
+        """Close ``key`` to every later claim and commit, and drop what commits added to ``name``."""
         await self._call("release", key, None if name is None else check_name(name))
 
     # For the layers above

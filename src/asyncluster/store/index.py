@@ -83,7 +83,9 @@ def add_packs(db: Connection, sizes: Mapping[str, int]) -> None:
     db.executemany("INSERT INTO packs VALUES (?, ?, 0)", sizes.items())
 
 
-def add_object(db: Connection, new: Record, staged: Mapping[bytes, Place], name: str | None) -> None:
+def add_object(
+    db: Connection, new: Record, staged: Mapping[bytes, Place], name: str | None, *, fenced: bool = False
+) -> None:
     """Make one reference. A staged block takes the place of a stored one, which is how damage heals."""
     digests = {digest for digest, _ in new.rows()}
     updates = ", ".join(f"{column} = excluded.{column}" for column in Place._fields)
@@ -103,7 +105,7 @@ def add_object(db: Connection, new: Record, staged: Mapping[bytes, Place], name:
         values = new.sha1, new.kind, new.form, new.head, new.size, now, new.table
         object_id = db.execute("INSERT INTO objects VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
         db.executemany("UPDATE blocks SET uses = uses + 1 WHERE digest = ?", zip(digests))
-    db.execute("INSERT INTO refs VALUES (NULL, ?, ?, ?)", [object_id, name, now])
+    db.execute("INSERT INTO refs VALUES (NULL, ?, ?, ?, ?)", [object_id, name, now, fenced])
 
 
 def delete(db: Connection, ref: str) -> None:
@@ -119,9 +121,10 @@ def delete(db: Connection, ref: str) -> None:
     _drop(db, [(rows.fetchone()[0], object_id)])
 
 
-def prune(db: Connection, name: str, keep: int) -> int:
-    query = "SELECT id, object FROM refs WHERE name = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
-    _drop(db, old := db.execute(query, [name, keep]).fetchall())
+def prune(db: Connection, name: str, keep: int, *, only_fenced: bool = False) -> int:
+    """With ``only_fenced``, the versions that a user added are neither counted nor dropped."""
+    query = "SELECT id, object FROM refs WHERE name = ? AND fenced >= ? ORDER BY id DESC LIMIT -1 OFFSET ?"
+    _drop(db, old := db.execute(query, [name, only_fenced, keep]).fetchall())
     return len(old)
 
 
