@@ -11,7 +11,7 @@ demo: $(VENV)/.has-package
 
 test: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/python -m compileall -q src  # hundreds of processes import it
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/ruff check .

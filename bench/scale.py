@@ -74,13 +74,12 @@ class SimulatedWorker(Simulated):
         self.hello = m.WorkerHello(
             m.PYTHON_VERSION, f"node{number}", 1, "127.0.0.1", 1, ACTORS_PER_WORKER, True, (), {}
         )
-        self.holdings, self.beats = [], 0
+        self.holdings, self.beats, self.report = [], 0, b""
 
     def introduce(self, master, previous_master):
         known = {"previous_master": previous_master, "previous_id": self.uplink.welcome.peer_id}
         welcome = master.ask(dataclasses.replace(self.hello, holdings=len(self.holdings), **known), m.Welcome)
-        for holding in self.holdings:
-            master.send_soon(holding)
+        master._connection.send(self.report)
         return welcome
 
     def receive(self, start):
@@ -204,18 +203,22 @@ async def simulate(count):
         client = SimulatedClient(address, token)
         await asyncio.gather(*map(join, [client, *workers]))
         spawn(beat_forever(workers))
-        client.to_create = actors
+        process = psutil.Process(master.pid)
+        client.to_create, cpu_before = actors, sum(process.cpu_times()[:2])
         for _ in range(WINDOW):
             client.create()
         placing = await until(lambda: len(client.placed) == actors)
         spawn(
             poll_dashboard(f"http://127.0.0.1:{monitor_port}/cluster?token={_http.view_token(token)}", polls)
         )
-        process = psutil.Process(master.pid)
+        cpu_each = (sum(process.cpu_times()[:2]) - cpu_before) / actors
         process.cpu_percent()
         await asyncio.sleep(WATCH_SECONDS)
         load, memory, poll = process.cpu_percent(), process.memory_info().rss, statistics.median(polls)
         false_deaths = sum(worker.losses for worker in workers)
+        for worker in workers:  # real ones would each do this on a machine of their own
+            worker.report = b"".join(map(m.encode_message, worker.holdings))
+            await asyncio.sleep(0)
         master.kill()
         master.wait()
         client.unconfirmed = set(client.requests)
@@ -225,6 +228,7 @@ async def simulate(count):
     return {
         "simulated workers, actors": f"{count:,}, {actors:,}",
         "placements a second": f"{actors / placing:,.0f}",
+        "the master's CPU time for each, heartbeats included, µs": f"{cpu_each * 1e6:.0f}",
         f"false deaths in {WATCH_SECONDS} s of dashboard polling": f"{false_deaths}",
         "the master meanwhile: share of a core, memory": f"{load:.0f}%, {memory / 1e6:.0f} MB",
         "one dashboard poll, s": f"{poll:.2f}",

@@ -2,8 +2,10 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import ssl
 import stat
+import threading
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from asyncluster._wire import handshake, shared_files, sockets, tls
 from asyncluster._wire.addresses import parse_address
 from asyncluster.cli.certificates import make_files
 from asyncluster.paramserver import listen_and_serve, send
+from asyncluster.paramserver._protocol import ROUTE
 
 
 def make_folder(path, days=1):
@@ -126,6 +129,38 @@ async def test_a_caller_without_a_certificate_or_with_garbage_costs_only_itself(
                 assert handshake.MAGIC not in await reader.read()
         async with asyncluster.connect(master.address, tls=folder) as client:
             assert len((await client.status()).clients) == 1
+
+
+async def test_tls_is_never_dropped_or_ignored_in_silence(folder):
+    async with asyncluster.LocalCluster(1, tls=folder):
+        async with listen_and_serve("127.0.0.1:0", lambda values: values, token="its own") as server:
+            with pytest.raises(AuthenticationError, match="uses TLS"):
+                await sockets.dial(parse_address(server.address), "its own", job_id=ROUTE)
+    async with asyncluster.LocalCluster(1):
+        with pytest.raises(ValueError, match="without that tls"):
+            await asyncluster.connect(tls=folder)
+
+
+async def test_a_signal_handler_that_raises_in_a_call_leaves_the_stream_whole(folder, monkeypatch):
+    def interrupt(*_):
+        raise TimeoutError
+
+    def encrypt_and_be_signalled(cipher, views):
+        for records in encrypt(cipher, views):
+            if threading.current_thread() is threading.main_thread():
+                monkeypatch.undo()
+                signal.raise_signal(signal.SIGUSR1)
+            yield records
+
+    async with asyncluster.LocalCluster(1, tls=folder):
+        actor, encrypt, previous = await Probe(), tls.Cipher.encrypt, signal.signal(signal.SIGUSR1, interrupt)
+        try:
+            monkeypatch.setattr(tls.Cipher, "encrypt", encrypt_and_be_signalled)
+            with pytest.raises(TimeoutError):
+                actor.note("interrupted")
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+        assert await actor.note("next") == 2
 
 
 def test_a_folder_that_will_not_do_is_named(folder, tmp_path):

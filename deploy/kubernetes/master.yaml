@@ -62,7 +62,7 @@ spec:
             tcpSocket: {port: master}
             periodSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: monitor}
+            httpGet: {path: /healthz, port: monitor}  # with TLS, add `scheme: HTTPS`
             timeoutSeconds: 10
             failureThreshold: 6
           resources:

@@ -234,6 +234,10 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 await _stop_private_cluster()  # of a connection that was lost
                 membership = await _new_membership(request)
                 session.start(membership, sockets.HANDSHAKE_SECONDS)
+            elif request.tls is not None and tokens.find_tls(request.tls) != tokens.tls_of(membership.token):
+                raise ValueError(
+                    "this process is connected already, without that tls; call disconnect() first"
+                )
             else:
                 _ignore_own_cluster_options(request, "this process is connected already")
             if is_new or request.echo is not None:

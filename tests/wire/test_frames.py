@@ -109,12 +109,13 @@ def test_control_messages_round_trip(text, number, mapping):
 
 
 @pytest.mark.parametrize(
-    "body", [("Watch", {"job_id": 1}), ("Watch", {}), ("Nothing", {}), ("Watch",), (1, 2)]
+    "body", [("Watch", (1,)), ("Watch", ()), ("Watch", {"a": 1}), ("Nothing", ()), ("Watch",), (1, 2)]
 )
 def test_ill_formed_control_messages_are_refused(body):
     with pytest.raises(ProtocolError):
         decoded(encode(body))
 
 
-def test_unknown_fields_are_ignored():
-    assert decoded(encode(("Watch", {"job_id": "a", "added_later": 1}))) == messages.Watch("a")
+def test_further_fields_are_ignored_and_missing_ones_have_their_defaults():
+    assert decoded(encode(("Watch", ("a", 5, "added later")))) == messages.Watch("a", 5)
+    assert decoded(encode(("Watch", ("a",)))) == messages.Watch("a", 0)

@@ -68,6 +68,7 @@ class Channel(ABC):
         self._connection: Connection | None = None
         self._open: Connection | None = None  # the same, while it takes calls
         self._resends = Resends(ref) if ref.max_restarts else None
+        self.is_encrypted = False
         self._reader: object = None
         self._pending: dict[int, Waiter] = {}
         self._backlog: dict[int, list[memoryview]] = {}
@@ -330,6 +331,7 @@ class Channel(ABC):
     def _attach(self, connection: Connection) -> None:
         with self._lock:
             self._connection = self._open = connection
+            self.is_encrypted = connection.is_encrypted
             connection.on_broken = lambda: self._lose(connection)
             self._read_on_io_thread(connection)
             frames = [view for frame in self._backlog.values() for view in frame]

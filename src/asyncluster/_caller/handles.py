@@ -65,7 +65,8 @@ def send_call(
     except SerializationError as failure:
         error = failure
     else:
-        if type(call) is not CallFuture:  # a loop takes Ctrl-C as a cancellation, between calls
+        # A loop takes Ctrl-C as a cancellation, between calls, and a plain send survives other handlers.
+        if type(call) is not CallFuture and not origin.is_encrypted:
             error = origin.submit(call, operation, name, payload, buffers)
         else:
             with InterruptGuard():

@@ -56,6 +56,7 @@ class Connection:
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
         self._lock = lock or _io_thread.shared_lock()
         self._cipher = tls.ciphers.pop(sock, None)
+        self.is_encrypted = self._cipher is not None
         self._inlet, self._outlet = Inlet(), Outlet()
         self._parser = Parser(max_buffer_bytes, self._inlet if max_buffer_bytes else None)
         self._held: list[bytes] = []
@@ -135,7 +136,7 @@ class Connection:
         with self._lock:
             self.flush()
             if self._cipher:
-                self._send_encrypted(self._cipher, frames)
+                self._send_views(b"", frames)
             else:
                 self._queue(frames)
 

@@ -65,8 +65,12 @@ def encode_sizes(buffers: Sequence[memoryview]) -> bytes:
 
 def encode_records(message: tuple[Any, ...]) -> bytes:
     """Like `encode`, but slower: for dataclasses, lone surrogates, and bodies of any size."""
-    body: bytes = msgpack.Packer(default=vars, unicode_errors="surrogatepass", buf_size=1024).pack(message)
+    body: bytes = msgpack.Packer(default=_fields, unicode_errors="surrogatepass", buf_size=1024).pack(message)
     return body
+
+
+def _fields(record: object) -> list[Any]:
+    return [*record.__dict__.values()]
 
 
 def encode_note(code: int, data: bytes) -> bytes:

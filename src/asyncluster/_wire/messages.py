@@ -1,7 +1,8 @@
 """The control messages between clients, master, workers and jobs.
 
-On the wire each is ``[class name, {field: value}]``. Fields are checked against their annotations
-on arrival, and unknown ones are ignored. Calls do not use these: see `calls`.
+On the wire each is ``[class name, [its fields' values]]``. They are checked against their annotations
+on arrival, and further ones are ignored: so add a field at the end, with a default.
+Calls do not use these: see `calls`.
 """
 
 import dataclasses
@@ -445,24 +446,26 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 
 
 def _record_reader(kind: type) -> Callable[[Any], Any]:
-    """A master reads hundreds of thousands of these after a restart, so plain fields take no call."""
+    """A new master reads hundreds of thousands of these, so plain fields are checked all at once."""
     hints = typing.get_type_hints(kind)
-    readers = {name: _reader(hint) for name, hint in hints.items()}
-    plain = {
-        name: typing.get_args(hint) if type(hint) is types.UnionType else (hint,)
-        for name, hint in hints.items()
-    }
-    defaults = {name: getattr(kind, name) for name in hints if hasattr(kind, name)}
+    names, readers = list(hints), [_reader(hint) for hint in hints.values()]
+    plain = [typing.get_args(hint) if type(hint) is types.UnionType else (hint,) for hint in hints.values()]
+    defaults = tuple(getattr(kind, name) for name in names if hasattr(kind, name))
+
+    @functools.lru_cache(maxsize=64)
+    def still_to_read(*found: type) -> list[tuple[str, Callable[[Any], Any]]]:
+        return [(names[i], readers[i]) for i, each in enumerate(found) if each not in plain[i]]
 
     def read(value: Any) -> Any:
+        if (missing := len(names) - len(_exactly(tuple, value))) > len(defaults):
+            raise TypeError(f"{kind.__name__} lacks {names[len(value)]}")
+        if missing:
+            value = value + defaults[-missing:] if missing > 0 else value[:missing]
         record: Any = object.__new__(kind)
         fields = record.__dict__
-        fields.update(defaults)
-        for name, item in _exactly(dict, value).items():
-            if name in plain:
-                fields[name] = item if type(item) in plain[name] else readers[name](item)
-        if len(fields) < len(hints):
-            raise TypeError(f"{kind.__name__} lacks {', '.join(hints.keys() - fields.keys())}")
+        fields.update(zip(names, value, strict=False))
+        for name, reader in still_to_read(*map(type, value)):
+            fields[name] = reader(fields[name])
         return record
 
     return read

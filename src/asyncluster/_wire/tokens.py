@@ -35,7 +35,7 @@ def find_token(given: str | None = None, tls: TlsFolder = None) -> Token:
     """Return ``given``, else the variable's token, else the user's own, which is made on first use."""
     if isinstance(given, Token) and tls is None:
         return given
-    return Token(_find_text(given)).with_tls(find_tls(tls))
+    return Token(find_text(given)).with_tls(find_tls(tls))
 
 
 def find_tls(given: TlsFolder) -> str | None:
@@ -50,7 +50,7 @@ def find_tls(given: TlsFolder) -> str | None:
     return folder
 
 
-def _find_text(given: str | None) -> str:
+def find_text(given: str | None) -> str:
     if given is not None:
         if not isinstance(given, str):
             raise TypeError(f"a token is a string, not {type(given).__name__}")

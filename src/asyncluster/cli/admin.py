@@ -102,4 +102,4 @@ def stop(address: str | None, token_file: Path | None) -> None:
 @options.token_file
 def token(token_file: Path | None) -> None:
     """Print the cluster token, making one on first use. Whoever has it can run code on your workers."""
-    click.echo(tokens.find_token(options.read_token(token_file)))
+    click.echo(tokens.find_text(options.read_token(token_file)))

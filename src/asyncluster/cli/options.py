@@ -31,7 +31,7 @@ def token_file(command: F) -> F:
 
     def use_tls(ctx: click.Context, param: click.Parameter, folder: Path | None) -> None:
         if folder:  # through the variable, it also holds for the scripts that a command starts
-            os.environ[tokens.TLS_VARIABLE] = str(folder.absolute())
+            os.environ[tokens.TLS_VARIABLE] = str(folder.expanduser().absolute())
 
     command = click.option(
         "--tls",

@@ -243,6 +243,8 @@ class _Node:
         plan = self._plan
         variables = {addresses.ADDRESS_VARIABLE: master.address}
         # Only where the script would not find it by itself: experiment trackers record the environment.
+        if self._token.tls:  # absolute, since the script may change its folder
+            variables[tokens.TLS_VARIABLE] = self._token.tls
         if plan.token_file or _token_for_own_cluster(None) != self._token:
             variables[tokens.TOKEN_VARIABLE] = self._token
         self._script = Script(["-m" if plan.is_module else "--", plan.script, *plan.arguments], variables)

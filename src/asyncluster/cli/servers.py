@@ -221,7 +221,10 @@ def _instructions(host: str, server: asyncluster.Master, token_file: Path | None
         url = _http.url(public._replace(port=server._monitor.address.port), server._token)
         dashboard = f"  Dashboard:      {_http.dashboard_url(url, server._token)}\n"
     flags = shlex.join(["--address", shown, *(["--token-file", str(token_file)] if token_file else [])])
-    flags += f" --tls {shlex.quote(server._token.tls)}" if server._token.tls else ""
+    exports = f"ASYNCLUSTER_ADDRESS={shlex.quote(shown)}"
+    if folder := server._token.tls:
+        flags += f" --tls {shlex.quote(folder)}"
+        exports += f" {tokens.TLS_VARIABLE}={shlex.quote(folder)}"
     if addresses.is_loopback(local.host) and not everywhere:
         note = "Only this machine can reach it; start it with --host 0.0.0.0 to let others in."
     else:
@@ -230,7 +233,7 @@ def _instructions(host: str, server: asyncluster.Master, token_file: Path | None
     return (
         f"The master is listening on {shown}.\n"
         f"  Join a worker:  asyncluster worker {flags}\n"
-        f"  Use it:         export ASYNCLUSTER_ADDRESS={shlex.quote(shown)}\n"
+        f"  Use it:         export {exports}\n"
         f"{dashboard}"
         f"  Stop it:        asyncluster stop {flags}\n{note}"
     )

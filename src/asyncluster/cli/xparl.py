@@ -11,6 +11,7 @@ import logging
 import os
 import random
 import re
+import shlex
 import signal
 import socket
 import time
@@ -145,7 +146,8 @@ def status() -> None:
         click.echo("No active cluster is found.")
     for address, record in clusters.items():
         try:
-            token = tokens.find_token(options.read_token(record["token_file"] and Path(record["token_file"])))
+            given = options.read_token(record["token_file"] and Path(record["token_file"]))
+            token = tokens.find_token(given, record["tls"])
             data = summarise(View(str(address), token).status())
         except ClusterError as error:
             click.echo(f"Cluster {address} cannot be asked: {error}")
@@ -213,10 +215,11 @@ def _instructions(master: asyncluster.Master, host: str, token: str) -> str:
     else:
         note = f"A machine that does not share your home folder needs ${tokens.TOKEN_VARIABLE} set to what\n"
         note += "`asyncluster token` prints here."
+    tls = f" --tls {shlex.quote(folder)}" if (folder := tokens.tls_of(token)) else ""
     return (
         f"The cluster is started at {public}.\n"
         f"  Dashboard:     {_http.dashboard_url(_http.url(monitor, token), token)}\n"
-        f"  Add a worker:  asyncluster xparl connect --address {public}\n"
+        f"  Add a worker:  asyncluster xparl connect --address {public}{tls}\n"
         f"  Stop it:       asyncluster xparl stop\n{note}"
     )
 
@@ -235,6 +238,7 @@ def _recorded(address: str, token_file: Path | None, monitor_url: str | None) ->
         "pid": os.getpid(),
         "address": address,
         "monitor_url": monitor_url,
+        "tls": tokens.find_tls(None),
         "token_file": token_file and str(token_file.absolute()),
     }
     with open(draft, "w") as file:

@@ -26,7 +26,7 @@ from asyncluster._wire.addresses import Address, parse_address
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import ProtocolError, encode
 from asyncluster._wire.sockets import SILENCE_SECONDS, has_vanished
-from asyncluster._wire.tokens import TlsFolder, find_token
+from asyncluster._wire.tokens import TlsFolder, find_token, tls_of
 
 DEFAULT_PORT = 6174
 # In place of a job's id, so that a master or a worker turns a sender away instead of ignoring it.
@@ -46,6 +46,8 @@ def parse_endpoint(text: str) -> Address:
 def choose_token(given: str | None, tls: TlsFolder) -> str:
     """A script and its actors agree without being told, whichever token their cluster has."""
     membership = inherited()
+    if tls is None and membership:
+        tls = tls_of(membership.token)
     return find_token(membership.token if given is None and membership else given, tls)
 
 

@@ -96,6 +96,9 @@ class _ActorCount:
     def __index__(self) -> int:
         return self.value
 
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
     def __bool__(self) -> bool:
         return self.value > 0
 
