@@ -3,6 +3,7 @@ import hashlib
 import json
 import os
 import pty
+import socket
 import subprocess
 
 import pytest
@@ -110,3 +111,22 @@ def test_a_file_can_go_to_standard_output(folder, tmp_path, capfd):
     sha1 = command("add", "--store", folder, file_of(tmp_path, b"content")).split()[0]
     command("get", "--store", folder, sha1, "-")
     assert capfd.readouterr().out == "content"
+
+
+def test_standard_output_may_be_a_socket_or_a_file_that_others_write_to(folder, tmp_path):
+    sha1 = command("add", "--store", folder, file_of(tmp_path, b"content")).split()[0]
+    get = [*ASYNCLUSTER, "store", "get", "--store", folder, sha1, "-"]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        subprocess.run(get, stdout=theirs, check=True)
+        assert ours.recv(100) == b"content"
+    with open(tmp_path / "joined", "wb", buffering=0) as file:
+        subprocess.run(get, stdout=file, check=True)
+        file.write(b", more")
+    assert (tmp_path / "joined").read_bytes() == b"content, more"
+
+
+def test_an_rm_that_fails_half_way_says_what_it_dropped(folder, tmp_path):
+    sha1 = command("add", "--store", folder, "--name", "run", file_of(tmp_path, b"content")).split()[0]
+    said = command("rm", "--store", folder, "run", "run", fails=True)
+    assert f"{sha1}  references left: 0" in said and "no object is named 'run'" in said

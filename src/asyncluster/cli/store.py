@@ -243,11 +243,14 @@ async def rm(session: _Session, refs: Sequence[str]) -> None:
     for ref in resolved:
         await session.store.stat(ref)  # a mistyped one stops the command before anything is dropped
     dropped = []
-    for ref in resolved:
-        info = await session.store.stat(ref)
-        await session.store.delete(ref)
-        dropped.append({"sha1": info.sha1, "ref_count": info.ref_count - 1})
-    session.report(dropped, *(f"{each['sha1']}  references left: {each['ref_count']}" for each in dropped))
+    try:
+        for ref in resolved:
+            info = await session.store.stat(ref)
+            await session.store.delete(ref)
+            dropped.append({"sha1": info.sha1, "ref_count": info.ref_count - 1})
+    finally:  # those that were dropped are gone, so say which
+        lines = [f"{each['sha1']}  references left: {each['ref_count']}" for each in dropped]
+        session.report(dropped, *lines)
 
 
 @_command()

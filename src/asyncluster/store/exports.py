@@ -47,7 +47,8 @@ async def _write(download: Download, path: Path, parts: Iterable[bytes | range])
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[Any]]:
     if path == STDOUT or (path.exists() and not path.is_file()):  # these are written to, not replaced
-        with open(path, "ab") as file:
+        # Opening /dev/stdout anew fails for a socket, and in a file the next writer would overwrite us.
+        with open(1, "wb", closefd=False) if path == STDOUT else open(path, "ab") as file:
             yield file
         return
     real = path.resolve()
