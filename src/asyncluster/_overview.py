@@ -207,6 +207,8 @@ def _has_failed(actor: ActorRecord) -> bool:
     """Whether it has ended without anyone having asked for that."""
     if not actor.ended:
         return False
+    if actor.restart_cause and actor.ended.cause.startswith(f"{actor.restart_cause}\nIt was to restart"):
+        return True  # whatever ended its last life, nobody asked that it stay away
     headline = actor.ended.cause.partition("\n")[0]
     return not headline.startswith(_DELIBERATE) or "failed on the way out" in headline
 

@@ -80,6 +80,27 @@ def test_an_actor_appears_is_followed_and_is_killed_and_markup_stays_text(page, 
         assert page.locator("img").count() == 1
 
 
+def test_a_restart_and_a_move_are_shown_with_their_causes(page, tmp_path):
+    with sync.Master(0, monitor_port=0, store=tmp_path) as master, sync.connect(master.address):
+        lines = page.locator(".lines div:visible")
+        with sync.Worker(master.address, 1):
+            actor = BlockingProbe.options(max_restarts=-1)()
+            actor.run(print, "first life")
+            page.goto(f"{master._service.dashboard_url}#{sync.info(actor).job_id}")
+            expect(lines).to_have_text(["first life"])
+            os.kill(sync.info(actor).pid, signal.SIGKILL)
+            expect(rows(page)).to_contain_text("alive ↻1")
+            expect(page.locator("#cause")).to_contain_text(
+                "Before its last restart, it was killed by SIGKILL"
+            )
+            actor.run(print, MARKUP)
+            expect(lines).to_have_text(["first life", MARKUP])
+        expect(rows(page)).to_contain_text("restarting ↻2")
+        expect(rows(page)).to_contain_text("was moved off its worker")
+        expect(page.locator("#cause")).to_contain_text(MARKUP)
+        expect(page.locator("#log")).to_contain_text("It has not started again")
+
+
 def test_a_flood_and_an_enormous_line_leave_the_log_viewer_at_the_end(page):
     with sync.LocalCluster(1) as cluster:
         actor = BlockingProbe()

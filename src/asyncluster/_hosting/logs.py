@@ -148,9 +148,19 @@ class Logs:
 
     def open(self, job_id: str) -> Log:
         """An actor that comes back goes on with the log that it had."""
-        log = self._ended.pop(job_id, None) or Log(str(self._folder / f"{job_id}.log"))
+        log = self._ended.pop(job_id, None)
+        if not (log and log.end):
+            log = Log(self._unused_path(job_id))
         log.live, self.live[job_id] = True, log
         return log
+
+    def _unused_path(self, job_id: str) -> str:
+        """Workers may share a folder, and each cuts and deletes the files that it has begun."""
+        path, number = self._folder / f"{job_id}.log", 1
+        while os.path.exists(path):
+            number += 1
+            path = self._folder / f"{job_id}-{number}.log"
+        return str(path)
 
     def close(self, job_id: str) -> None:
         log = self._ended[job_id] = self.live.pop(job_id)
@@ -190,7 +200,8 @@ class Logs:
         while self._ended and (self.size > self._max_total or len(self._ended) > MAX_ENDED_LOGS):
             log = self._ended.popitem(last=False)[1]
             self.size -= log.size
-            log.remove()
+            if log.end:  # else its file has gone, and the name may be another worker's by now
+                log.remove()
 
 
 def _fair_share(sizes: list[int], total: int) -> int:

@@ -42,6 +42,8 @@ def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Pa
                         while (
                             follow and (piece := await visit.read(offsets[actor.worker], sys.maxsize)).known
                         ):
+                            if missed := max(0, piece.offset - offsets[actor.worker]):
+                                _report_gap(missed)
                             _write(piece.data)
                             offsets[actor.worker] = piece.offset + len(piece.data)
                             if not piece.data and not piece.live:
@@ -56,6 +58,10 @@ def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Pa
             actor, jobs = await _find(inquirer, actor.job_id)
         if (follow or not actor.log_path) and (actor.cause or not follow):
             click.echo(f"{_title(actor)} {_condition(actor)}", err=True)
+        if actor.restart_cause and not (actor.log_path or actor.cause):
+            # Between two lives no worker serves its log, but the cause ends with the last of it.
+            account = f"Before that it {actor.restart_cause}"
+            click.echo("\n".join(map(printable, account.splitlines())), err=True)
 
     with contextlib.suppress(KeyboardInterrupt):
         asyncluster.run(show())
@@ -71,9 +77,17 @@ async def _print_kept(visit: Visit, lines: int | None) -> int:
     start, end = (state.start, state.end) if lines is None else await find_tail(visit.read, lines, state.end)
     if start == state.start > 0:
         click.echo(f"The first {start:,} bytes were dropped; see --max-log-bytes.", err=True)
+    missed = end - start
     async for data in read_range(visit.read, start, end):
         _write(data)
+        missed -= len(data)
+    if missed:
+        _report_gap(missed)
     return end
+
+
+def _report_gap(size: int) -> None:
+    click.echo(f"{size:,} bytes were dropped before they could be read; see --max-log-bytes.", err=True)
 
 
 def _write(data: bytes) -> None:

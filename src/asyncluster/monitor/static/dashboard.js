@@ -210,8 +210,8 @@ function showDetail() {
   $("detail").hidden = !actor;
   tables.actors.choose(actor?.job_id ?? null);
   const logKey = actor && `${actor.job_id} ${actor.worker} ${actor.pid}`; // a restart begins another stream
-  if (logKey !== openLog)
-    actor?.log_path ? log.open(actor.job_id) : log.close("It has not run, so it has no log.");
+  const noLog = actor?.restarts ? "It has not started again." : "It has not run, so it has no log.";
+  if (logKey !== openLog) actor?.log_path ? log.open(actor.job_id) : log.close(noLog);
   openLog = logKey;
   if (!actor) return;
 
@@ -247,7 +247,8 @@ function showDetail() {
   const cause = actor.cause ?? actor.restart_cause;
   $("cause").hidden = !cause;
   $("cause").dataset.state = actor.cause ? stateOf(actor) : "restarting";
-  fill($("cause"), cause && `${actor.cause ? "It" : "Before its last restart, it"} ${withoutOutput(cause)}`);
+  const account = cause && actor.log_path ? withoutOutput(cause) : cause; // the log, if any, shows the rest
+  fill($("cause"), cause && `${actor.cause ? "It" : "Before its last restart, it"} ${account}`);
 }
 
 // The keyboard
