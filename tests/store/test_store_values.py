@@ -304,3 +304,11 @@ def test_each_kind_of_data_gets_a_codec_that_suits_it():
             assert codec.decode(block).tobytes() == content
         ratios[kind] = len(block.data) / len(content), limit
     assert not {kind: ratio for kind, (ratio, limit) in ratios.items() if ratio > limit}
+
+
+async def test_the_titles_of_fields_are_not_lost_in_silence(store):
+    titled = numpy.ones(3, [(("Reward", "r"), "f4")])
+    with pytest.raises(StoreError, match="allow_pickle"):
+        await store.add([titled])
+    (got,) = await store.get(await store.add([titled], allow_pickle=True), allow_pickle=True)
+    assert got.dtype == titled.dtype and got["Reward"].tolist() == [1, 1, 1]

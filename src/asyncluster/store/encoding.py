@@ -63,6 +63,8 @@ def describe_dtype(dtype: Any) -> Any:
         return base and ["subarray", base, dtype.subdtype[1]]
     if dtype.names is None:
         return dtype.str
+    if any(len(field) > 2 for field in dtype.fields.values()):
+        return None  # a field has a title
     fields = [[name, describe_dtype(dtype.fields[name][0]), dtype.fields[name][1]] for name in dtype.names]
     return ["struct", dtype.itemsize, fields] if all(field[1] for field in fields) else None
 
