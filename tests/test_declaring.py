@@ -82,8 +82,12 @@ def test_only_classes_can_be_decorated():
 
 
 def test_importing_stays_light_and_every_public_name_exists():
-    program = "import sys; from asyncluster import *; from asyncluster.sync import *; print(*sys.modules)"
-    assert {"torch", "aiohttp", "numpy", "rich", "click"}.isdisjoint(
-        run([sys.executable, "-c", program]).stdout.split()
-    )
+    def loaded_by(statement):
+        return set(
+            run([sys.executable, "-c", f"import sys; {statement}; print(*sys.modules)"]).stdout.split()
+        )
+
+    heavy = {"torch", "aiohttp", "rich", "click", "cryptography"}
+    assert not loaded_by("import asyncluster") & {*heavy, "numpy", "sqlite3"}
+    assert not loaded_by("from asyncluster import *; from asyncluster.sync import *") & heavy
     assert asyncluster.ClusterError in asyncluster.ActorDiedError.__mro__

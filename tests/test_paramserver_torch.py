@@ -2,13 +2,11 @@
 
 import asyncio
 import gc
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, run
 
 from asyncluster.paramserver import _named, listen_and_serve, send
 from asyncluster.sync import paramserver as blocking
@@ -163,8 +161,3 @@ def test_tied_parameters_and_an_optimizer_over_other_tensors_are_refused():
         listen_and_serve(ANY, params={"a": model[0].bias, "b": model[0].bias.detach()}, optimizer=sgd)
     with pytest.raises(ValueError, match="not the server's"):
         listen_and_serve(ANY, params=model.named_parameters(), optimizer=lambda _: sgd(model.parameters()))
-
-
-def test_the_example_fits_its_line():
-    done = run([sys.executable, ROOT / "examples" / "parameter_server.py"])
-    assert (done.stdout, done.stderr) == ("after 100 steps: [[2.0, -3.0, 0.5]]\n", "")

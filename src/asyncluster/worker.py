@@ -268,8 +268,8 @@ class Worker(Service):
 
     # Callers
 
-    async def _greet(self, sock: socket.socket, job_id: str | None) -> None:
-        if job_id is None:
+    async def _greet(self, sock: socket.socket, door: str | None) -> None:
+        if door is None:
             await sockets.authenticate(sock, self._token)
             caller: Peer = Peer(
                 sock,
@@ -278,7 +278,7 @@ class Worker(Service):
                 on_cargo=self._relay,
             )
             self._callers.add(caller)
-        elif self.worker_id and (job := self._roster.job(job_id)):
+        elif self.worker_id and (job := self._roster.job_behind(door)):
             await job.hand_over(sock)
         else:
             raise handshake.no_such_job()

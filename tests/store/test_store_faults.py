@@ -199,7 +199,7 @@ async def test_gc_leaves_an_add_in_progress_alone(store, monkeypatch, rival):
 
 
 async def test_a_failed_commit_says_why_and_leaves_nothing(store, folder, monkeypatch):
-    def fail(*args):
+    def fail(*args, **options):
         error = sqlite3.OperationalError("database or disk is full")
         error.sqlite_errorcode = sqlite3.SQLITE_FULL
         raise error

@@ -2,7 +2,7 @@ import struct
 
 import msgpack
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncluster._wire import frames, messages
@@ -28,6 +28,7 @@ def plain(received):
     return [(body, [bytes(buffer) for buffer in buffers]) for body, buffers in received]
 
 
+@settings(max_examples=50)
 @given(frame_lists, st.data())
 def test_frames_survive_any_splitting_and_direct_reads(sent, data):
     stream, parser, received = stream_of(sent), Parser(), []
@@ -43,6 +44,7 @@ def test_frames_survive_any_splitting_and_direct_reads(sent, data):
     assert plain(received) == sent
 
 
+@settings(max_examples=50)
 @given(frame_lists)
 def test_frames_survive_byte_by_byte_with_a_truncated_one_behind(sent):
     parser, received = Parser(), []

@@ -20,7 +20,7 @@ from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.session import Session
 from asyncluster._caller.waiters import ABANDONED, FAILED, CallFuture, describe, died
 from asyncluster._tasks import patiently, wake
-from asyncluster._wire import calls, sockets, values
+from asyncluster._wire import calls, handshake, sockets, values
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address, is_loopback
 from asyncluster._wire.connection import Connection
@@ -174,7 +174,7 @@ class Link(Channel):
     async def _dial(self, session: Session, address: Address) -> None:
         try:
             sock, self._caller_name = await sockets.dial(
-                address, session.membership.token, job_id=self.ref.job_id
+                address, session.membership.token, job_id=handshake.door_of(self.ref.job_id)
             )
         except ClusterError as error:
             await self._await_cause(session, str(error))

@@ -20,7 +20,7 @@ from asyncluster._caller.membership import Membership
 from asyncluster._job import state
 from asyncluster._job.ledger import Ledger
 from asyncluster._wire import messages as m
-from asyncluster.errors import NotConnectedError, StoreError
+from asyncluster.errors import NotConnectedError, StoreError, UnknownObjectError
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
@@ -61,8 +61,15 @@ class Checkpoints:
                 ref = sha1
                 self._ledger.load(books)
         if ref is not None:
-            with state.standing_for(instance, self.children):
-                saved = self._block(lambda: self._store().get(ref, allow_pickle=True))
+            try:
+                with state.standing_for(instance, self.children):
+                    saved = self._block(lambda: self._store().get(ref, allow_pickle=True))
+            except UnknownObjectError:
+                if ref is given:
+                    raise
+                raise StoreError(
+                    f"its last checkpoint, {ref}, has been deleted or pruned from the store"
+                ) from None
             state.restore(instance, saved)
             if ref is given and self._start.request.ref.max_restarts:
                 self.take(instance).result()  # by a restart, ``given`` may be gone, or mean something else

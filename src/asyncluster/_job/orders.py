@@ -16,8 +16,8 @@ from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
 from asyncluster._job.keeper import Keeper
 from asyncluster._tasks import Tasks
+from asyncluster._wire import handshake, observing, sockets
 from asyncluster._wire import messages as m
-from asyncluster._wire import observing, sockets
 from asyncluster._wire.addresses import parse_address
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer
@@ -113,7 +113,7 @@ class Orders:
                 self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
 
     async def _greet(self, sock: socket.socket, host: Host, assignment: m.Assignment) -> None:
-        name = await sockets.authenticate(sock, self._token, assignment.start.job_id)
+        name = await sockets.authenticate(sock, self._token, handshake.door_of(assignment.start.job_id))
         sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
         host.add_caller(name, sock)
 

@@ -2,7 +2,7 @@
 
 ::
 
-    caller  ROUTE      magic, protocol version, job id (zeros for the server itself)
+    caller  ROUTE      magic, protocol version, the job's door (zeros for the server itself)
     caller  nonce
     server  CHALLENGE  magic, protocol version, verdict, nonce
     caller  proof
@@ -20,6 +20,7 @@ Each side is a generator. It yields what to send and how many bytes it needs nex
 exactly those bytes.
 """
 
+import hashlib
 import hmac
 import secrets
 import struct
@@ -51,6 +52,11 @@ class Refusal(ProtocolError):
 
 class TlsMismatch(ProtocolError):
     """Its text goes on from the name of the other end."""
+
+
+def door_of(job_id: str) -> str:
+    """Return what stands for a job in a route. That is never encrypted, and the id is the key to its log."""
+    return hashlib.sha256(job_id.encode()).hexdigest()[:32]
 
 
 def make_route(job_id: str | None) -> bytes:

@@ -32,10 +32,20 @@ _KINDS: dict[str, Any] = {}
 
 @typing.dataclass_transform(frozen_default=True)
 class Message:
-    """Each subclass is a frozen dataclass."""
+    """Each subclass is a dataclass that nobody changes. Generating these methods would slow imports."""
 
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = dataclasses.dataclass(frozen=True)(cls)
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclass would work one out
+        _KINDS[cls.__name__] = dataclasses.dataclass(eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
 
 class Answer(Message):

@@ -16,3 +16,8 @@ def test_cartpole_learns_draws_its_curve_and_resumes(tmp_path):
     returns = [float(each) for each in re.findall(r"mean return (\d+)", first + second)]
     assert len(returns) == 12 and returns[-1] > 2 * returns[0]
     assert (tmp_path / "cartpole.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_parameter_server_example_fits_its_line():
+    done = run([sys.executable, ROOT / "examples/parameter_server.py"])
+    assert (done.stdout, done.stderr) == ("after 100 steps: [[2.0, -3.0, 0.5]]\n", "")
