@@ -65,11 +65,20 @@ def test_actors_land_on_both_nodes_with_the_jobs_cpus_and_gpus_and_srun_gives_th
     }
 
 
+def output_up_to_report(job):
+    seen = ""
+    for line in job.stdout:
+        seen += line
+        if line.startswith("report"):
+            break
+    return seen
+
+
 def test_two_jobs_share_the_nodes_and_show_the_token_nowhere(slurm, tmp_path):
     command = slurm.on("login", "srun", "-N2", "--gres=gpu:1", *RUN, write(tmp_path / "main.py", SCRIPT))
     with started(command) as first, started(command) as second:
         jobs = first, second
-        lines = [job.stdout.readline() + job.stdout.readline() for job in jobs]
+        lines = list(map(output_up_to_report, jobs))
         reports = list(map(report, lines))
         assert [each["workers"] for each in reports] == [[["n1", 1, 1], ["n2", 1, 1]]] * 2
         assert sorted(gpu for each in reports for _, gpu in each["places"]) == ["0", "0", "1", "1"]
