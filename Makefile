@@ -22,7 +22,7 @@ lint: $(VENV)/.has-$(EXTRAS)
 system-test: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
 
-bench:
+bench:  # the calls; docs/benchmarks.md has the commands for the rest
 	PYTHON=$(PYTHON) bench/run
 
 $(BIN)/python:

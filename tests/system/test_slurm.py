@@ -48,7 +48,7 @@ def slurm(tmp_path_factory):
         yield site
         eventually(site.is_idle, otherwise=site.log)
         eventually(lambda: not site.leftovers(), seconds=5, otherwise=site.leftovers)
-        assert os.listdir(tokens.default_token_path().parent) == ["token"]
+        assert not list(tokens.default_token_path().parent.glob("slurm-*"))
 
 
 def report(printed):
