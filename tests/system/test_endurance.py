@@ -95,3 +95,12 @@ async def test_a_method_and_a_client_that_hold_the_gil_for_a_minute_are_not_take
                 newcomer = Probe().run(lambda other: asyncluster.sync.wrap(other).add_one(1), actor)
                 assert await asyncio.gather(busy, unread, newcomer) == [0, 100 << 20, 2]
             assert read_until(client, "answers (.*)")[1] == "1 2"
+
+
+@pytest.mark.timeout(240)
+async def test_a_thousand_actors_live_on_one_worker_and_can_be_killed_at_once():
+    async with asyncluster.connect(cpu_num=1) as client:
+        group = await asyncluster.Group(Probe.options(n_cpu=0)() for _ in range(1000))
+        assert len(set(await group.pid())) == 1000
+        await asyncluster.kill(group)
+        assert (await client.status()).actors == ()

@@ -29,6 +29,7 @@ from asyncluster.errors import ClusterError, NotConnectedError, ResourceError, S
 CAUSE_SECONDS = 2.0  # after a connection ends, for the master to say why
 LONG_AWAY_SECONDS = 1.0
 _MASTER_SECONDS = 10.0
+_MASS_ENDING_SECONDS = 30.0
 _HEARD_SECONDS = 1.5  # a worker that the master has heard this lately would have told it of a death
 _ERRORS: dict[str, type[Exception]] = {
     m.UNPLACED: ResourceError,
@@ -265,6 +266,9 @@ class Link(Channel):
             with contextlib.suppress(ClusterError, TimeoutError):
                 # The master may share a loop that is standing still; count from when it is heard.
                 await patiently(_MASTER_SECONDS, session.ask(question, m.ActorReport, waits=False))
+                if self._mourners and self._connection and self._connection.lost:
+                    # It is exiting as this process asked, and the worker may have a thousand such to report.
+                    await asyncio.sleep(_MASS_ENDING_SECONDS)
             await asyncio.sleep(CAUSE_SECONDS)
         address = self.worker_address
         hint = "check the network, and the worker's --host and --advertise"

@@ -89,14 +89,17 @@ def _serve(worker: socket.socket, children: dict[int, int]) -> tuple[int, int, i
 
 
 def _report_exits(worker: socket.socket, children: dict[int, int]) -> None:
+    codes = {}
     while children:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if not pid:
-            return
+            break
         if tag := children.pop(pid, None):
             _processes.kill_group(pid)
-            _processes.kill_tagged(tag.__eq__)
-            worker.sendall(forking.REPORT.pack(tag, os.waitstatus_to_exitcode(status)))
+            codes[tag] = os.waitstatus_to_exitcode(status)
+    if codes:
+        _processes.kill_tagged(codes.__contains__)  # once for all, as it looks at every process
+        worker.sendall(b"".join(forking.REPORT.pack(tag, code) for tag, code in codes.items()))
 
 
 def _clean_up(children: dict[int, int], tags: range, scratch: str) -> NoReturn:
