@@ -93,6 +93,8 @@ async def main(actors, iterations):
     optimizer, returns, curve = torch.optim.Adam(model.parameters(), lr=1e-3), [], []
     folder = None if os.environ.get("ASYNCLUSTER_ADDRESS") else "checkpoints"
     async with asyncluster.connect(store=folder) as client:
+        if client.store is None:
+            raise SystemExit("this cluster has no store; start its master with --store DIR")
         if await client.store.exists("cartpole"):
             saved = await client.store.get("cartpole")
             model.load_state_dict(saved["model"])
