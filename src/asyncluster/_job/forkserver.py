@@ -47,7 +47,10 @@ def _preload(modules: list[str], import_paths: list[str]) -> None:
         try:
             importlib.import_module(name)
         except BaseException as error:
-            sys.exit(f"cannot preload {name!r}: {traceback.format_exception_only(error)[-1].strip()}")
+            # Said first: once the socket has closed, the worker kills this process.
+            reason = traceback.format_exception_only(error)[-1].strip()
+            print(f"cannot preload {name!r}: {reason}", file=sys.stderr, flush=True)
+            sys.exit(1)
         sys.path += [path for path in import_paths if path not in sys.path]  # after numpy, ours
     sys.path[:] = [path for path in sys.path if path in original or path not in import_paths]
 

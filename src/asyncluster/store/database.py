@@ -231,7 +231,7 @@ def file_system(folder: Path) -> str:
 
 
 def _connection_to(uri: str) -> sqlite3.Connection:
-    return sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+    return sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
 def _inode(path: Path) -> int:
