@@ -137,8 +137,9 @@ class RemoteLink:
         else:
             self._timer = self._loop.call_later(protocol.CHECK_SECONDS, self._check)
 
-    def _dropped(self, owner: object) -> None:
-        if self._pid == os.getpid():
+    def _dropped(self, owner: object, getpid: Callable[[], int] = os.getpid) -> None:
+        """This may run as the interpreter ends, when the module's globals are gone."""
+        if not self.lost and self._pid == getpid():
             self._loop.call_soon_threadsafe(self.lose, "it was dropped")
 
 
