@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -278,6 +279,33 @@ async def test_a_call_cancelled_behind_a_running_method_never_starts(tmp_path, b
     gate.open()
     await asyncio.gather(running, kept)
     assert await actor.notes == ["held", "kept"]
+
+
+async def test_a_call_cancelled_behind_a_brief_method_never_starts(tmp_path):
+    """Both ends spin, so that the method ends moments after the cancellation has arrived."""
+
+    def spin_until(condition):
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline
+            os.sched_yield()
+
+    def hold_briefly(gate):
+        gate.mark_reached()
+        spin_until(lambda: os.path.exists(gate.opened))
+
+    actor = Probe()
+    for number in range(50):
+        before, gate = Gate(tmp_path, f"before-{number}"), Gate(tmp_path, number)
+        actor.hold(before)  # so that the job reads the next two together
+        await soon(before.is_reached)
+        running, cancelled = actor.run(hold_briefly, gate), actor.note("cancelled")
+        before.open()
+        spin_until(gate.is_reached)
+        cancelled.cancel()
+        gate.open()
+        await running
+    assert await actor.notes == ["held"] * 50
 
 
 async def test_a_call_cancelled_before_the_actor_has_a_process_never_starts():

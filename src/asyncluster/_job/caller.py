@@ -46,7 +46,11 @@ class Caller:
         self._parcels: dict[int, Sequence[Any]] = {}
         poller = select.poll()
         poller.register(sock, select.POLLIN)
+        self._poll = poller.poll
         self.linger = functools.partial(Linger().spin, poller.poll)
+
+    def has_news(self) -> bool:
+        return not self.connection.lost and bool(self._poll(0))
 
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
         self.connection.send(encode((outcome, call_id, payload), buffers), buffers)

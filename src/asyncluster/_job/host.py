@@ -1,8 +1,8 @@
 """Running an actor's calls: in order, on the main thread, never two pieces of its code at once.
 
 Calls run straight from the callback that read them. Between plain methods the loop gets a turn
-whenever `SLICE_SECONDS` have passed, so a cancellation that came during a long method is seen
-before the next call starts.
+whenever `SLICE_SECONDS` have passed. Within a slice, a call behind a method that took more
+than `INSTANT_SECONDS` starts only after a look at its caller's connection for a cancellation.
 """
 
 import asyncio
@@ -28,6 +28,7 @@ from asyncluster._wire.frames import encode
 
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
+INSTANT_SECONDS = 0.00001  # less than it takes to send a cancellation
 _PURGE_SECONDS = 0.02
 _PAUSING_SECONDS = 2.0  # for the callers of an actor that is moving to stop sending
 
@@ -167,6 +168,7 @@ class Host:
         activity, cells = self.activity, self.activity.cells
         begun = previous = monotonic()
         finished = 0
+        heard: set[Caller] | None = None  # since the last method that took more than an instant
         keeper = self.keeper if self.keeper.is_active else None
         _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
         try:
@@ -175,6 +177,10 @@ class Host:
                 caller, (operation, call_id, name, payload, blocked), buffers = request
                 if (caller.parked or caller.connection.unsent) and caller.park(request, self._unpark):
                     continue
+                if heard is not None and caller not in heard:
+                    heard.add(caller)
+                    if caller.has_news():
+                        self._read(caller, True)
                 caller.last_started = call_id
                 if caller.cancelled and caller.take_cancelled(call_id):
                     continue
@@ -210,7 +216,9 @@ class Host:
                     elif caller.connection.hold(encode((_PLAIN, call_id, result))):
                         self._holding.append(caller)
                 now = monotonic()
-                quick[name] = now - previous < QUICK_SECONDS
+                quick[name] = (seconds := now - previous) < QUICK_SECONDS
+                if queue and seconds > INSTANT_SECONDS:
+                    heard = set()
                 previous = now
                 finished += 1
                 if now - begun > SLICE_SECONDS:
