@@ -7,7 +7,6 @@ speak the real protocol over loopback, from this one process; their actors are o
 import argparse
 import asyncio
 import contextlib
-import dataclasses
 import gc
 import os
 import secrets
@@ -20,12 +19,13 @@ import time
 import aiohttp
 import msgpack
 import psutil
+from msgspec.structs import replace
 
 import asyncluster
 from asyncluster import _http, _processes
 from asyncluster._code.local import local_code
+from asyncluster._wire import message_codec, observing
 from asyncluster._wire import messages as m
-from asyncluster._wire import observing
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.uplink import Uplink
 
@@ -78,7 +78,7 @@ class SimulatedWorker(Simulated):
 
     def introduce(self, master, previous_master):
         known = {"previous_master": previous_master, "previous_id": self.uplink.welcome.peer_id}
-        welcome = master.ask(dataclasses.replace(self.hello, holdings=len(self.holdings), **known), m.Welcome)
+        welcome = master.ask(replace(self.hello, holdings=len(self.holdings), **known), m.Welcome)
         master._connection.send(self.report)
         return welcome
 
@@ -217,7 +217,7 @@ async def simulate(count):
         load, memory, poll = process.cpu_percent(), process.memory_info().rss, statistics.median(polls)
         false_deaths = sum(worker.losses for worker in workers)
         for worker in workers:  # real ones would each do this on a machine of their own
-            worker.report = b"".join(map(m.encode_message, worker.holdings))
+            worker.report = b"".join(map(message_codec.encode_message, worker.holdings))
             await asyncio.sleep(0)
         master.kill()
         master.wait()

@@ -9,6 +9,7 @@ import itertools
 import random
 from collections import Counter, deque
 
+from msgspec.structs import replace
 from scheduler_events import client_hello, create, worker_hello
 
 from asyncluster._scheduler import Disconnected, Scheduler, Tick
@@ -53,13 +54,13 @@ class Worker(Node):
         super().__init__(world)
         rng = world.rng
         hello = worker_hello(rng.randint(1, 3), ("0", "1")[: rng.randint(0, 2)], x=rng.randint(0, 1))
-        self.hello = dataclasses.replace(hello, pid=next(world.numbers))
+        self.hello = replace(hello, pid=next(world.numbers))
         self.worker_id, self.jobs, self.remembered, self.leaving = "", {}, {}, False
 
     def introduce(self):
         holdings = [*self.remembered.values(), *(job.holding() for job in self.jobs.values())]
         known = {"previous_master": self.master_id, "previous_id": self.worker_id, "leaving": self.leaving}
-        for message in dataclasses.replace(self.hello, holdings=len(holdings), **known), *holdings:
+        for message in replace(self.hello, holdings=len(holdings), **known), *holdings:
             self.send(message)
 
     def receive(self, message):
@@ -137,7 +138,7 @@ class Client(Node):
         self.hello, self.interests, self.questions = client_hello(str(next(world.numbers))), {}, 0
 
     def introduce(self):
-        self.send(dataclasses.replace(self.hello, previous_master=self.master_id))
+        self.send(replace(self.hello, previous_master=self.master_id))
         for job_id, each in self.interests.items():
             if each.request:
                 self.send(m.Claim(each.request, each.incarnation, each.is_over))

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
 import secrets
 import socket
 import time
+
+from msgspec.structs import replace
 
 from asyncluster import _checks, _http, _processes
 from asyncluster._master_store import MasterStore
@@ -189,9 +190,7 @@ class Master(Service):
             if peer := self._peers.get(target):
                 if isinstance(message, m.Welcome):
                     port = self._monitor.address.port if self._monitor else None
-                    message = dataclasses.replace(
-                        message, monitor_port=port, master_timeout=self._master_timeout
-                    )
+                    message = replace(message, monitor_port=port, master_timeout=self._master_timeout)
                 peer.send_soon(message)
                 if isinstance(message, m.Goodbye):
                     self._peers.pop(target).close()

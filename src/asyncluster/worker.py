@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import os
 import shutil
@@ -11,6 +10,8 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from asyncluster import _checks, _http, _processes
 from asyncluster._code.cache import CodeCache
@@ -195,7 +196,7 @@ class Worker(Service):
 
     def _introduce(self, master: Peer, previous_master: str) -> asyncio.Future[m.Welcome]:
         holdings = self._roster.holdings()
-        hello = dataclasses.replace(
+        hello = replace(
             self._hello,
             previous_master=previous_master,
             previous_id=self.worker_id,
@@ -241,9 +242,9 @@ class Worker(Service):
     def _assignment(
         self, start: m.Start, cwd: str, paths: tuple[str, ...], log_path: str, stem: str
     ) -> m.Assignment:
-        master, timeout = str(self._master_address), self._uplink.timeout
+        master, token, timeout = str(self._master_address), str(self._token), self._uplink.timeout
         return m.Assignment(
-            start, self.worker_id, master, self._token, cwd, paths, log_path, stem, timeout, self._token.tls
+            start, self.worker_id, master, token, cwd, paths, log_path, stem, timeout, self._token.tls
         )
 
     async def _fetch_bundle(self, digest: str) -> bytes:

@@ -6,7 +6,7 @@ import atheris
 
 with atheris.instrument_imports(include=["asyncluster"]):
     from asyncluster import AuthenticationError
-    from asyncluster._wire import handshake, messages
+    from asyncluster._wire import handshake, message_codec, messages
     from asyncluster._wire.frames import Parser, ProtocolError
 
 
@@ -29,7 +29,7 @@ def frames(data):
     assert described[0] == described[1]
     for body, _ in whole:
         try:
-            message = messages.decode_message(body)
+            message = message_codec.decode_message(body)
         except ProtocolError:
             continue
         assert isinstance(message, messages.Message)

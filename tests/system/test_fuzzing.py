@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from support import run
 
-from asyncluster._wire import frames, handshake, messages
+from asyncluster._wire import frames, handshake, message_codec, messages
 
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "20"))
 SPEC = messages.JobSpec(1.0, 5, 1, {"a": "b"}, messages.LocalCode("/", ("/",), ""), None)
 REF = messages.ActorRef("id", "A", ("m",), "async", 1, 1)
 SEEDS = [
     b"\x03" + frames.encode((0, 1, "name", None, ()), [memoryview(b"abc"), memoryview(b"d")]) + b"abcd",
-    b"\x07" + messages.encode_message(messages.Create(REF, SPEC, 0.5, {"x": 1.0}, None, False, None)),
+    b"\x07" + message_codec.encode_message(messages.Create(REF, SPEC, 0.5, {"x": 1.0}, None, False, None)),
     handshake.make_route("ab" * 16) + bytes(65),
     handshake.CHALLENGE.pack(handshake.MAGIC, handshake.PROTOCOL_VERSION, 0, b"") + bytes(33) + b"\x01",
 ]

@@ -1,11 +1,13 @@
 import struct
 
 import msgpack
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncluster._wire import frames, messages
+from asyncluster import ClientInfo
+from asyncluster._wire import frames, message_codec, messages
 from asyncluster._wire.frames import Parser, ProtocolError, encode
 
 scalars = (
@@ -60,7 +62,7 @@ def test_garbage_gives_well_formed_frames_or_a_protocol_error(chunks):
         for chunk in chunks:
             parser.feed(chunk, received)
         for body, _ in received:
-            assert isinstance(messages.decode_message(body), messages.Message)
+            assert isinstance(message_codec.decode_message(body), messages.Message)
     except ProtocolError:
         pass
     assert all(type(body) is tuple for body, _ in received)
@@ -98,7 +100,7 @@ def test_an_endless_body_is_refused_at_the_limit(monkeypatch):
 def decoded(data):
     received = []
     Parser().feed(data, received)
-    return messages.decode_message(received[0][0])
+    return message_codec.decode_message(received[0][0])
 
 
 @given(st.text(st.characters()), st.none() | st.integers(0, 2**62), st.dictionaries(st.text(), st.text()))
@@ -107,11 +109,27 @@ def test_control_messages_round_trip(text, number, mapping):
     message = messages.Create(
         messages.ActorRef(text, text, (text,), text, 1, 1), spec, 0.5, {}, text, False, None
     )
-    assert decoded(messages.encode_message(message)) == message
+    assert decoded(message_codec.encode_message(message)) == message
+
+
+def test_control_messages_take_lone_surrogates_and_subclasses_of_plain_types():
+    creator = ClientInfo(client_id="a", hostname=np.str_("host"), pid=1, script="caf\udce9.py")
+    for message in messages.ClientHello("3.11", creator, None), messages.Exiting("cause", np.float64(1.5)):
+        assert decoded(message_codec.encode_message(message)) == message
 
 
 @pytest.mark.parametrize(
-    "body", [("Watch", (1,)), ("Watch", ()), ("Watch", {"a": 1}), ("Nothing", ()), ("Watch",), (1, 2)]
+    "body",
+    [
+        ("Heartbeat", ("dGV4dA==",)),
+        ("Watch", ("a", True)),
+        ("Watch", (1,)),
+        ("Watch", ()),
+        ("Watch", {"a": 1}),
+        ("Nothing", ()),
+        ("Watch",),
+        (1, 2),
+    ],
 )
 def test_ill_formed_control_messages_are_refused(body):
     with pytest.raises(ProtocolError):

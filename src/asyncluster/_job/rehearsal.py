@@ -7,7 +7,7 @@ that an actor takes to start. Rehearsing pays that while the job is still waitin
 import contextlib
 import importlib
 
-from asyncluster._wire import frames, handshake, values
+from asyncluster._wire import frames, handshake, message_codec, values
 from asyncluster._wire import messages as m
 from asyncluster.status import ClientInfo
 
@@ -23,8 +23,10 @@ def rehearse() -> None:
         request, ClientInfo(client_id="", hostname="", pid=0, script=""), m.Incarnation(0), (), False
     )
     parsed: list[frames.Frame] = []
-    frames.Parser().feed(m.encode_message(m.Assignment(start, "", "", "", "", (), "", "")), parsed)
-    m.decode_message(parsed[0][0])
+    frames.Parser().feed(
+        message_codec.encode_message(m.Assignment(start, "", "", "", "", (), "", "")), parsed
+    )
+    message_codec.decode_message(parsed[0][0])
     importlib.invalidate_caches()
     caller, server = handshake.as_caller("", None), handshake.as_server("", None)
     next(server)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from asyncluster._scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address

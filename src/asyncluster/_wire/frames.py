@@ -15,7 +15,7 @@ prefix. A stream that breaks the rules is never resynchronised: its connection i
 import struct
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import msgpack
@@ -55,7 +55,7 @@ def encode(message: tuple[Any, ...], buffers: Sequence[memoryview] = ()) -> byte
     try:
         body: bytes = _packer.pack(message)
     except UnicodeEncodeError:
-        body = encode_records(message)
+        body = encode_anything(message)
     return encode_sizes(buffers) + body if buffers else body
 
 
@@ -63,14 +63,10 @@ def encode_sizes(buffers: Sequence[memoryview]) -> bytes:
     return _packer.pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers))) if buffers else b""
 
 
-def encode_records(message: tuple[Any, ...]) -> bytes:
-    """Like `encode`, but slower: for dataclasses, lone surrogates, and bodies of any size."""
-    body: bytes = msgpack.Packer(default=_fields, unicode_errors="surrogatepass", buf_size=1024).pack(message)
+def encode_anything(message: tuple[Any, ...], convert: Callable[[object], object] | None = None) -> bytes:
+    """Like `encode`, but slower: for lone surrogates, and for objects that ``convert`` makes plain."""
+    body: bytes = msgpack.packb(message, default=convert, unicode_errors="surrogatepass")
     return body
-
-
-def _fields(record: object) -> list[Any]:
-    return [*record.__dict__.values()]
 
 
 def encode_note(code: int, data: bytes) -> bytes:

@@ -1,19 +1,14 @@
 """The control messages between clients, master, workers and jobs.
 
-On the wire each is ``[class name, [its fields' values]]``. They are checked against their annotations
-on arrival, and further ones are ignored: so add a field at the end, with a default.
-Calls do not use these: see `calls`.
+`message_codec` has their form on the wire. Add a field at the end, with a default. Calls do not use
+these: see `calls`.
 """
 
-import dataclasses
-import functools
 import sys
-import types
-import typing
-from collections.abc import Callable
-from typing import Any
 
-from asyncluster._wire.frames import ProtocolError, encode_records
+from msgspec.structs import replace
+
+from asyncluster._wire.message_codec import Message as Message
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -26,26 +21,6 @@ MOVED = "moved"  # off a worker that is draining
 UNPLACED, NAME_TAKEN, NO_STORE = "unplaced", "name taken", "no store"
 
 CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
-
-_KINDS: dict[str, Any] = {}
-
-
-@typing.dataclass_transform(frozen_default=True)
-class Message:
-    """Each subclass is a dataclass that nobody changes. Generating these methods would slow imports."""
-
-    def __init_subclass__(cls) -> None:
-        cls.__doc__ = cls.__doc__ or cls.__name__  # or dataclass would work one out
-        _KINDS[cls.__name__] = dataclasses.dataclass(eq=False, repr=False)(cls)
-
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
-
-    def __hash__(self) -> int:
-        return hash(tuple(vars(self).values()))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({vars(self)})"
 
 
 class Answer(Message):
@@ -214,7 +189,7 @@ class Create(Message):
     def without_constructor(self) -> "Create":
         if self.spec.constructor is None:
             return self
-        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, constructor=None))
+        return replace(self, spec=replace(self.spec, constructor=None))
 
 
 class Claim(Message):
@@ -425,63 +400,3 @@ class Relay(Message):
     """From a caller to a worker: the buffers that follow are those of all these calls."""
 
     targets: tuple[CallAddress, ...]
-
-
-def encode_message(message: Message) -> bytes:
-    return encode_records((type(message).__name__, message))
-
-
-def decode_message(body: Any) -> Message:
-    try:
-        name, fields = body
-        return typing.cast(Message, _reader(_KINDS[name])(fields))
-    except (KeyError, TypeError, ValueError) as error:
-        raise ProtocolError(f"a malformed control message arrived: {error!r}") from None
-
-
-@functools.cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
-    """Return a function that gives its argument as the annotation ``kind`` describes it, or raises."""
-    origin = typing.get_origin(kind)
-    inner = [_reader(argument) for argument in typing.get_args(kind)]
-    if origin is types.UnionType:  # only ever `X | None`
-        return lambda value: None if value is None else inner[0](value)
-    if origin is tuple:
-        return lambda value: tuple(map(inner[0], _exactly(tuple, value)))
-    if origin is dict:
-        return lambda value: {inner[0](key): inner[1](item) for key, item in _exactly(dict, value).items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return _record_reader(kind)
-    return functools.partial(_exactly, kind)
-
-
-def _record_reader(kind: type) -> Callable[[Any], Any]:
-    """A new master reads hundreds of thousands of these, so plain fields are checked all at once."""
-    hints = typing.get_type_hints(kind)
-    names, readers = list(hints), [_reader(hint) for hint in hints.values()]
-    plain = [typing.get_args(hint) if type(hint) is types.UnionType else (hint,) for hint in hints.values()]
-    defaults = tuple(getattr(kind, name) for name in names if hasattr(kind, name))
-
-    @functools.lru_cache(maxsize=64)
-    def still_to_read(*found: type) -> list[tuple[str, Callable[[Any], Any]]]:
-        return [(names[i], readers[i]) for i, each in enumerate(found) if each not in plain[i]]
-
-    def read(value: Any) -> Any:
-        if (missing := len(names) - len(_exactly(tuple, value))) > len(defaults):
-            raise TypeError(f"{kind.__name__} lacks {names[len(value)]}")
-        if missing:
-            value = value + defaults[-missing:] if missing > 0 else value[:missing]
-        record: Any = object.__new__(kind)
-        fields = record.__dict__
-        fields.update(zip(names, value, strict=False))
-        for name, reader in still_to_read(*map(type, value)):
-            fields[name] = reader(fields[name])
-        return record
-
-    return read
-
-
-def _exactly(kind: type, value: Any) -> Any:
-    if type(value) is not kind and not (kind is float and type(value) is int):
-        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
-    return value

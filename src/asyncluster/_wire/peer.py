@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, ProtocolError, encode_sizes
-from asyncluster._wire.messages import Answer, Goodbye, Message, decode_message, encode_message
+from asyncluster._wire.message_codec import decode_message, encode_message
+from asyncluster._wire.messages import Answer, Goodbye, Message
 from asyncluster._wire.sockets import SILENCE_SECONDS, dial_master, has_vanished
 from asyncluster.errors import NotConnectedError
 

@@ -1,0 +1,42 @@
+"""Control messages on the wire: each is ``[class name, [its fields' values]]``.
+
+On arrival the values are checked against the annotations, further ones are ignored, and missing ones
+at the end have their defaults. The records of `asyncluster.status` are maps within them.
+"""
+
+from typing import Any, dataclass_transform
+
+import msgspec
+
+from asyncluster._wire.frames import ProtocolError, encode_anything
+
+_KINDS: dict[str, type["Message"]] = {}
+_encode = msgspec.msgpack.Encoder().encode
+
+
+@dataclass_transform(frozen_default=True)
+class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Nothing in one may refer back to it: the garbage collector does not look at them."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__] = cls
+
+
+def encode_message(message: Message) -> bytes:
+    named = type(message).__name__, message
+    try:
+        return _encode(named)
+    except (UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of str, int or float
+        return encode_anything(named, _fields)
+
+
+def _fields(record: object) -> object:
+    return msgspec.structs.astuple(record) if isinstance(record, Message) else vars(record)
+
+
+def decode_message(body: Any) -> Message:
+    try:
+        name, fields = body
+        return msgspec.convert(fields, _KINDS[name], builtin_types=(bytes,))
+    except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise ProtocolError(f"a malformed control message arrived: {error!r}") from None
