@@ -1,11 +1,11 @@
 """Several hosts on one machine, in namespaces. Needs root, iproute2, nftables and util-linux."""
 
 import contextlib
-import os
 import shutil
 import sys
 
 import pytest
+from lan import Lan
 from support import (
     ASYNCLUSTER,
     ROOT,
@@ -28,19 +28,9 @@ SECONDS_TO_NOTICE = 15
 @pytest.fixture
 def hosts():
     """A command prefix for each host. They share a bridge, and have no route to anywhere else."""
-    names = {host: f"asyncluster-{os.getpid()}-{host}" for host in ["switch", *ADDRESSES]}
-    with contextlib.ExitStack() as stack:
-        for name in names.values():
-            run(["ip", "netns", "add", name])
-            stack.callback(run, ["ip", "netns", "delete", name])
-        switch = ["ip", "-n", names["switch"], "link"]
-        run([*switch, "add", "name", "br0", "up", "type", "bridge"])
-        for host, address in ADDRESSES.items():
-            run([*switch, "add", "name", f"to-{host}", "type", "veth", "peer", "eth0", "netns", names[host]])
-            run([*switch, "set", f"to-{host}", "master", "br0", "up"])
-            for command in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
-                run(["ip", "-n", names[host], *command.split()])
-        yield {host: ["ip", "netns", "exec", name] for host, name in names.items()}
+    addresses = {"switch": "10.77.0.254", **ADDRESSES}
+    with Lan(addresses).running() as lan:
+        yield {host: lan.on(host) for host in addresses}
 
 
 def cut(hosts, host, *others):
