@@ -67,20 +67,25 @@ def logged_errors(own_settings):
     def descriptors():
         return psutil.Process().num_fds()
 
-    async def io_tasks():
-        return asyncio.all_tasks() - {asyncio.current_task()}
+    def io_tasks():
+        async def others():
+            return asyncio.all_tasks() - {asyncio.current_task()}
 
-    log, before, environment = ErrorLog(), descriptors(), set(os.listdir(os.environ["TMPDIR"]))
+        return _io_thread.block(others())
+
+    def own_folders():
+        return {name for name in os.listdir(os.environ["TMPDIR"]) if name.startswith("asyncluster-")}
+
+    log, before, folders = ErrorLog(), descriptors(), own_folders()
     logging.getLogger().addHandler(log)
     yield log.messages
     gc.collect()
     try:
         eventually(lambda: not descendants(), seconds=5, otherwise=descendants)
         eventually(lambda: descriptors() <= before, seconds=5, otherwise=psutil.Process().net_connections)
-        assert not _io_thread.block(io_tasks())
-        assert not [
-            n for n in set(os.listdir(os.environ["TMPDIR"])) - environment if n.startswith("asyncluster-")
-        ]
+        eventually(lambda: not io_tasks(), seconds=5, otherwise=io_tasks)
+        # The cluster of a script that was killed is no descendant any more, and may still be clearing up.
+        eventually(lambda: own_folders() <= folders, seconds=5, otherwise=own_folders)
         assert not log.messages
     finally:
         logging.getLogger().removeHandler(log)

@@ -2,21 +2,11 @@
 
 import contextlib
 import os
-import secrets
-import socket
 import threading
 import time
 from pathlib import Path
 
 from asyncluster.compat import parl
-
-
-def free_port():
-    """One below the range that the kernel hands out, so that no connection takes it meanwhile."""
-    while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(10_000)))
-            return port
 
 
 @contextlib.contextmanager

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import os
 import re
+import secrets
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -16,6 +19,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 ASYNCLUSTER = [sys.executable, "-m", "asyncluster"]
+_PORTS = itertools.count(10_000 + secrets.randbelow(9000))
 
 
 def eventually(condition, *, seconds=20, otherwise=lambda: ""):
@@ -40,6 +44,14 @@ async def vacant_cpus_reach(client, number):
         return (await client.status()).vacant_cpus == number
 
     await soon(reached)
+
+
+def free_port():
+    """Never the same twice, and below the range that the kernel hands out, so nobody takes it meanwhile."""
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def is_running(process):

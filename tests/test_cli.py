@@ -99,7 +99,7 @@ def test_an_ambiguous_prefix_is_refused_and_an_unplaced_actor_has_no_log():
         assert invoke(master, "logs", ids[0]).stderr == f"Probe {ids[0][:8]} is pending\n"
 
 
-def test_stack_shows_a_method_that_holds_the_gil_and_a_call_that_awaits(quiet_cluster, tmp_path):
+def test_stack_shows_a_method_that_holds_the_gil_and_a_call_that_awaits(quiet_cluster, tmp_path, monkeypatch):
     def hog_the_gil(gate):
         gate.mark_reached()
         while True:
@@ -111,7 +111,10 @@ def test_stack_shows_a_method_that_holds_the_gil_and_a_call_that_awaits(quiet_cl
     actor, gate = FutureProbe.options(name="stuck")(), Gate(tmp_path)
     calls = [actor.run_async(wait_in_vain)]
     actor.add_one(1).result()
-    assert re.search("(?s)1 call awaiting.* in wait_in_vain", invoke(quiet_cluster, "stack", "stuck").stdout)
+    with monkeypatch.context() as patch:  # a job that is slow to answer is taken to be in a method
+        patch.setattr("asyncluster._hosting.inspector._AWAITS_SECONDS", 20)
+        shown = invoke(quiet_cluster, "stack", "stuck").stdout
+    assert re.search("(?s)1 call awaiting.* in wait_in_vain", shown)
     calls.append(actor.run(hog_the_gil, gate))
     eventually(gate.is_reached)
     assert re.search(r'test_cli.py", line \d+ in hog_the_gil', invoke(quiet_cluster, "stack", "stuck").stdout)

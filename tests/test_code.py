@@ -5,7 +5,7 @@ import sys
 import msgpack
 import pytest
 from actors import Probe
-from jupyter_client.manager import start_new_async_kernel
+from kernels import notebook_kernel
 from support import master_process, run, run_script, worker_process, write
 
 import asyncluster
@@ -77,11 +77,7 @@ def test_classes_from_an_unguarded_main_work_and_it_never_runs_again(tmp_path, w
     assert (done.stdout, done.stderr, (tmp_path / "runs").read_text()) == ("[4, 9]\n", "", "x")
 
 
-async def test_a_notebook_awaits_at_top_level_and_redefines_classes(tmp_path, monkeypatch):
-    monkeypatch.setenv("JUPYTER_PLATFORM_DIRS", "1")
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    manager, kernel = await start_new_async_kernel(kernel_name="python3", cwd=str(tmp_path))
-
+async def test_a_notebook_awaits_at_top_level_and_redefines_classes(tmp_path):
     async def cell(source):
         shown = []
         reply = await kernel.execute_interactive(
@@ -91,7 +87,7 @@ async def test_a_notebook_awaits_at_top_level_and_redefines_classes(tmp_path, mo
         return "".join(each.get("data", {}).get("text/plain", "") for each in shown)
 
     definition = "@asyncluster.remote_class\nclass Actor:\n    def version(self): return {}, type(self)"
-    try:
+    async with notebook_kernel(tmp_path) as (manager, kernel):
         await cell("import asyncluster\nclient = await asyncluster.connect(cpu_num=3)")
         await cell(definition.format(1))
         assert "<actor Actor" in await cell("old = await Actor()\nOld = asyncluster.original(Actor)\nold")
@@ -103,10 +99,6 @@ async def test_a_notebook_awaits_at_top_level_and_redefines_classes(tmp_path, mo
         failed = "call = old.divide()\nawait asyncluster.wait([call])\nstr(call.exception().__cause__)"
         assert "return 1 / 0" in await cell(failed)
         await cell("await asyncluster.disconnect()")
-    finally:
-        kernel.stop_channels()
-        await manager.shutdown_kernel()
-        manager.context.destroy(linger=0)
 
 
 async def test_relative_paths_mean_what_they_mean_in_the_script(cluster, tmp_path, monkeypatch):

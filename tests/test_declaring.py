@@ -7,7 +7,7 @@ from actors import Probe
 from support import run
 
 import asyncluster
-from asyncluster import NotConnectedError, original, remote_class, sync
+from asyncluster import original, remote_class, sync
 
 
 async def test_subclassing_a_decorated_class_subclasses_the_plain_one(cluster):
@@ -32,8 +32,10 @@ def test_a_decorated_class_still_reads_like_a_class():
 
 
 def test_creating_an_actor_without_a_cluster_says_what_to_do():
-    with pytest.raises(NotConnectedError, match=r"call asyncluster\.connect\(\)"):
-        Probe()
+    """In a new process: one that has lost a cluster is told of that instead."""
+    program = "import asyncluster; asyncluster.remote_class(dict)()"
+    said = run([sys.executable, "-c", program], check=False).stderr.splitlines()[-1]
+    assert "NotConnectedError" in said and "call asyncluster.connect()" in said
 
 
 @pytest.mark.parametrize(

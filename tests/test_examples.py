@@ -18,4 +18,5 @@ LAST_LINES = {
 @pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_TORCH))
 def test_each_example_runs(name):
     done = run([sys.executable, ROOT / "examples" / name])
-    assert re.fullmatch(LAST_LINES[name], done.stdout.splitlines()[-1]) and done.stderr == ""
+    own_output = re.sub(r"\(\w+ \w{8}\) .*\n", "", done.stdout)  # what actors print may come at any time
+    assert re.fullmatch(LAST_LINES[name], own_output.splitlines()[-1]) and done.stderr == ""

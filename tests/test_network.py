@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 import pytest
 from actors import Gate, Probe
-from support import is_running, master_process, read_until, soon, worker_process
+from support import free_port, is_running, master_process, read_until, soon, worker_process
 
 import asyncluster
 from asyncluster import ActorDiedError, AuthenticationError, Master, NotConnectedError, ResourceError, Worker
@@ -42,11 +42,6 @@ class Relay:
         for writer in self.writers:
             writer.transport.abort()
         await asyncio.gather(*self.tasks)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 async def test_ipv6():
@@ -133,7 +128,8 @@ async def test_a_busy_port_a_wrong_token_and_an_absent_master_each_give_one_line
     ("answer", "text"), [(b"HTTP/1.1 400 Bad" * 9, "is not asyncluster"), (b"", "no answer came")]
 )
 async def test_something_else_on_the_masters_port_is_told_apart(monkeypatch, answer, text):
-    monkeypatch.setattr(sockets, "HANDSHAKE_SECONDS", 0.2)
+    if not answer:
+        monkeypatch.setattr(sockets, "HANDSHAKE_SECONDS", 0.2)
     finished = asyncio.Event()
 
     async def serve(reader, writer):

@@ -423,7 +423,7 @@ def test_threads_and_short_lived_loops_share_one_connection():
 
 
 async def test_an_idle_connection_is_closed_but_not_one_that_waits(monkeypatch):
-    monkeypatch.setattr(_links, "IDLE_SECONDS", 0.02)
+    monkeypatch.setattr(_links, "IDLE_SECONDS", 0.5)  # a server's greeting must come within twice this
     async with training("w", fan_in=2) as busy, training("w") as idle:
         sending = await waiting_send(busy, busy.address, {"w": ONES})
         await send(idle.address)

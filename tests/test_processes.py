@@ -64,8 +64,9 @@ def spawn_family_in(actor):
 )
 async def test_a_crash_fails_every_pending_call_with_who_why_and_the_last_lines(cluster, ending, cause):
     actor = Probe()
-    finished = actor.run(
-        lambda: print("loading 1%\rloading 99%\nlast words \udcff".encode(errors="replace").decode())
+    # Another method than the next, or its reply might be held to share a write, and die with the job.
+    finished = actor.run_on_self(
+        lambda _: print("loading 1%\rloading 99%\nlast words \udcff".encode(errors="replace").decode())
     )
     calls = [actor.run(ending), actor.add_one(1), actor.note_async(1)]
     assert await finished is None

@@ -255,7 +255,9 @@ async def test_a_restarted_parents_state_refers_to_the_children_of_its_new_const
     await vacant_cpus_reach(cluster.client, 3)  # being in a checkpoint does not keep an actor
     busy = (await asyncluster.get_actor("child")).run(lambda _: threading.Event().wait())
     await crash(parent)
-    assert await parent.ask() == (1, [0, 1], 2) and isinstance(busy.exception(), ActorDiedError)
+    assert await parent.ask() == (1, [0, 1], 2)
+    with pytest.raises(ActorDiedError):
+        await busy
 
 
 async def test_the_context_is_entered_after_the_restore_and_a_named_actor_saves_as_it_stops(cluster):

@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 
+import psutil
 import pytest
 from support import ASYNCLUSTER, descendants, eventually, is_running, read_until, run, started, write
 
@@ -101,6 +102,9 @@ def test_the_script_gets_each_signal_once_and_does_not_outlive_a_killed_run(tmp_
     """
     with started([*RUN, write(tmp_path / "main.py", source)], start_new_session=True) as process:
         read_until(process, "ready")
+        # The process that tells `run` which signals the script got too starts just after the script.
+        children = psutil.Process(process.pid).children
+        eventually(lambda: any("sigpending" in " ".join(child.cmdline()) for child in children()))
         # A second copy of the first signal of a pair would come before the other.
         for to_all, to_one in [(signal.SIGINT, signal.SIGUSR1), (signal.SIGHUP, signal.SIGINT)]:
             os.killpg(process.pid, to_all)

@@ -95,7 +95,7 @@ async def test_altered_bytes_end_the_connection(folder):
 
 async def test_each_mismatch_is_one_clear_line(folder, tmp_path):
     other, stranger = make_folder(tmp_path / "other"), make_folder(tmp_path / "stranger")
-    expired = make_folder(tmp_path / "expired", days=0)
+    expired = make_folder(tmp_path / "expired", days=-0.5)
     shutil.copy(folder / tls.AUTHORITY, stranger)  # it trusts the cluster, which does not trust it
     for server, client, text in [
         ({"tls": folder}, {}, "uses TLS and this process does not"),

@@ -7,8 +7,8 @@ import threading
 import psutil
 import pytest
 import requests
-from legacy import Actor, Eager, Talker, free_port, running
-from support import descendants, eventually, run_script
+from legacy import Actor, Eager, Talker, running
+from support import descendants, eventually, free_port, run_script
 
 import asyncluster
 from asyncluster.compat import parl

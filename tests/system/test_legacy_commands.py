@@ -5,8 +5,8 @@ import socket
 
 import psutil
 import pytest
-from legacy import Actor, free_port
-from support import ASYNCLUSTER, eventually, is_running, run
+from legacy import Actor
+from support import ASYNCLUSTER, eventually, free_port, is_running, run
 
 from asyncluster.compat import parl
 

@@ -6,7 +6,7 @@ import signal
 
 import requests
 from actors import FutureProbe, Gate
-from jupyter_client.manager import start_new_async_kernel
+from kernels import notebook_kernel
 from support import ASYNCLUSTER, eventually, master_process, read_until, run_script, started
 from test_monitor import check_two_dropped_actors
 
@@ -96,22 +96,15 @@ def test_a_script_that_just_ends_has_shown_its_actors_last_words(tmp_path):
             assert re.fullmatch(r"\(Talker \w{8}\) last words\n", run_script(tmp_path, source, *arguments))
 
 
-async def test_output_appears_under_the_cell_that_is_running(tmp_path, monkeypatch):
-    monkeypatch.setenv("JUPYTER_PLATFORM_DIRS", "1")
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    manager, kernel = await start_new_async_kernel(kernel_name="python3", cwd=str(tmp_path))
+async def test_output_appears_under_the_cell_that_is_running(tmp_path):
     cells = [
         "import asyncluster\nawait asyncluster.connect()",
         "@asyncluster.remote_class\nclass Talker:\n    def say(self): print('hello')",
         "await Talker().say()\nawait asyncluster.disconnect()",
     ]
-    try:
+    async with notebook_kernel(tmp_path) as (_, kernel):
         for source in cells:
             shown = []  # the hook gets only the messages that belong to this cell
             await kernel.execute_interactive(source, timeout=30, output_hook=shown.append)
         text = "".join(message["content"].get("text", "") for message in shown)
         assert text.startswith("(Talker ") and text.endswith(") hello\n")
-    finally:
-        kernel.stop_channels()
-        await manager.shutdown_kernel()
-        manager.context.destroy(linger=0)

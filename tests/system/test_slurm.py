@@ -169,7 +169,8 @@ def test_scancel_lets_busy_actors_on_both_nodes_finish_their_calls_and_checkpoin
         read_until(job, "warned")
         slurm.ask("scancel", "1")
         eventually(lambda: not psutil.pid_exists(script["pid"]))
-        assert [worker["draining"] for worker in json.loads(slurm.ask(*status))["workers"]] == [True, True]
+        # Each node gets its signal from its own slurmd.
+        eventually(lambda: [w["draining"] for w in json.loads(slurm.ask(*status))["workers"]] == [True, True])
         (tmp_path / "go").touch()
         assert job.wait(20) == 143 and "warned" not in job.stdout.read()
     with sync.SHA1Store(tmp_path / "store") as store:
