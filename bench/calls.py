@@ -10,6 +10,8 @@ import sys
 import uvloop
 from workloads import Work, await_each, blocking_rate, measure, time_new_actors
 
+DASK_OPTIONS = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
+
 
 def measure_methods(actor, collect):
     """`collect` is given a list of calls, and returns an awaitable of their results."""
@@ -26,9 +28,8 @@ def gather(calls):
     return asyncio.gather(*calls)
 
 
-def ours():
+def time_our_new_actors(count):
     import asyncluster
-    from asyncluster import sync
 
     remote = asyncluster.remote_class(Work)
 
@@ -36,6 +37,15 @@ def ours():
         actor = remote()
         assert await actor.add_one(1) == 2
         return lambda: asyncluster.kill(actor)
+
+    return time_new_actors(first_result, count)
+
+
+def ours():
+    import asyncluster
+    from asyncluster import sync
+
+    remote = asyncluster.remote_class(Work)
 
     async def main(collect):
         async with remote() as actor:
@@ -46,7 +56,7 @@ def ours():
             "gather": asyncluster.run(main(gather)),
             "await each": asyncluster.run(main(await_each)),
             "sync": {"blocking": blocking_rate(sync.wrap(remote)().add_one)},
-            "new": {"new_actor": asyncluster.run(time_new_actors(first_result, 30))},
+            "new": {"new_actor": asyncluster.run(time_our_new_actors(30))},
         }
 
 
@@ -104,20 +114,25 @@ def xoscar():
     return {"asyncio": asyncio.run(main(False)), "uvloop": uvloop.run(main(True))}
 
 
-def dask():
+def on_dask_actor(measure):
+    """Await `measure(actor)` on each kind of loop."""
     from distributed import Client, LocalCluster
-
-    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
 
     async def main():
         async with (
-            LocalCluster(asynchronous=True, **options) as cluster,
+            LocalCluster(asynchronous=True, **DASK_OPTIONS) as cluster,
             Client(cluster, asynchronous=True) as client,
         ):
-            return await measure_methods(await client.submit(Work, actor=True), await_each)
+            return await measure(await client.submit(Work, actor=True))
 
-    results = {"asyncio": asyncio.run(main()), "uvloop": uvloop.run(main())}
-    with LocalCluster(**options) as cluster, Client(cluster) as client:
+    return {"asyncio": asyncio.run(main()), "uvloop": uvloop.run(main())}
+
+
+def dask():
+    from distributed import Client, LocalCluster
+
+    results = on_dask_actor(lambda actor: measure_methods(actor, await_each))
+    with LocalCluster(**DASK_OPTIONS) as cluster, Client(cluster) as client:
         actor = client.submit(Work, actor=True).result()
         return results | {"sync": {"blocking": blocking_rate(lambda value: actor.add_one(value).result())}}
 

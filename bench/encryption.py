@@ -9,25 +9,17 @@ import subprocess
 import sys
 import tempfile
 
-from calls import measure_methods
-from workloads import Work, await_each, time_new_actors
+from calls import measure_methods, time_our_new_actors
+from workloads import Work, await_each
 
 import asyncluster
 
 remote = asyncluster.remote_class(Work)
 
 
-async def first_result():
-    actor = remote()
-    assert await actor.add_one(1) == 2
-    return lambda: asyncluster.kill(actor)
-
-
 async def main(folder):
     async with asyncluster.connect(cpu_num=4, tls=folder), remote() as actor:
-        return await measure_methods(actor, await_each) | {
-            "new_actor": await time_new_actors(first_result, 10)
-        }
+        return await measure_methods(actor, await_each) | {"new_actor": await time_our_new_actors(10)}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import uvloop
+from calls import on_dask_actor
 from workloads import ACTORS, Work, blocking_steps, make_cartpole, make_policy, rate
 
 BIG = np.random.default_rng(0).random(16 << 20, dtype=np.float32)  # 64 MiB
@@ -106,18 +107,7 @@ def xoscar():
 
 
 def dask():
-    from distributed import Client, LocalCluster
-
-    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
-
-    async def main():
-        async with (
-            LocalCluster(asynchronous=True, **options) as cluster,
-            Client(cluster, asynchronous=True) as client,
-        ):
-            return await measure(last=(await client.submit(Work, actor=True)).last)
-
-    return {"asyncio": asyncio.run(main()), "uvloop": uvloop.run(main())}
+    return on_dask_actor(lambda actor: measure(last=actor.last))
 
 
 RUNTIMES = {"asyncluster": ours, "Ray": ray, "xoscar": xoscar, "Dask": dask}

@@ -92,10 +92,11 @@ class Cipher:
             raise ProtocolError(f"TLS failed ({error.reason})") from None
 
     def _decrypt(self, data: bytes) -> bytes:
-        self._incoming.write(data)
-        pieces = []
+        incoming, pieces = self._incoming, []
+        incoming.write(data)
         try:
-            while piece := self._session.read(_RECORD_BYTES):
+            # Each read takes one whole record. Asking first spares the exception, which costs more than that.
+            while incoming.pending and (piece := self._session.read(_RECORD_BYTES)):
                 pieces.append(piece)
         except ssl.SSLWantReadError:
             pass
