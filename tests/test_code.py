@@ -149,10 +149,11 @@ def test_code_and_files_reach_a_worker_that_cannot_see_them_once_per_content(pro
         import elsewhere
         from package.sub.model import Model
 
-        for edit in ["first", "first", "second"]:
+        files = ["data", "../shared/*.txt"]
+        for edit, options in [("first", {"files": files}), ("first", {"files": files}), ("second", {})]:
             with open("package/late.py", "w") as file:
                 file.write(f"EDIT = {edit!r}")
-            sync.connect(sys.argv[1], files=["data", "../shared/*.txt"])
+            sync.connect(sys.argv[1], **options)
             print(*Model().report())
     """
     # A worker that takes itself for another machine. tests/system has one that really sees nothing.

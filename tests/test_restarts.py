@@ -204,6 +204,20 @@ async def test_a_state_that_cannot_be_saved_is_reported_and_never_acknowledged(c
     assert await exact.entries == ["kept"]
 
 
+async def test_stop_tries_a_named_actors_checkpoint_again_and_raises_if_that_fails(cluster, caplog):
+    mended, spoilt = (Diary.options(name=name, checkpoint_every=2)() for name in ("mended", "spoilt"))
+    for actor in mended, spoilt:
+        await actor.run(lambda self: setattr(self, "lock", threading.Lock()))
+        await actor.write("unsaved")
+    await soon(lambda: caplog.text.count("It goes on") == 2)
+    await mended.run(lambda self: delattr(self, "lock"))
+    await asyncluster.stop(mended)
+    assert await Diary.options(restore="mended")().entries == ["unsaved"]
+    with pytest.raises(StoreError, match=r"has ended, but could not save a checkpoint.*lock"):
+        await asyncluster.stop(spoilt)
+    assert "It is ending" in caplog.text and (await asyncluster.info(spoilt)).state == "dead"
+
+
 async def test_without_a_store_checkpoints_are_an_error_but_restarts_work():
     async with asyncluster.Master(0) as master, asyncluster.Worker(master.address, 1):
         async with asyncluster.connect(master.address) as client:

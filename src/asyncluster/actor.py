@@ -69,8 +69,8 @@ def _links_of(target: object) -> list[Link]:
 async def stop(actor: Handle | Group) -> None:
     """End the actor, or a group's, after its queued calls, and return when its resources are free.
 
-    An exception from its ``__exit__`` is raised here. Cancelling this stops only the waiting. An
-    actor that has already ended is no error.
+    An exception from its ``__exit__`` is raised here, and so is the failure of a named actor's last
+    checkpoint. Cancelling this stops only the waiting. An actor that has already ended is no error.
     """
     links = _links_of(actor)
     for link in links:

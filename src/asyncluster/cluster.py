@@ -53,7 +53,8 @@ def connect(
     ``cpu_num`` is given, and has a temporary store unless ``store`` names a folder.
 
     The project's modules, and the files, folders and globs in ``files``, go to the workers that
-    cannot see them. Connecting again gives the same client, and ships them afresh.
+    cannot see them. Connecting again gives the same client, and ships them afresh: without
+    ``files``, whatever the earlier ones match now.
 
     What this process's actors print also appears on its own standard output, unless ``echo`` is
     False, or is not given and ``$ASYNCLUSTER_ECHO`` is 0.
@@ -292,7 +293,7 @@ async def _new_membership(request: _Request) -> Membership:
     if address is None and (from_environment := addresses.address_from_environment()):
         address = addresses.parse_address(from_environment)
     if address is not None:
-        if request.store:
+        if request.store:  # cpu_num is ignored quietly: a laptop's script loses nothing by that
             logger.warning("asyncluster: store is ignored, as the cluster at %s has its own or none", address)
         token = tokens.find_token(request.token, request.tls)
         return Membership(address, token, ships=not request.embedded, master_timeout=request.master_timeout)
@@ -312,10 +313,13 @@ def _token_for_own_cluster(given: str | None, tls: tokens.TlsFolder = None) -> t
         return tokens.find_token(tokens.new_token(), tls)
 
 
-async def _ship(current: session.Session, files: collect.Patterns) -> None:
+async def _ship(current: session.Session, files: list[str | os.PathLike[str]]) -> None:
+    membership = current.membership
+    files = files or [pattern for pattern in membership.files if collect.matches(pattern)]
     code, data = await off_loop(lambda: bundle.pack(collect.select(files)))
     await current.ship(m.CodeUpload(code.digest, data))
-    current.membership.shipped = code
+    membership.shipped = code
+    membership.files = tuple(os.fspath(each) for each in files if not isinstance(each, collect.Selection))
 
 
 async def _disconnect(only: Client | None) -> None:

@@ -23,6 +23,7 @@ class Membership:
     address: Address
     token: str
     shipped: m.ShippedCode | None = None
+    files: tuple[str, ...] = ()  # the patterns that went into it
     ships: bool = True  # false for a cluster that a script started, where every worker sees its files
     permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
     echo: bool = True

@@ -47,18 +47,21 @@ class Selection:
         return str(self.cwd)
 
 
+def matches(pattern: str | os.PathLike[str]) -> list[str]:
+    text = os.path.expanduser(pattern)
+    return [text] if os.path.exists(text) else sorted(glob.glob(text, recursive=True))
+
+
 def expand(patterns: Patterns) -> list[Path]:
     """Return what the names and globs match. Each must match something."""
-    matches: list[Path] = []
+    paths: list[Path] = []
     for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
-        text = os.path.expanduser(pattern)
-        found = [text] if os.path.exists(text) else sorted(glob.glob(text, recursive=True))
-        if not found:
+        if not (found := matches(text := os.fspath(pattern))):
             raise ValueError(
                 f"files= names {text!r}, which matches nothing from {os.getcwd()}; correct or drop it"
             )
-        matches += [Path(os.path.abspath(path)) for path in found]
-    return matches
+        paths += [Path(os.path.abspath(path)) for path in found]
+    return paths
 
 
 def select(patterns: Patterns) -> Selection:

@@ -18,7 +18,7 @@ from asyncluster._job.ledger import Ledger
 from asyncluster._wire import calls, failures, values
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import encode
-from asyncluster.errors import ResourceError
+from asyncluster.errors import ResourceError, StoreError
 
 MAX_KEPT_REPLY_BYTES = 64 << 20
 
@@ -53,6 +53,8 @@ class Keeper:
         self._changes = 0  # calls since the last copy
         self._is_due = False
         self._is_failing = False
+        self._is_ending = False
+        self.loss: StoreError | None = None
         self._latest: concurrent.futures.Future[str] | None = None
 
     def start_clock(self) -> None:
@@ -140,10 +142,13 @@ class Keeper:
         return committed()
 
     def finish(self, instance: object, *, is_moving: bool) -> None:
-        """Before a graceful end: take what checkpoint is owed, and wait for it."""
-        self._is_due |= self.has_store if is_moving else self._outlives_actor and self._changes > 0
+        """Before a graceful end: take what checkpoint is owed, and wait for it. That may set ``loss``."""
+        is_unsaved = self._changes > 0 or self._is_failing
+        self._is_due |= self.has_store if is_moving else self._outlives_actor and is_unsaved
         if not (self._is_due or self.is_active):
             return
+        self._is_ending = True
+        self._is_failing &= not self._is_due  # that the last one fails is news
         self.between_calls(instance, may_wait=False)
         if self._latest and (error := self._latest.exception()):
             self._failed(error)
@@ -160,5 +165,8 @@ class Keeper:
         if self._holds_replies:  # which can now never be sent
             self.give_up(text)
         elif not self._is_failing:
-            self._warn(f"{text}. It goes on, and a restart would lose all since its last one")
+            outlook = "It is ending, and loses" if self._is_ending else "It goes on, and a restart would lose"
+            self._warn(f"{text}. {outlook} all since its last one")
+        if self._is_ending and self._outlives_actor:
+            self.loss = StoreError(f"the actor has ended, but {text}; all since its last one is lost")
         self._is_failing = True

@@ -148,6 +148,9 @@ class _Life:
                 self._host.fail(request, error)
             cause = f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
             return Ending(cause, kind=ending.kind)
+        if loss := self._host.keeper.loss:
+            for request in self._host.stop_requests:
+                self._host.fail(request, loss)
         return ending
 
     def _call(

@@ -271,7 +271,7 @@ def _go_to_background() -> Callable[[str], None]:
     os.setsid()
 
     def announce(text: str) -> None:
-        log, path = tempfile.mkstemp(prefix="asyncluster-master-", suffix=".log")
+        log, path = tempfile.mkstemp(prefix="asyncluster-server-", suffix=".log")
         click.echo(f"{text}\nIt runs in the background as pid {os.getpid()}, and logs to {path}")
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
