@@ -156,6 +156,8 @@ class Master(Service):
     def _receive(self, number: int, message: m.Message) -> None:
         peer = self._peers[number]
         match message:
+            case m.AboutJob() | m.Create():
+                self._apply(number, message)
             case m.Heartbeat(usage):
                 self._apply(number, message)
                 self._observer.heard(number, usage)
@@ -188,15 +190,16 @@ class Master(Service):
         self._now += min(self._clock - previous, _MAX_COUNTED_PAUSE)
         for target, message in self._scheduler.handle(number, event, self._now):
             if peer := self._peers.get(target):
-                if isinstance(message, m.Welcome):
+                if type(message) is m.Welcome:
                     port = self._monitor.address.port if self._monitor else None
                     message = replace(message, monitor_port=port, master_timeout=self._master_timeout)
                 peer.send_soon(message)
-                if isinstance(message, m.Goodbye):
+                if type(message) is m.Goodbye:
                     self._peers.pop(target).close()
-                elif isinstance(message, m.Welcome) and isinstance(event, m.WorkerHello):
+                elif type(message) is m.Welcome and isinstance(event, m.WorkerHello):
                     logger.info("worker %s joined with %g CPUs", message.peer_id, event.cpus)
-        self._changed.set()
+        if self._scheduler.stopping:
+            self._changed.set()
 
     async def _tick_forever(self) -> None:
         for ticks in itertools.count(1):

@@ -1,5 +1,6 @@
 """What an actor asks for and what a worker has left. Amounts are integers, so that sums are exact."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +16,12 @@ def to_units(amount: float) -> int:
 
 
 def make_demand(n_cpu: float, n_gpu: float, resources: Mapping[str, float]) -> Demand:
-    amounts = {**resources, CPU: n_cpu, GPU: n_gpu}
+    return _make_demand(n_cpu, n_gpu, *resources.items())
+
+
+@functools.lru_cache(maxsize=256)
+def _make_demand(n_cpu: float, n_gpu: float, *resources: tuple[str, float]) -> Demand:
+    amounts = dict(resources) | {CPU: n_cpu, GPU: n_gpu}
     return tuple(sorted((name, to_units(amount)) for name, amount in amounts.items() if amount > 0))
 
 

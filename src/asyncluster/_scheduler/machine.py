@@ -5,6 +5,7 @@ A peer's last message is a `Goodbye`, after which it is forgotten. `registry` ha
 
 import itertools
 from dataclasses import dataclass
+from typing import cast
 
 from asyncluster._scheduler.capacity import Capacity, Demand
 from asyncluster._scheduler.records import ActorRecord, ClientRecord, WorkerRecord
@@ -28,6 +29,7 @@ class Disconnected:
 
 
 Event = m.Message | Tick | Disconnected
+_FROM_ANYONE = frozenset({Tick, Disconnected, m.StatusQuery, m.Shutdown})
 
 
 class Scheduler(Recovery):
@@ -46,6 +48,10 @@ class Scheduler(Recovery):
         """Raises `ProtocolError`, and changes nothing, if ``peer`` may not send ``event``."""
         self._now, self._outgoing = now, []
         match event:
+            case _ if peer in self.workers and type(event) not in _FROM_ANYONE:
+                self._from_worker(self.workers[peer], cast(m.Message, event))
+            case _ if peer in self.clients and type(event) not in _FROM_ANYONE:
+                self._from_client(self.clients[peer], cast(m.Message, event))
             case Tick():
                 self._tick()
             case Disconnected(reason):
@@ -59,15 +65,12 @@ class Scheduler(Recovery):
                 self.stopping = True
                 for actor in list(self.actors.values()):
                     self._end(actor, "was ended because the cluster was stopped", graceful=True)
-            case _ if peer in self.workers:
-                self._from_worker(self.workers[peer], event)
-            case _ if peer in self.clients:
-                self._from_client(self.clients[peer], event)
             case m.WorkerHello() | m.ClientHello():
                 self._join(peer, event)
             case _:
                 raise ProtocolError(f"{type(event).__name__} came before a hello")
-        self._place()
+        if self.waiting.has_news:
+            self._place()
         return self._outgoing
 
     def status(self) -> ClusterStatus:
@@ -136,6 +139,8 @@ class Scheduler(Recovery):
 
     def _from_worker(self, worker: WorkerRecord, message: m.Message) -> None:
         match message:
+            case m.AboutJob(job_id) if job_id in worker.actors and job_id not in worker.evicting:
+                self._from_host(worker, worker.actors[job_id], message)
             case m.Heartbeat():
                 pass
             case m.Leave():
@@ -151,8 +156,6 @@ class Scheduler(Recovery):
                 self.waiting.reconsider(worker)
             case m.AboutJob(job_id) if job_id in worker.evicting:
                 pass
-            case m.AboutJob(job_id) if actor := worker.actors.get(job_id):
-                self._from_host(worker, actor, message)
             case _:
                 raise ProtocolError(f"a worker sent an unexpected {type(message).__name__}")
         worker.last_heard = self._now

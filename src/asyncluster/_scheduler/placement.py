@@ -24,26 +24,26 @@ class Waiting:
         self._workers = workers
         self._queues: dict[Demand, OrderedDict[ActorRecord, None]] = {}
         self._rankings: OrderedDict[Demand, _Ranking] = OrderedDict()  # least recently used first
-        self._has_news = False
+        self.has_news = False  # since `place` last ran
 
     def __iter__(self) -> Iterator[ActorRecord]:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
     def add(self, actor: ActorRecord) -> None:
-        self._has_news |= actor.demand not in self._queues or bool(actor.restarts)
+        self.has_news |= actor.demand not in self._queues or bool(actor.restarts)
         queue = self._queues.setdefault(actor.demand, OrderedDict())
         queue[actor] = None
         queue.move_to_end(actor, last=not actor.restarts)
 
     def remove(self, actor: ActorRecord) -> None:
-        self._has_news = True
+        self.has_news = True
         del self._queues[actor.demand][actor]
         if not self._queues[actor.demand]:
             del self._queues[actor.demand]
 
     def reconsider(self, worker: WorkerRecord) -> None:
         """The worker has come, gone, opened, closed or gained room."""
-        self._has_news = True
+        self.has_news = True
         for ranking in self._rankings.values():
             ranking.changed.add(worker)
             if len(ranking.changed) > 2 * len(self._workers):  # it is not in use, and would keep lost workers
@@ -51,7 +51,7 @@ class Waiting:
 
     def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
         """Book each actor that can be placed now on a worker, and yield the two."""
-        if not (self._has_news and self._queues):
+        if not self.has_news:
             return
         claimed: dict[WorkerRecord, set[str]] = {}
         blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
@@ -73,7 +73,7 @@ class Waiting:
             yield actor, worker
             if demand in self._queues:
                 heapq.heappush(firsts, (self._first(demand).rank, demand))
-        self._has_news = False
+        self.has_news = False
 
     def _first(self, demand: Demand) -> ActorRecord:
         return next(iter(self._queues[demand]))

@@ -16,7 +16,10 @@ _encode = msgspec.msgpack.Encoder().encode
 
 @dataclass_transform(frozen_default=True)
 class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Nothing in one may refer back to it: the garbage collector does not look at them."""
+    """Nothing in one may refer back to it: the garbage collector does not look at them.
+
+    An `isinstance` or a ``case`` that does not fit is slow for these, so busy paths try the commonest first.
+    """
 
     def __init_subclass__(cls) -> None:
         _KINDS[cls.__name__] = cls

@@ -122,7 +122,7 @@ class Peer:
             self._lose(Goodbye(self._connection.lost, deliberate=False))
 
     def _dispatch(self, message: Message) -> None:
-        if isinstance(message, Goodbye):
+        if type(message) is Goodbye:
             self._lose(message)
         elif self._questions and isinstance(message, self._questions[0][0]):
             if not (answered := self._questions.popleft()[1]).done():
