@@ -220,6 +220,26 @@ async def test_preloaded_modules_are_there_and_the_fork_server_has_one_thread():
         assert loaded and psutil.Process(parent).num_threads() == 1
 
 
+def test_a_jobs_rehearsal_leaves_nothing_behind(tmp_path):
+    source = """
+        import asyncio, os, sys, threading
+        import psutil
+        from asyncluster._job.rehearsal import rehearse
+
+        def state():
+            counts = psutil.Process().num_fds(), threading.active_count(), len(asyncio.all_tasks())
+            return counts, dict(os.environ), [*sys.path], os.listdir()
+
+        async def main():
+            before = state()
+            await rehearse()
+            print(state() == before)
+
+        asyncio.run(main())
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
 async def test_threads_follow_n_cpu_and_env_has_the_last_word(cluster):
     def threads():
         import threadpoolctl

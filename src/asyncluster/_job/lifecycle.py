@@ -35,8 +35,8 @@ _POLL_SECONDS = 0.001
 
 def warm_up() -> None:
     """Do once in the fork server what each job would otherwise do for itself."""
-    uvloop.new_event_loop().close()
-    rehearse()
+    with contextlib.closing(uvloop.new_event_loop()) as loop:
+        loop.run_until_complete(rehearse())
     atexit.register(_flush_open_files)
 
 
@@ -46,8 +46,8 @@ def run_job(tag: int, control: int, door: int) -> NoReturn:
     signals.reset()
     signals.exempt_children()
     environment.reseed()
-    rehearse()
     loop = uvloop.new_event_loop()
+    loop.run_until_complete(rehearse())
     orders = Orders(loop, tag, control, door)
     life = _Life(loop, loop.run_until_complete(orders.host), orders)
     ending = life.live()

@@ -2,36 +2,64 @@
 
 A forked process pays a page fault for each page that it first touches, which is most of the time
 that an actor takes to start. Rehearsing pays that while the job is still waiting in the buffer.
+It leaves no file, descriptor, thread or setting behind.
 """
 
+import asyncio
 import contextlib
 import importlib
+import importlib.util
 
-from asyncluster._wire import frames, handshake, message_codec, values
+from asyncluster import _forks
+from asyncluster._caller.deadlock import HostedActor
+from asyncluster._caller.membership import Membership
+from asyncluster._job.host import Host
+from asyncluster._job.keeper import Keeper
+from asyncluster._tasks import Tasks, patiently
+from asyncluster._wire import calls, frames, handshake, message_codec, sockets, values
 from asyncluster._wire import messages as m
+from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.tokens import Token
 from asyncluster.status import ClientInfo
 
 
-def rehearse() -> None:
+async def rehearse() -> None:
     class StandIn:
         def method(self) -> None:
             pass
 
+    start, token = _receive_assignment().start, Token().with_tls(None)
+    keeper = Keeper(start, Membership(parse_address("127.0.0.1:1"), token), lambda text: None)
+    host = Host("", "", HostedActor("", 1), keeper)
+    _look_for_modules()
+    host.instance = values.loads(*values.dumps(StandIn))()
+    host.open()
+    ours, theirs = _forks.socket_pair()
+    with ours:
+        greeting = Tasks().spawn(patiently(sockets.HANDSHAKE_SECONDS, sockets.introduce(ours, token, None)))
+        await sockets.read_exactly(theirs, handshake.ROUTE.size)
+        host.add_caller(await sockets.authenticate(theirs, token), theirs)
+        await greeting
+        ours.send(frames.encode((calls.CALL, 1, "method", (), ())))
+        await sockets.wait_until_ready(ours)
+    while theirs.fileno() >= 0:  # the host closes it on finding the caller gone
+        await asyncio.sleep(0)
+
+
+def _receive_assignment() -> m.Assignment:
     spec = m.JobSpec(1.0, None, 1, {}, m.LocalCode("", (), ""), None)
     request = m.Create(m.ActorRef("", "", (), "", 1, 1), spec, 0.0, {}, None, False, None)
-    start = m.Start(
-        request, ClientInfo(client_id="", hostname="", pid=0, script=""), m.Incarnation(0), (), False
-    )
+    creator = ClientInfo(client_id="", hostname="", pid=0, script="")
+    start = m.Start(request, creator, m.Incarnation(0), (), False)
+    assignment = m.Assignment(start, "", "", "", "", (), "", "")
     parsed: list[frames.Frame] = []
-    frames.Parser().feed(
-        message_codec.encode_message(m.Assignment(start, "", "", "", "", (), "", "")), parsed
-    )
+    frames.Parser().feed(message_codec.encode_message(assignment), parsed)
     message_codec.decode_message(parsed[0][0])
+    return assignment
+
+
+def _look_for_modules() -> None:
     importlib.invalidate_caches()
-    caller, server = handshake.as_caller("", None), handshake.as_server("", None)
-    next(server)
-    data = next(caller)[0][handshake.ROUTE.size :]
-    with contextlib.suppress(StopIteration):
-        while True:
-            data = caller.send(server.send(data)[0])[0]
-    frames.encode((values.loads(*values.dumps(StandIn))().method(),))
+    importlib.util.find_spec("_asyncluster_rehearsal")
+    with contextlib.suppress(OSError, ImportError):  # it may have been reinstalled meanwhile
+        __spec__.loader.get_code(__name__)  # type: ignore[union-attr]

@@ -73,7 +73,7 @@ async def dial(
         try:
             sock = await patiently(CONNECT_SECONDS, _connect(address))
             with closed_on_error(sock):
-                exchange = _introduce(sock, token, job_id)
+                exchange = introduce(sock, token, job_id)
                 return sock, await (exchange if patience is None else patiently(patience, exchange))
         except (EOFError, ConnectionResetError, BrokenPipeError):
             continue  # the server gave up on us, perhaps while another thread held the GIL
@@ -116,7 +116,8 @@ async def authenticate(sock: socket.socket, token: str, job_id: str | None = Non
     return await _exchange(sock, handshake.as_server(token, job_id))
 
 
-async def _introduce(sock: socket.socket, token: str, job_id: str | None) -> bytes:
+async def introduce(sock: socket.socket, token: str, job_id: str | None) -> bytes:
+    """Run the caller's side of the handshake. Returns its name."""
     if folder := tls_of(token):
         await _exchange(sock, handshake.ask_for_tls(job_id))
         await _set_up_tls(sock, tls.Cipher(folder, is_server=False))
