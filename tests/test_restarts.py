@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import gc
 import os
+import pickle
+import pickletools
 import signal
 import sys
 import threading
@@ -216,6 +218,59 @@ async def test_stop_tries_a_named_actors_checkpoint_again_and_raises_if_that_fai
     with pytest.raises(StoreError, match=r"has ended, but could not save a checkpoint.*lock"):
         await asyncluster.stop(spoilt)
     assert "It is ending" in caplog.text and (await asyncluster.info(spoilt)).state == "dead"
+
+
+async def test_stop_saves_what_a_failed_checkpoint_on_request_did_not(cluster):
+    @asyncluster.remote_class(name="once", checkpoint_every=100)
+    class FailsOnce:
+        attempts = 0
+
+        def state_dict(self):
+            self.attempts += 1
+            return {"attempts": 1 // (self.attempts - 1) + 1}
+
+        def load_state_dict(self, state):
+            self.attempts = state["attempts"]
+
+    actor = FailsOnce()
+    with pytest.raises(ZeroDivisionError):
+        await asyncluster.checkpoint(actor)
+    await asyncluster.stop(actor)
+    assert await FailsOnce.options(name=None, restore="once")().attempts == 2
+
+
+async def test_a_call_cancelled_while_the_state_is_being_copied_never_starts(cluster, tmp_path):
+    first, copying = Gate(tmp_path, "first"), Gate(tmp_path, "copying")
+
+    @asyncluster.remote_class(checkpoint_every=2)
+    class SlowToCopy(Probe):
+        def state_dict(self):
+            self.hold(copying)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    actor = await SlowToCopy()
+    actor.hold(first)
+    await soon(first.is_reached)
+    actor.add_one(1)
+    cancelled = actor.note("cancelled")
+    first.open()
+    await soon(copying.is_reached)
+    cancelled.cancel()
+    copying.open()
+    assert await actor.notes == ["held", "held"]
+
+
+def test_a_handle_opens_as_checkpoints_have_it():
+    saved = (
+        b"casyncluster._caller.handles\nhandle_for\n(casyncluster._wire.messages\nActorRef\n"
+        b"(V0123abcd\nVDiary\n(Vwrite\ntVasync\nI10\nI20\nI1\nI-1\nI01\ntRVasync\ntR."
+    )
+    handle = pickle.loads(saved)
+    assert repr(handle) == "<actor Diary (0123abcd)>" and callable(type(handle).write)
+    assert pickletools.optimize(pickle.dumps(handle, 0)) == saved
 
 
 async def test_without_a_store_checkpoints_are_an_error_but_restarts_work():

@@ -38,7 +38,7 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
 def connect(
     address: str | None = None,
     *,
-    files: collect.Patterns = (),
+    files: collect.Patterns | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: bool | None = None,
@@ -72,7 +72,7 @@ def connect(
             raise ValueError(
                 "cpu_num is for a cluster that connect() starts; give it to `asyncluster worker` instead"
             )
-    patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
+    patterns = [files] if isinstance(files, str | os.PathLike) else None if files is None else list(files)
     return Connecting(
         _Request(
             None if address is None else addresses.parse_address(address),
@@ -95,7 +95,7 @@ async def disconnect() -> None:
 @dataclass(frozen=True)
 class _Request:
     address: addresses.Address | None
-    files: list[str | os.PathLike[str]]
+    files: list[str | os.PathLike[str]] | None
     cpu_num: float | None
     token: str | None
     echo: bool | None
@@ -227,7 +227,7 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
     """Return the client, and whether this is what connected it."""
     global _client
     async with _state.lock:
-        collect.expand(request.files)  # a typing error is worth hearing of where nothing is shipped too
+        collect.expand(request.files or ())  # a typing error is worth hearing of even if nothing is shipped
         membership = await _membership_to_keep(request)
         is_new = membership is None
         try:
@@ -313,13 +313,14 @@ def _token_for_own_cluster(given: str | None, tls: tokens.TlsFolder = None) -> t
         return tokens.find_token(tokens.new_token(), tls)
 
 
-async def _ship(current: session.Session, files: list[str | os.PathLike[str]]) -> None:
+async def _ship(current: session.Session, given: list[str | os.PathLike[str]] | None) -> None:
     membership = current.membership
-    files = files or [pattern for pattern in membership.files if collect.matches(pattern)]
+    files = [each for each in membership.files if collect.matches(each)] if given is None else given
     code, data = await off_loop(lambda: bundle.pack(collect.select(files)))
     await current.ship(m.CodeUpload(code.digest, data))
     membership.shipped = code
-    membership.files = tuple(os.fspath(each) for each in files if not isinstance(each, collect.Selection))
+    if given is not None:
+        membership.files = tuple(os.fspath(each) for each in given if not isinstance(each, collect.Selection))
 
 
 async def _disconnect(only: Client | None) -> None:

@@ -177,6 +177,11 @@ class Host:
                 caller, (operation, call_id, name, payload, blocked), buffers = request
                 if (caller.parked or caller.connection.unsent) and caller.park(request, self._unpark):
                     continue
+                if (self._holding or keeper) and not quick.get(name):
+                    self._flush()  # or finished calls' replies would wait for this one
+                    if keeper:
+                        keeper.between_calls(self.instance, may_wait=False)
+                        previous, heard = monotonic(), set()
                 if heard is not None and caller not in heard:
                     heard.add(caller)
                     if caller.has_news():
@@ -184,14 +189,9 @@ class Host:
                 caller.last_started = call_id
                 if caller.cancelled and caller.take_cancelled(call_id):
                     continue
-                if self._holding and not quick.get(name):
-                    self._flush()
                 if keeper:
                     if keeper.replay(request):
                         continue
-                    if not quick.get(name):  # or finished calls' replies would wait for this one
-                        keeper.between_calls(self.instance, may_wait=False)
-                        previous = monotonic()
                     self._blame(request)
                 actor.blocked_callers = blocked
                 if name != activity.method:

@@ -54,7 +54,7 @@ class Keeper:
         self._is_due = False
         self._is_failing = False
         self._is_ending = False
-        self.loss: StoreError | None = None
+        self._copy_error: BaseException | None = None
         self._latest: concurrent.futures.Future[str] | None = None
 
     def start_clock(self) -> None:
@@ -115,7 +115,7 @@ class Keeper:
                 self._failed(error)
 
     def checkpoint(self, instance: object) -> concurrent.futures.Future[str]:
-        self._changes, self._is_due = 0, False
+        self._changes, self._is_due, self._copy_error = 0, False, None
         held, self._held = self._held, defaultdict(dict)
 
         def release(commit: concurrent.futures.Future[str]) -> None:
@@ -125,7 +125,8 @@ class Keeper:
 
         try:
             commit = self._latest = self.checkpoints.take(instance)
-        except BaseException:
+        except BaseException as error:
+            self._copy_error = error
             self._held, self._is_due = held, bool(held)
             raise
         commit.add_done_callback(release)
@@ -141,19 +142,31 @@ class Keeper:
 
         return committed()
 
-    def finish(self, instance: object, *, is_moving: bool) -> None:
-        """Before a graceful end: take what checkpoint is owed, and wait for it. That may set ``loss``."""
-        is_unsaved = self._changes > 0 or self._is_failing
-        self._is_due |= self.has_store if is_moving else self._outlives_actor and is_unsaved
+    def finish(self, instance: object, *, is_moving: bool) -> StoreError | None:
+        """Before a graceful end: take what checkpoint is owed, and wait for it. Returns a lasting loss."""
+        if is_moving:
+            self._is_due |= self.has_store
+        elif self._outlives_actor and (self._changes or self._latest_error()):
+            self._is_due = True
         if not (self._is_due or self.is_active):
-            return
+            return None
         self._is_ending = True
         self._is_failing &= not self._is_due  # that the last one fails is news
         self.between_calls(instance, may_wait=False)
-        if self._latest and (error := self._latest.exception()):
+        if error := self._latest_error():
             self._failed(error)
+        if error and self._outlives_actor:
+            return StoreError(f"the actor has ended, but {_describe(error)}; all since its last one is lost")
+        return None
+
+    def _latest_error(self) -> BaseException | None:
+        """Wait for the latest attempt at a checkpoint, and return why it failed."""
+        commit_error = self._latest.exception() if self._latest else None
+        return self._copy_error or commit_error
 
     def _committed(self, commit: concurrent.futures.Future[str]) -> None:
+        if self._is_ending:
+            return
         if (error := commit.exception()) and self.is_active:
             self._failed(error)
         else:
@@ -167,6 +180,4 @@ class Keeper:
         elif not self._is_failing:
             outlook = "It is ending, and loses" if self._is_ending else "It goes on, and a restart would lose"
             self._warn(f"{text}. {outlook} all since its last one")
-        if self._is_ending and self._outlives_actor:
-            self.loss = StoreError(f"the actor has ended, but {text}; all since its last one is lost")
         self._is_failing = True

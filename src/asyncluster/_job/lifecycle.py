@@ -86,7 +86,7 @@ class _Life:
             self._cancel(host.actor.tasks)
             host.drop_streams()
             if self._is_whole:
-                self._call(lambda: host.keeper.finish(host.instance, is_moving=ending.kind == m.MOVED), ())
+                self._call(lambda: self._save(is_moving=ending.kind == m.MOVED), ())
             ending = self._leave(ending)
         # Exiting would take with it the replies that the callers' kernels do not have yet.
         deadline = time.monotonic() + (math.inf if ending.code is None else _LAST_REPLIES_SECONDS)
@@ -139,6 +139,12 @@ class _Life:
                 request[0].reply(request[1][1], calls.PLAIN, None)
             host.open()
 
+    def _save(self, *, is_moving: bool) -> None:
+        host = self._host
+        if loss := host.keeper.finish(host.instance, is_moving=is_moving):
+            for request in host.stop_requests:
+                host.fail(request, loss)
+
     def _leave(self, ending: Ending) -> Ending:
         try:
             if self._leave_context:
@@ -148,9 +154,6 @@ class _Life:
                 self._host.fail(request, error)
             cause = f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
             return Ending(cause, kind=ending.kind)
-        if loss := self._host.keeper.loss:
-            for request in self._host.stop_requests:
-                self._host.fail(request, loss)
         return ending
 
     def _call(

@@ -8,7 +8,7 @@ It leaves no file, descriptor, thread or setting behind.
 import asyncio
 import contextlib
 import importlib
-import importlib.util
+from importlib.machinery import PathFinder
 
 from asyncluster import _forks
 from asyncluster._caller.deadlock import HostedActor
@@ -60,6 +60,6 @@ def _receive_assignment() -> m.Assignment:
 
 def _look_for_modules() -> None:
     importlib.invalidate_caches()
-    importlib.util.find_spec("_asyncluster_rehearsal")
     with contextlib.suppress(OSError, ImportError):  # it may have been reinstalled meanwhile
+        PathFinder.find_spec("_asyncluster_rehearsal")  # past any import hook of the user's
         __spec__.loader.get_code(__name__)  # type: ignore[union-attr]

@@ -173,7 +173,7 @@ class Client:
 def connect(
     address: str | None = None,
     *,
-    files: Patterns = (),
+    files: Patterns | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: bool | None = None,
