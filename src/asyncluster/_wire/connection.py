@@ -31,7 +31,7 @@ from asyncluster._wire.shared import Broadcast, Outlet
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
-MAX_HELD_FRAMES = 64
+MAX_HELD_FRAMES = 128
 MAX_HOLD_SECONDS = 0.002
 _TLS_READ_BYTES = 112 << 10  # larger, and each read would be a fresh mapping
 _MAX_VECTORS = 512
@@ -62,6 +62,7 @@ class Connection:
         self._held: list[bytes] = []
         self._outbox: deque[memoryview] = deque()
         self._timer_set = False
+        self._is_batching = False  # held frames have left since the timer last went off
         self._writing = False
         self._watchers: set[object] = set()
         self._closed = False
@@ -87,6 +88,7 @@ class Connection:
                 count = len(self._held)  # `hold` may add more meanwhile
                 data = b"".join([*self._held[:count], data])
                 del self._held[:count]
+                self._is_batching = True
             if buffers or self._outbox or self._cipher:
                 self._send_views(data, buffers)
                 return
@@ -180,7 +182,11 @@ class Connection:
             return not (queued or self._outbox or self._held)
 
     def _flush_overdue(self) -> None:
-        self._timer_set = False
+        if self._is_batching:  # `hold` would only wake this thread once more, to set the timer again
+            _io_thread.loop().call_later(MAX_HOLD_SECONDS, self._flush_overdue)
+        else:
+            self._timer_set = False
+        self._is_batching = False
         self.flush()
 
     def _write(self, views: deque[memoryview]) -> int:

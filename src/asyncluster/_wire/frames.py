@@ -12,13 +12,14 @@ msgpack delimits itself, so a run of small frames is parsed without a step in Py
 prefix. A stream that breaks the rules is never resynchronised: its connection is closed.
 """
 
+import dataclasses
 import struct
-import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import msgpack
+import msgspec
 
 from asyncluster._tensors import allocate
 
@@ -42,36 +43,33 @@ class SharedMemory(Protocol):
     def take(self, place: bytes, sizes: Sequence[int]) -> list[Any]: ...
 
 
-class _Packer(threading.local):
-    def __init__(self) -> None:
-        self.pack = msgpack.Packer().pack
-
-
-_packer = _Packer()
+_pack = msgspec.msgpack.Encoder().encode  # several times as quick as msgpack, but it parses no stream
 
 
 def encode(message: tuple[Any, ...], buffers: Sequence[memoryview] = ()) -> bytes:
     """Return all of a frame but its buffers, which are sent after it as they are."""
     try:
-        body: bytes = _packer.pack(message)
-    except UnicodeEncodeError:
-        body = encode_anything(message)
+        body = _pack(message)
+    except (UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of str, int or float
+        body = msgpack.packb(message, default=_fields, unicode_errors="surrogatepass")
     return encode_sizes(buffers) + body if buffers else body
 
 
+def _fields(record: object) -> object:
+    """Lay out a control message, or a dataclass within one, as msgspec would."""
+    if isinstance(record, msgspec.Struct):
+        return msgspec.structs.astuple(record)
+    if dataclasses.is_dataclass(record):
+        return vars(record)
+    raise TypeError(f"a frame cannot hold a {type(record).__name__}")
+
+
 def encode_sizes(buffers: Sequence[memoryview]) -> bytes:
-    return _packer.pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers))) if buffers else b""
-
-
-def encode_anything(message: tuple[Any, ...], convert: Callable[[object], object] | None = None) -> bytes:
-    """Like `encode`, but slower: for lone surrogates, and for objects that ``convert`` makes plain."""
-    body: bytes = msgpack.packb(message, default=convert, unicode_errors="surrogatepass")
-    return body
+    return _pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers))) if buffers else b""
 
 
 def encode_note(code: int, data: bytes) -> bytes:
-    note: bytes = _packer.pack(msgpack.ExtType(code, data))
-    return note
+    return _pack(msgspec.msgpack.Ext(code, data))
 
 
 class Parser:

@@ -8,10 +8,9 @@ from typing import Any, dataclass_transform
 
 import msgspec
 
-from asyncluster._wire.frames import ProtocolError, encode_anything
+from asyncluster._wire.frames import ProtocolError, encode
 
 _KINDS: dict[str, type["Message"]] = {}
-_encode = msgspec.msgpack.Encoder().encode
 
 
 @dataclass_transform(frozen_default=True)
@@ -26,15 +25,7 @@ class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 def encode_message(message: Message) -> bytes:
-    named = type(message).__name__, message
-    try:
-        return _encode(named)
-    except (UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of str, int or float
-        return encode_anything(named, _fields)
-
-
-def _fields(record: object) -> object:
-    return msgspec.structs.astuple(record) if isinstance(record, Message) else vars(record)
+    return encode((type(message).__name__, message))
 
 
 def decode_message(body: Any) -> Message:
