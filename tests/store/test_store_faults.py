@@ -1,6 +1,7 @@
 """Damage, cancellation, and deletes that race with adds and reads."""
 
 import asyncio
+import errno
 import itertools
 import sqlite3
 
@@ -20,7 +21,7 @@ from stores import (
 from support import soon
 
 from asyncluster import CorruptObjectError, SHA1Store, StoreError, UnknownObjectError
-from asyncluster.store import codec, desk, index, vault
+from asyncluster.store import codec, desk, index, packs, transfers, vault
 
 DAMAGES = {
     "flipped": lambda pack: flip_a_bit(pack, 5000),
@@ -181,12 +182,24 @@ async def test_a_read_follows_blocks_that_are_moved_under_it(store, monkeypatch,
     assert not await store.exists(old)
 
 
+async def test_a_pack_that_may_not_be_read_says_why_and_is_not_damage(store, monkeypatch):
+    def refuse(*args):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    sha1 = await store.add(weights(0))
+    with monkeypatch.context() as patched, pytest.raises(StoreError, match="Permission denied") as raised:
+        patched.setattr(packs.Packs, "read", refuse)
+        await store.get(sha1)
+    assert not isinstance(raised.value, CorruptObjectError)
+    assert_same(await store.get(sha1), weights(0))
+
+
 async def test_a_read_of_what_is_deleted_under_it_is_not_damage(store, monkeypatch, rival):
     await store.add([0], name="policy")
     await store.add([1], name="policy")
-    before_first(monkeypatch, desk.Desk, "do_fetch", lambda: rival.do_delete("policy"))
+    before_first(monkeypatch, transfers.Download, "_fill_batch", lambda: rival.do_delete("policy"))
     assert await store.get("policy") == [0]
-    before_first(monkeypatch, desk.Desk, "do_fetch", lambda: rival.do_delete("policy"))
+    before_first(monkeypatch, transfers.Download, "_fill_batch", lambda: rival.do_delete("policy"))
     with pytest.raises(UnknownObjectError):
         await store.get("policy")
 

@@ -1,6 +1,6 @@
 """What the front asks of a back end: the operations of a `Desk`, wherever that is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncluster.store.records import Block
@@ -20,6 +20,9 @@ class Link(Protocol):
 
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
         """Nobody may change the memory of ``blocks`` afterwards. A cancelled call may still take effect."""
+
+    async def skim(self, digests: Sequence[bytes]) -> Iterable[Block]:
+        """Like "fetch", but iterating may read the disk, and leaves out what has moved meanwhile."""
 
     async def abort(self, upload: int) -> None:
         """Never fails, and takes effect even if it is cancelled."""

@@ -43,6 +43,10 @@ class Desk:
             result = getattr(self, f"do_{operation}")(*args, *blocks)
         return result if isinstance(result, Reply) else Reply(result, [])
 
+    def skim(self, digests: Sequence[bytes]) -> Iterator[Block]:
+        with self._explained():
+            return self._vault.skim(digests)
+
     def close(self) -> None:
         """Abandon every upload. No operation may be running."""
         for upload in list(self._uploads):

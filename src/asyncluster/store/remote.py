@@ -11,7 +11,7 @@ import itertools
 import os
 import socket
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from asyncluster import _forks, _io_thread
@@ -76,7 +76,7 @@ class RemoteBackend:
 
 
 class RemoteLink:
-    """One connection. Made on the I/O thread; `call` and `abort` are for any loop."""
+    """One connection. Made on the I/O thread; its `Link` methods are for any loop."""
 
     def __init__(self, sock: socket.socket, owner: RemoteBackend) -> None:
         self.lost: str | None = None
@@ -99,6 +99,9 @@ class RemoteLink:
             return await asyncio.wrap_future(future)
         finally:
             del self._pending[number]
+
+    async def skim(self, digests: Sequence[bytes]) -> Iterable[Block]:
+        return (await self.call("fetch", digests)).blocks
 
     async def abort(self, upload: int) -> None:
         self._connection.post(0, "abort", (upload,))

@@ -198,15 +198,21 @@ class Download:
                 rest = rest[size:]
 
     async def _fill_batch(self, slots: list[tuple[bytes, memoryview]]) -> None:
-        reply = await self._link.call("fetch", list({digest: None for digest, _ in slots}))
-        await threads.cpu.run(_decode, reply.blocks, slots)
+        unfilled: dict[bytes, list[memoryview]] = {}
+        for digest, target in slots:
+            unfilled.setdefault(digest, []).append(target)
+        await threads.cpu.run(_decode, await self._link.skim(list(unfilled)), unfilled)
+        if unfilled:
+            await threads.cpu.run(_decode, (await self._link.call("fetch", list(unfilled))).blocks, unfilled)
+        if unfilled:
+            raise Damaged(next(iter(unfilled)))
         self._progress(sum(len(target) for _, target in slots))
 
 
-def _decode(blocks: Sequence[Block], slots: list[tuple[bytes, memoryview]]) -> None:
-    by_digest = {block.digest: block for block in blocks}
-    for digest, target in slots:
+def _decode(blocks: Iterable[Block], unfilled: dict[bytes, list[memoryview]]) -> None:
+    for block in blocks:
         try:
-            codec.decode(by_digest[digest], target)
-        except (KeyError, codec.DamagedBlock):
-            raise Damaged(digest) from None
+            for target in unfilled.pop(block.digest, ()):
+                codec.decode(block, target)
+        except codec.DamagedBlock:
+            raise Damaged(block.digest) from None

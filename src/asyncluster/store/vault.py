@@ -6,6 +6,7 @@
 """
 
 import contextlib
+import itertools
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,9 +34,7 @@ class Vault:
 
     def read(self, digests: Iterable[bytes]) -> Iterator[Block]:
         """Yield those of the blocks that are here, with stored bytes that pass their checksum."""
-        with self.database.reading() as db:
-            places = [(digest, index.place(db, digest)) for digest in digests]
-        for digest, where in places:
+        for digest, where in self._locate(digests):
             while where:
                 if block := self.read_at(digest, where):
                     yield block
@@ -43,6 +42,23 @@ class Vault:
                 with self.database.reading() as db:
                     moved = index.place(db, digest)
                 where = moved if moved != where else None
+
+    def skim(self, digests: Iterable[bytes]) -> Iterator[Block]:
+        """Like `read`, but iterating takes no lock and raises nothing: it leaves the rest to `read`.
+
+        So the thread that decodes a block can read it, which is quicker than handing it over.
+        """
+        places = [(digest, where) for digest, where in self._locate(digests) if where]
+
+        def blocks() -> Iterator[Block]:
+            with contextlib.suppress(OSError):
+                yield from filter(None, itertools.starmap(self.read_at, places))
+
+        return blocks()
+
+    def _locate(self, digests: Iterable[bytes]) -> list[tuple[bytes, Place | None]]:
+        with self.database.reading() as db:
+            return [(digest, index.place(db, digest)) for digest in digests]
 
     def read_at(self, digest: bytes, where: Place) -> Block | None:
         data = self.packs.read(where.pack, where.start or 0, where.stored) if where.pack else where.data
