@@ -209,5 +209,5 @@ def test_what_is_shared_odd_or_large_is_left_to_pickle():
     shared, circle = [], []
     circle.append((circle,))
     odd = [np.zeros(2, ">f4"), np.zeros((2, 2), order="F"), np.str_("a"), np.ma.zeros(1), 1 << 64, {1}]
-    for value in [(shared, shared), circle, list(range(100)), "x" * 2000, *odd]:
+    for value in [(shared, shared), circle, list(range(100)), "x" * 2000, ["\udc80", 1 << 64], *odd]:
         assert simple.dumps(value) is None

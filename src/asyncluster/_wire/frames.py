@@ -61,6 +61,8 @@ def _fields(record: object) -> object:
         return msgspec.structs.astuple(record)
     if dataclasses.is_dataclass(record):
         return vars(record)
+    if isinstance(record, int):  # given a default, msgpack no longer says so itself
+        raise OverflowError("a frame cannot hold an integer of more than 64 bits")
     raise TypeError(f"a frame cannot hold a {type(record).__name__}")
 
 
