@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import itertools
+import os
 import sqlite3
+import threading
 
 import pytest
 from stores import (
@@ -21,7 +23,7 @@ from stores import (
 from support import soon
 
 from asyncluster import CorruptObjectError, SHA1Store, StoreError, UnknownObjectError
-from asyncluster.store import codec, desk, index, packs, transfers, vault
+from asyncluster.store import codec, database, desk, index, transfers, vault
 
 DAMAGES = {
     "flipped": lambda pack: flip_a_bit(pack, 5000),
@@ -171,7 +173,9 @@ async def test_a_read_follows_blocks_that_are_moved_under_it(store, monkeypatch,
     kept = await store.add(weights(0).tobytes())
     original = vault.Vault.read_at
 
-    def read_at(self, digest, where):
+    def read_at(self, digest, where, only_cached=False):
+        if only_cached:
+            return None
         if where.pack:
             monkeypatch.setattr(vault.Vault, "read_at", original)
             rival.do_delete(old)
@@ -182,13 +186,34 @@ async def test_a_read_follows_blocks_that_are_moved_under_it(store, monkeypatch,
     assert not await store.exists(old)
 
 
+@pytest.mark.parametrize("file_system", ["ext4", "nfs4"])
+async def test_no_thread_that_computes_waits_for_a_disk(folder, monkeypatch, file_system):
+    def uncached(descriptor, buffers, start, flags):
+        assert flags == os.RWF_NOWAIT and file_system == "ext4"
+        raise BlockingIOError
+
+    def pread(*args, original=os.pread):
+        readers.add(threading.current_thread().name)
+        return original(*args)
+
+    readers = set()
+    monkeypatch.setattr(database, "file_system", lambda _: file_system)
+    async with SHA1Store(folder) as store:
+        sha1 = await store.add(weights(0))
+        monkeypatch.setattr(os, "preadv", uncached)
+        monkeypatch.setattr(os, "pread", pread)
+        assert_same(await store.get(sha1), weights(0))
+    assert readers and all("disk" in name for name in readers)
+
+
 async def test_a_pack_that_may_not_be_read_says_why_and_is_not_damage(store, monkeypatch):
     def refuse(*args):
         raise PermissionError(errno.EACCES, "Permission denied")
 
     sha1 = await store.add(weights(0))
     with monkeypatch.context() as patched, pytest.raises(StoreError, match="Permission denied") as raised:
-        patched.setattr(packs.Packs, "read", refuse)
+        patched.setattr(os, "preadv", refuse)
+        patched.setattr(os, "pread", refuse)
         await store.get(sha1)
     assert not isinstance(raised.value, CorruptObjectError)
     assert_same(await store.get(sha1), weights(0))

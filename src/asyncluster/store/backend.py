@@ -22,7 +22,7 @@ class Link(Protocol):
         """Nobody may change the memory of ``blocks`` afterwards. A cancelled call may still take effect."""
 
     async def skim(self, digests: Sequence[bytes]) -> Iterable[Block]:
-        """Like "fetch", but iterating may read the disk, and leaves out what has moved meanwhile."""
+        """Like "fetch", but it may leave out any block, and iterating may copy from the page cache."""
 
     async def abort(self, upload: int) -> None:
         """Never fails, and takes effect even if it is cancelled."""

@@ -73,6 +73,7 @@ class Database:
     """One connection for all threads, made when it is needed. Closing it is optional."""
 
     def __init__(self, folder: Path) -> None:
+        self.is_local = False  # known once it has been opened
         self._connection: sqlite3.Connection | None = None
         self._folder = folder
         self._file = folder / FILE_NAME
@@ -153,10 +154,10 @@ class Database:
             if is_new:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             # A store that has once been opened over a network keeps the rollback journal everywhere.
-            is_local = file_system(self._folder) in _LOCAL_FILE_SYSTEMS
-            if is_local and is_new:
+            self.is_local = file_system(self._folder) in _LOCAL_FILE_SYSTEMS
+            if self.is_local and is_new:
                 connection.execute("PRAGMA journal_mode = WAL").fetchone()
-            elif not is_local or connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+            elif not self.is_local or connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
                 connection.execute("PRAGMA journal_mode = TRUNCATE").fetchone()
             if is_new:
                 self._create(connection)

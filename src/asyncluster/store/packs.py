@@ -11,11 +11,14 @@ import fcntl
 import os
 import re
 import shutil
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
+
+import numpy
 
 from asyncluster.store import threads
 
@@ -80,6 +83,19 @@ class Packs:
             if error.errno in (errno.ENOENT, errno.ESTALE, errno.EIO):
                 return b""
             raise
+
+    def read_cached(self, pack: str, start: int, size: int) -> memoryview | None:
+        """Return the bytes only if the kernel has them all in memory, and can tell us so."""
+        if sys.platform == "linux" and hasattr(os, "RWF_NOWAIT") and _PACK_NAME.fullmatch(pack):
+            with contextlib.suppress(OSError):
+                data = numpy.empty(size, numpy.uint8).data
+                descriptor = os.open(f"{self.folder}/{pack}", os.O_RDONLY)
+                try:
+                    if os.preadv(descriptor, [data], start, os.RWF_NOWAIT) == size:
+                        return data
+                finally:
+                    os.close(descriptor)
+        return None
 
     def remove(self, pack: str) -> int:
         """Return the number of bytes freed."""

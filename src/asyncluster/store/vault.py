@@ -6,7 +6,6 @@
 """
 
 import contextlib
-import itertools
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,25 +43,29 @@ class Vault:
                 where = moved if moved != where else None
 
     def skim(self, digests: Iterable[bytes]) -> Iterator[Block]:
-        """Like `read`, but iterating takes no lock and raises nothing: it leaves the rest to `read`.
+        """Yield the leading blocks that are in memory, and leave the rest, and every fault, to `read`.
 
-        So the thread that decodes a block can read it, which is quicker than handing it over.
+        Iterating waits for no lock and no disk, so the thread that decodes a block can read it too, which
+        is quicker than handing it over. Over a network even opening a pack may hang, so none is tried.
         """
-        places = [(digest, where) for digest, where in self._locate(digests) if where]
+        places = self._locate(digests)
 
         def blocks() -> Iterator[Block]:
-            with contextlib.suppress(OSError):
-                yield from filter(None, itertools.starmap(self.read_at, places))
+            for digest, where in places:
+                if not where or not (block := self.read_at(digest, where, only_cached=True)):
+                    return
+                yield block
 
-        return blocks()
+        return blocks() if self.database.is_local else iter(())
 
     def _locate(self, digests: Iterable[bytes]) -> list[tuple[bytes, Place | None]]:
         with self.database.reading() as db:
             return [(digest, index.place(db, digest)) for digest in digests]
 
-    def read_at(self, digest: bytes, where: Place) -> Block | None:
-        data = self.packs.read(where.pack, where.start or 0, where.stored) if where.pack else where.data
-        if isinstance(data, bytes) and data and codec.checksum(data) == where.crc:
+    def read_at(self, digest: bytes, where: Place, *, only_cached: bool = False) -> Block | None:
+        read = self.packs.read_cached if only_cached else self.packs.read
+        data = read(where.pack, where.start or 0, where.stored) if where.pack else where.data
+        if isinstance(data, bytes | memoryview) and data and codec.checksum(data) == where.crc:
             return Block(digest, where.size, where.codec, data)
         return None
 
