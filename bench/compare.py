@@ -55,10 +55,10 @@ SUITES = {  # each script, with the runtimes that it can time
 ASIDE = "aside: "  # begins the name of an idiom that is reported beside the table, and does not compete
 
 
-def run_once(script, runtime):
+def run_once(script, runtime, python=sys.executable):
     environment = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
     environment.pop("ASYNCLUSTER_ADDRESS", None)
-    command = [sys.executable, script, runtime]
+    command = [python, script, runtime]
     done = subprocess.run(
         command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True, timeout=300
     )

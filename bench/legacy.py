@@ -1,0 +1,70 @@
+"""One xparl script, timed on xparl or, with other imports, on asyncluster. It must run on Python 3.8."""
+
+import importlib.util
+import json
+import os
+import threading
+import time
+
+began = time.perf_counter()
+
+import numpy as np  # noqa: E402
+
+if importlib.util.find_spec("parl"):
+    import parl
+    from parl.remote.client import disconnect
+    from parl.remote.master import Master
+    from parl.remote.worker import Worker
+else:
+    from asyncluster.compat import parl
+    from asyncluster.compat.parl import Master, Worker, disconnect
+
+ADDRESS, PORT = "localhost:8010", 8010  # free, since the network namespace is our own
+
+
+@parl.remote_class
+class Blocking:
+    def add_one(self, value):
+        return value + 1
+
+    def last(self, array):
+        return float(array[-1])
+
+
+@parl.remote_class(wait=False)
+class Deferred:
+    def add_one(self, value):
+        return value + 1
+
+
+def rate(call, expected):
+    for seconds in (0.2, 1):  # the first is to warm up
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
+            assert call() == expected
+            count += 1
+    return count / elapsed
+
+
+def main():
+    master = Master(port=PORT)
+    threading.Thread(target=master.run, daemon=True).start()
+    worker = Worker(ADDRESS, 2)
+    try:
+        parl.connect(ADDRESS)
+        blocking = Blocking()
+        assert blocking.add_one(1) == 2
+        results = {"startup": time.perf_counter() - began}
+        deferred, array = Deferred(), np.ones(1 << 18, np.float32)
+        results["blocking"] = rate(lambda: blocking.add_one(1), 2)
+        results["deferred"] = rate(lambda: deferred.add_one(1).get(), 2)
+        results["array"] = rate(lambda: blocking.last(array), 1)
+        os.write(1, f"\n{json.dumps(results)}\n".encode())
+    finally:
+        disconnect()
+        worker.exit()
+        master.exit()
+
+
+if __name__ == "__main__":
+    main()
