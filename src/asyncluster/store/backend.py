@@ -1,6 +1,6 @@
 """What the front asks of a back end: the operations of a `Desk`, wherever that is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncluster.store.records import Block
@@ -21,8 +21,8 @@ class Link(Protocol):
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
         """Nobody may change the memory of ``blocks`` afterwards. A cancelled call may still take effect."""
 
-    async def skim(self, digests: Sequence[bytes]) -> Iterable[Block]:
-        """Like "fetch", but it may leave out any block, and iterating may copy from the page cache."""
+    async def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
+        """Yield some of the blocks from the page cache. None where only "fetch" can get any."""
 
     async def abort(self, upload: int) -> None:
         """Never fails, and takes effect even if it is cancelled."""

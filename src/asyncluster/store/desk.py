@@ -43,7 +43,7 @@ class Desk:
             result = getattr(self, f"do_{operation}")(*args, *blocks)
         return result if isinstance(result, Reply) else Reply(result, [])
 
-    def skim(self, digests: Sequence[bytes]) -> Iterator[Block]:
+    def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
         with self._explained():
             return self._vault.skim(digests)
 

@@ -1,6 +1,6 @@
 """The back end for a folder: a desk in this process, worked by threads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +31,7 @@ class LocalBackend:
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
         return await threads.disk.run(self._desk.serve, operation, args, blocks)
 
-    async def skim(self, digests: Sequence[bytes]) -> Iterable[Block]:
+    async def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
         return await threads.disk.run(self._desk.skim, digests)
 
     async def abort(self, upload: int) -> None:

@@ -11,7 +11,7 @@ import itertools
 import os
 import socket
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from asyncluster import _forks, _io_thread
@@ -100,8 +100,8 @@ class RemoteLink:
         finally:
             del self._pending[number]
 
-    async def skim(self, digests: Sequence[bytes]) -> Iterable[Block]:
-        return (await self.call("fetch", digests)).blocks
+    async def skim(self, digests: Sequence[bytes]) -> None:
+        return None
 
     async def abort(self, upload: int) -> None:
         self._connection.post(0, "abort", (upload,))

@@ -201,7 +201,8 @@ class Download:
         unfilled: dict[bytes, list[memoryview]] = {}
         for digest, target in slots:
             unfilled.setdefault(digest, []).append(target)
-        await threads.cpu.run(_decode, await self._link.skim(list(unfilled)), unfilled)
+        if cached := await self._link.skim(list(unfilled)):
+            await threads.cpu.run(_decode, cached, unfilled)
         if unfilled:
             await threads.cpu.run(_decode, (await self._link.call("fetch", list(unfilled))).blocks, unfilled)
         if unfilled:

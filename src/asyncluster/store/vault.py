@@ -42,12 +42,14 @@ class Vault:
                     moved = index.place(db, digest)
                 where = moved if moved != where else None
 
-    def skim(self, digests: Iterable[bytes]) -> Iterator[Block]:
+    def skim(self, digests: Iterable[bytes]) -> Iterator[Block] | None:
         """Yield the leading blocks that are in memory, and leave the rest, and every fault, to `read`.
 
         Iterating waits for no lock and no disk, so the thread that decodes a block can read it too, which
         is quicker than handing it over. Over a network even opening a pack may hang, so none is tried.
         """
+        if not self.database.is_local:
+            return None
         places = self._locate(digests)
 
         def blocks() -> Iterator[Block]:
@@ -56,7 +58,7 @@ class Vault:
                     return
                 yield block
 
-        return blocks() if self.database.is_local else iter(())
+        return blocks()
 
     def _locate(self, digests: Iterable[bytes]) -> list[tuple[bytes, Place | None]]:
         with self.database.reading() as db:
