@@ -8,7 +8,7 @@ import time
 
 began = time.perf_counter()
 
-import numpy as np  # noqa: E402
+from workloads import blocking_rate, blocking_steps, make_array  # noqa: E402
 
 if importlib.util.find_spec("parl"):
     import parl
@@ -37,15 +37,6 @@ class Deferred:
         return value + 1
 
 
-def rate(call, expected):
-    for seconds in (0.2, 1):  # the first is to warm up
-        count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < seconds:
-            assert call() == expected
-            count += 1
-    return count / elapsed
-
-
 def main():
     master = Master(port=PORT)
     threading.Thread(target=master.run, daemon=True).start()
@@ -55,10 +46,14 @@ def main():
         blocking = Blocking()
         assert blocking.add_one(1) == 2
         results = {"startup": time.perf_counter() - began}
-        deferred, array = Deferred(), np.ones(1 << 18, np.float32)
-        results["blocking"] = rate(lambda: blocking.add_one(1), 2)
-        results["deferred"] = rate(lambda: deferred.add_one(1).get(), 2)
-        results["array"] = rate(lambda: blocking.last(array), 1)
+        deferred, array = Deferred(), make_array()
+        results["blocking"] = blocking_rate(lambda value: blocking.add_one(value))
+        results["deferred"] = blocking_rate(lambda value: deferred.add_one(value).get())
+
+        def send_array():
+            assert blocking.last(array) == array[-1]
+
+        results["array"] = blocking_steps(send_array)
         os.write(1, f"\n{json.dumps(results)}\n".encode())
     finally:
         disconnect()
