@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import descendants, eventually
+from support import descendants, descriptors, eventually
 
 import asyncluster
 from asyncluster import _io_thread, sync
@@ -64,8 +64,8 @@ def logged_errors(own_settings):
     A test that expects such errors takes them out of this list.
     """
 
-    def descriptors():
-        return psutil.Process().num_fds()
+    def new_descriptors():
+        return sorted(descriptors() - before), psutil.Process().net_connections("all")
 
     def io_tasks():
         async def others():
@@ -82,7 +82,7 @@ def logged_errors(own_settings):
     gc.collect()
     try:
         eventually(lambda: not descendants(), seconds=5, otherwise=descendants)
-        eventually(lambda: descriptors() <= before, seconds=5, otherwise=psutil.Process().net_connections)
+        eventually(lambda: len(descriptors()) <= len(before), seconds=5, otherwise=new_descriptors)
         eventually(lambda: not io_tasks(), seconds=5, otherwise=io_tasks)
         # The cluster of a script that was killed is no descendant any more, and may still be clearing up.
         eventually(lambda: own_folders() <= folders, seconds=5, otherwise=own_folders)

@@ -72,6 +72,16 @@ def descendants(pid=None):
     return found
 
 
+def descriptors():
+    """This process's open descriptors, each with what it refers to where the system tells."""
+    found = set()
+    for number in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own, or one that has just been closed
+            os.fstat(number)
+            found.add((number, os.path.realpath(f"/dev/fd/{number}")))
+    return found
+
+
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(text))
