@@ -1,6 +1,7 @@
 """Ownership of background tasks, and timeouts that are fair to the peer."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -40,13 +41,26 @@ class Tasks:
             await asyncio.wait(self._tasks)
 
 
-async def off_loop(function: Callable[[], T]) -> T:
-    """`asyncio.to_thread`, but on this thread once the main one has returned and executors refuse work."""
+async def off_loop(function: Callable[[], T], *, to_the_end: bool = False) -> T:
+    """`asyncio.to_thread`, but on this thread once the main one has returned and executors refuse work.
+
+    With ``to_the_end``, cancellation waits for the thread, so that it writes nothing after a clean-up.
+    """
     try:
         running = asyncio.get_running_loop().run_in_executor(None, function)
     except RuntimeError:
         return function()
-    return await running
+    if not to_the_end:
+        return await running
+    try:
+        await asyncio.wait([running])
+    except asyncio.CancelledError:
+        while not running.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([running])
+        running.exception()  # nobody wants the outcome any more
+        raise
+    return running.result()
 
 
 def wake(future: asyncio.Future[None]) -> None:

@@ -64,9 +64,9 @@ class CodeCache:
             for folder in [self._unpacked.pop(held) for held in idle[:-MAX_IDLE_BUNDLES]]:
                 await off_loop(functools.partial(shutil.rmtree, folder.parent, ignore_errors=True))
             data = await self._fetch(digest)
-            self._unpacked[digest] = await off_loop(lambda: self._write(data, digest))
+            await off_loop(lambda: self._write(data, digest), to_the_end=True)
 
-    def _write(self, data: bytes, digest: str) -> Path:
+    def _write(self, data: bytes, digest: str) -> None:
         folder = Path(tempfile.mkdtemp(prefix="code-", dir=self._folder))
         try:
             (folder / _ARCHIVE).write_bytes(data)
@@ -75,4 +75,4 @@ class CodeCache:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        return folder / "files"
+        self._unpacked[digest] = folder / "files"  # here, so that it is known even if its job was cancelled

@@ -108,7 +108,7 @@ class Log:
         draft, base = self.path + ".new", self._base
         position, stop = cut - base, self.end - base
         try:
-            await off_loop(lambda: _copy(self.path, draft, position, stop))
+            await off_loop(lambda: _copy(self.path, draft, position, stop), to_the_end=True)
             # The rest is one step of the loop, so that readers find either the old state or the new.
             with open(draft, "ab", buffering=0) as older:
                 file.seek(stop)
@@ -116,6 +116,9 @@ class Log:
                 is_whole = os.fstat(file.fileno()).st_size == stop
                 file.truncate(0)
             os.replace(draft, self._older_path)
+        except asyncio.CancelledError:
+            _remove(draft)
+            raise
         except OSError:  # a full disk has no room for the copy, and needs the space all the more
             file.truncate(0)
             _remove(draft, self._older_path)

@@ -1,8 +1,11 @@
 """The back end for a folder: a desk in this process, worked by threads."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from asyncluster.store import threads
 from asyncluster.store.backend import Reply
@@ -10,11 +13,14 @@ from asyncluster.store.desk import Desk
 from asyncluster.store.records import Block
 from asyncluster.store.vault import Vault
 
+T = TypeVar("T")
+
 
 class LocalBackend:
     def __init__(self, folder: Path) -> None:
         self.vault = Vault(folder)
         self._desk = Desk(self.vault, trusted=True)
+        self._running: dict[Future[Any], int] = {}  # in which process: a fork copies no threads
 
     def __repr__(self) -> str:
         return repr(str(self.vault.folder))
@@ -26,13 +32,26 @@ class LocalBackend:
         return self
 
     async def close(self) -> None:
-        await threads.disk.run(self.vault.database.close)
+        """Wait for the operations under way. A cancelled one goes on, and would open the index again."""
+        running = [each for each, pid in self._running.copy().items() if pid == os.getpid()]
+
+        def close() -> None:
+            wait(running)  # they are ahead in the queue, so none of them needs this thread
+            self.vault.database.close()
+
+        await threads.disk.run(close)
 
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
-        return await threads.disk.run(self._desk.serve, operation, args, blocks)
+        return await self._run(self._desk.serve, operation, args, blocks)
 
     async def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
-        return await threads.disk.run(self._desk.skim, digests)
+        return await self._run(self._desk.skim, digests)
 
     async def abort(self, upload: int) -> None:
         await threads.to_the_end(lambda: self._desk.do_abort(upload))
+
+    def _run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        running = threads.disk.submit(function, *args)
+        self._running[running] = os.getpid()
+        running.add_done_callback(self._running.pop)
+        return asyncio.wrap_future(running)
