@@ -1,5 +1,6 @@
 """``asyncluster run`` alone, and as tasks that are given srun's variables. tests/system has a real Slurm."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,10 +10,11 @@ import subprocess
 
 import psutil
 import pytest
-from support import ASYNCLUSTER, descendants, eventually, is_running, read_until, run, started, write
+from support import ASYNCLUSTER, descendants, eventually, is_running, read_until, run, soon, started, write
 
 from asyncluster import _http, sync
 from asyncluster._wire import tokens
+from asyncluster.cli.script import Script
 
 RUN = [*ASYNCLUSTER, "run"]
 
@@ -106,14 +108,38 @@ def test_the_script_gets_each_signal_once_and_does_not_outlive_a_killed_run(tmp_
         children = psutil.Process(process.pid).children
         eventually(lambda: any("sigpending" in " ".join(child.cmdline()) for child in children()))
         # A second copy of the first signal of a pair would come before the other.
-        for to_all, to_one in [(signal.SIGINT, signal.SIGUSR1), (signal.SIGHUP, signal.SIGINT)]:
+        for to_all, to_one in [(signal.SIGINT, signal.SIGUSR1), (signal.SIGHUP, signal.SIGUSR2)]:
             os.killpg(process.pid, to_all)
             assert process.stdout.readline() == f"got {to_all.name}\n"
             process.send_signal(to_one)
             assert process.stdout.readline() == f"got {to_one.name}\n"
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "got SIGINT\n"
         below = descendants(process.pid)
         process.kill()
         eventually(lambda: not any(map(is_running, below)), otherwise=lambda: below)
+
+
+async def test_a_signal_that_the_loop_reports_twice_reaches_the_script_once(tmp_path):
+    source = """
+        import signal, sys
+        numbers = [signal.SIGINT, signal.SIGUSR1]
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        with open(sys.argv[1], "a", buffering=1) as heard:
+            print("ready", file=heard)
+            while signal.sigwait(numbers) == signal.SIGINT:
+                print("interrupted", file=heard)
+    """
+    heard = write(tmp_path / "heard", "")
+    script = Script([str(write(tmp_path / "main.py", source)), str(heard)], {})
+    await soon(heard.read_text)
+    for pid in script.pid, script._witness.pid:  # as a terminal does
+        os.kill(pid, signal.SIGINT)
+    await soon(lambda: "interrupted" in heard.read_text())
+    for number in signal.SIGINT, signal.SIGINT, signal.SIGUSR1:
+        script.pass_on(number)
+    assert await asyncio.wait_for(script.wait(), 20) == 0
+    assert heard.read_text() == "ready\ninterrupted\n"
 
 
 def test_only_a_terminal_is_shown_the_view_token():

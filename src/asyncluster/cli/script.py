@@ -46,15 +46,22 @@ class Script:
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS),
         )
         self.pid = self._process.pid
+        self._undecided: set[int] = set()
 
     def pass_on(self, number: int) -> None:
-        """Send the script a signal that we got, unless it got it too."""
+        """Send the script a signal that we got, unless it got it too.
+
+        Copies in quick succession count as one: uvloop can report a signal twice if it follows another.
+        """
 
         def decide() -> None:
+            self._undecided.remove(number)
             if self._process.returncode is None and not self._was_witnessed(number):
                 self._process.send_signal(number)
 
-        asyncio.get_running_loop().call_later(_SPREAD_SECONDS, decide)
+        if number not in self._undecided:
+            self._undecided.add(number)
+            asyncio.get_running_loop().call_later(_SPREAD_SECONDS, decide)
 
     async def wait(self) -> int:
         """Return its exit code as a shell would: 128 + N if signal N ended it."""
