@@ -1,13 +1,16 @@
 import asyncio
 import ctypes
+import importlib
 import os
 import signal
 import subprocess
 import sys
+import types
 
 import numpy as np
 import psutil
 import pytest
+import requests
 from actors import Gate, Probe
 from support import (
     descendants,
@@ -23,8 +26,8 @@ from support import (
 )
 
 import asyncluster
-from asyncluster import ActorDiedError, LocalCluster, ResourceError
-from asyncluster._hosting import hardware
+from asyncluster import ActorDiedError, LocalCluster, ResourceError, _http
+from asyncluster._hosting import hardware, logs, memory, meter
 from asyncluster._hosting.roster import MEMORY_CHECK_SECONDS
 
 # Starts a child, a daemon with its own session and no environment, and a forked daemon.
@@ -338,6 +341,35 @@ async def test_a_worker_out_of_descriptors_keeps_its_actors_and_its_limits():
             with pytest.raises(ActorDiedError, match="max_memory"):
                 await greedy.run(exec, "import time; data = b'x' * (300 << 20); time.sleep(300)")
             assert len((await client.status()).workers) == 1
+
+
+def fail_once(monkeypatch, owner, name):
+    """Have the next call fail as the late import of an extension module does without a descriptor."""
+    original = getattr(owner, name)
+
+    def fail(*_):
+        monkeypatch.setattr(owner, name, original)
+        raise ImportError("cannot open shared object file: Too many open files")
+
+    monkeypatch.setattr(owner, name, fail)
+    return lambda: getattr(owner, name) is original
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(memory, "resident_bytes"), (logs.Logs, "enforce"), (meter.Meter, "report")]
+)
+async def test_a_workers_rounds_go_on_after_one_ran_short(cluster, monkeypatch, owner, name):
+    actor = await Probe.options(max_memory=1000)()
+    for _ in range(2):
+        await soon(fail_once(monkeypatch, owner, name))
+    assert await actor.add_one(1) == 2
+
+
+async def test_an_http_port_that_ran_short_at_its_first_visit_still_serves(cluster, monkeypatch):
+    monkeypatch.setattr(_http, "importlib", types.SimpleNamespace(import_module=importlib.import_module))
+    has_failed = fail_once(monkeypatch, _http.importlib, "import_module")
+    reply = await asyncio.to_thread(requests.get, cluster.dashboard_url, timeout=30)
+    assert has_failed() and reply.ok
 
 
 def test_a_timer_that_is_due_after_the_interpreter_has_ended_does_no_harm(tmp_path):

@@ -1,13 +1,17 @@
 """HTTP ports that cost nothing until used: aiohttp takes longer to import than a cluster to start."""
 
+import asyncio
 import hmac
 import importlib
 import socket
+from types import ModuleType
 from typing import Self
 
-from asyncluster._tasks import Tasks, off_loop
+from asyncluster._tasks import Tasks, off_loop, one_round
 from asyncluster._wire import addresses, sockets
 from asyncluster._wire.tokens import tls_of
+
+_RETRY_SECONDS = 0.5
 
 
 class HttpPort:
@@ -26,13 +30,19 @@ class HttpPort:
         return port
 
     async def close(self) -> None:
-        await self._tasks.close()
-        self._socket.close()
+        with self._socket:
+            await self._tasks.close()
 
     async def _serve(self, module: str, arguments: tuple[object, ...]) -> None:
         await sockets.wait_until_ready(self._socket)
-        server = await off_loop(lambda: importlib.import_module(module))
-        await server.serve(self._socket, *arguments)
+        await (await _load(module)).serve(self._socket, *arguments)
+
+
+async def _load(module: str) -> ModuleType:
+    while True:
+        with one_round(f"load {module}"):
+            return await off_loop(lambda: importlib.import_module(module))
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 def url(address: addresses.Address, token: str) -> str:

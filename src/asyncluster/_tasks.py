@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -11,6 +11,8 @@ T = TypeVar("T")
 logger = logging.getLogger("asyncluster")
 
 _TIMER_STEPS = 10
+
+_failing_duties: set[str] = set()
 
 
 class Tasks:
@@ -50,8 +52,11 @@ async def off_loop(function: Callable[[], T], *, to_the_end: bool = False) -> T:
         running = asyncio.get_running_loop().run_in_executor(None, function)
     except RuntimeError:
         return function()
-    if not to_the_end:
-        return await running
+    return await (wait_out(running) if to_the_end else running)
+
+
+async def wait_out(running: asyncio.Future[T]) -> T:
+    """Await ``running``. Cancellation, however often it comes, waits until that has ended."""
     try:
         await asyncio.wait([running])
     except asyncio.CancelledError:
@@ -61,6 +66,22 @@ async def off_loop(function: Callable[[], T], *, to_the_end: bool = False) -> T:
         running.exception()  # nobody wants the outcome any more
         raise
     return running.result()
+
+
+@contextlib.contextmanager
+def one_round(duty: str) -> Iterator[None]:
+    """One round of a recurring ``duty``, whose later rounds must outlive a shortage of descriptors.
+
+    That shows as an `ImportError` where it meets the late import of an extension module.
+    """
+    try:
+        yield
+    except (OSError, ImportError) as error:
+        if duty not in _failing_duties:
+            _failing_duties.add(duty)
+            logger.warning("cannot %s just now, and will keep trying: %s; see `ulimit -n`", duty, error)
+    else:
+        _failing_duties.discard(duty)
 
 
 def wake(future: asyncio.Future[None]) -> None:

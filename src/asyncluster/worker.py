@@ -20,7 +20,7 @@ from asyncluster._hosting.inspector import Inspector
 from asyncluster._hosting.pool import Pool
 from asyncluster._hosting.roster import Roster
 from asyncluster._service import Service
-from asyncluster._tasks import Tasks, logger, off_loop
+from asyncluster._tasks import Tasks, logger, off_loop, one_round
 from asyncluster._wire import addresses, handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
@@ -129,7 +129,9 @@ class Worker(Service):
         cleanup.callback(self._dismiss_callers)
         cleanup.push_async_callback(listener.close)
         self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
-        cleanup.push_async_callback(off_loop, lambda: shutil.rmtree(self._scratch, ignore_errors=True))
+        cleanup.push_async_callback(
+            off_loop, lambda: shutil.rmtree(self._scratch, ignore_errors=True), to_the_end=True
+        )
         self._inspector = Inspector(
             self._scratch, logs.Logs(self._log_dir or self._scratch, *self._log_limits)
         )
@@ -236,7 +238,8 @@ class Worker(Service):
 
     async def _beat_forever(self) -> None:
         while True:
-            self._uplink.send(m.Heartbeat(self._inspector.usage()))
+            with one_round("send a heartbeat"):
+                self._uplink.send(m.Heartbeat(self._inspector.usage()))
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _assignment(

@@ -10,7 +10,7 @@ from asyncluster._hosting.echo import Echo
 from asyncluster._hosting.job import Job
 from asyncluster._hosting.logs import Logs
 from asyncluster._hosting.meter import Gauge, Meter
-from asyncluster._tasks import Tasks, patiently
+from asyncluster._tasks import Tasks, one_round, patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing as o
 from asyncluster._wire.frames import ProtocolError
@@ -102,7 +102,8 @@ class Inspector:
             for job_id in self.logs.sweep():
                 if echo := self._echoes.get(job_id):
                     echo.send_news()
-            await self.logs.enforce()
+            with one_round("trim logs"):
+                await self.logs.enforce()
 
     async def _answer(self, peer: Peer, question: o.LogQuery | o.StackQuery) -> None:
         try:

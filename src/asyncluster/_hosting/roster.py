@@ -1,7 +1,6 @@
 """The actors on one worker, each from the master's `Start` to the report of its end."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from asyncluster._hosting import memory
 from asyncluster._hosting.inspector import Inspector
 from asyncluster._hosting.job import Job, last_lines
 from asyncluster._hosting.pool import Pool
-from asyncluster._tasks import Tasks
+from asyncluster._tasks import Tasks, one_round
 from asyncluster._wire import messages as m
 from asyncluster._wire.handshake import door_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
@@ -175,7 +174,7 @@ class Roster:
                 for hosted in self._hosted.values()
                 if hosted.job and (limit := hosted.start.request.spec.max_memory)
             }
-            with contextlib.suppress(OSError):  # no descriptor to spare just now
+            with one_round("measure actors' memory"):
                 for job, used in (memory.resident_bytes(limits) if limits else {}).items():
                     if used > limits[job]:
                         job.kill(
