@@ -63,7 +63,7 @@ class MasterStore:
                 await self._sweep(self._server)
             await self._server.close()
         if self._is_temporary and self._folder:
-            await off_loop(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+            await off_loop(lambda: shutil.rmtree(self._folder, ignore_errors=True), to_the_end=True)
 
     async def _open(self) -> StoreServer:
         async with self._opening:

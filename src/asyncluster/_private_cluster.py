@@ -16,6 +16,7 @@ import uvloop
 
 from asyncluster import _forks, _processes
 from asyncluster._master_store import TEMPORARY
+from asyncluster._tasks import wait_out
 from asyncluster._wire import sockets
 from asyncluster._wire.tokens import Token
 from asyncluster.errors import ClusterError, ResourceError
@@ -41,6 +42,9 @@ class PrivateCluster:
         return str(answer["address"])
 
     async def stop(self) -> None:
+        await wait_out(asyncio.create_task(self._stop()))
+
+    async def _stop(self) -> None:
         with self._channel, contextlib.suppress(EOFError, OSError):
             self._channel.shutdown(socket.SHUT_WR)
             while True:  # until the child's end closes, which it does by exiting

@@ -117,13 +117,25 @@ class Connecting:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Client:
-        client, is_new = await _io_thread.run(_connect(self._request))
-        self._made = client if is_new else None
-        return client
+        self._made = None
+        try:
+            return await _io_thread.run(self._enter())
+        except asyncio.CancelledError:  # the I/O thread may have connected just before
+            await _io_thread.run(self._exit())
+            raise
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._made and self._pid == os.getpid():
-            await _io_thread.run(_disconnect(self._made))
+            await _io_thread.run(self._exit())
+
+    async def _enter(self) -> Client:
+        client, is_new = await _connect(self._request)
+        self._made = client if is_new else None
+        return client
+
+    async def _exit(self) -> None:
+        if self._made:
+            await _disconnect(self._made)
 
 
 class LocalCluster(Service):

@@ -108,17 +108,21 @@ class Master(Service):
         self._tasks.spawn(self._tick_forever())
 
     async def _stop(self) -> None:
-        if self._monitor:
-            await self._monitor.close()
-        if self._listener:
-            if not self._leaves_cluster_running:
+        async with contextlib.AsyncExitStack() as then:  # last to first, even if this is cancelled
+            if self._store:
+                then.push_async_callback(self._store.close)
+            then.push_async_callback(self._tasks.close)
+            then.callback(self._hang_up)
+            if self._listener:
+                then.push_async_callback(self._listener.close)
+            if self._monitor:
+                await self._monitor.close()
+            if self._listener and not self._leaves_cluster_running:
                 await self._stop_cluster()
-            await self._listener.close()
+
+    def _hang_up(self) -> None:
         for peer in self._peers.values():
             peer.close()
-        await self._tasks.close()
-        if self._store:
-            await self._store.close()
 
     async def _stop_cluster(self) -> None:
         scheduler = self._scheduler

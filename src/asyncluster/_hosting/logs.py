@@ -191,7 +191,7 @@ class Logs:
 
     async def enforce(self) -> None:
         """Bring the logs within their limits, going by their latest `Log.refresh`."""
-        ended, self._untrimmed = self._untrimmed, []
+        ended = list(self._untrimmed)
         live = [log for log in self.live.values() if log.size]
         if not ended and all(log.quiet_sweeps >= _MAX_TURNS for log in live):
             return
@@ -199,6 +199,7 @@ class Logs:
         for log in live + ended:
             if log.size > (limit := min(self._max_each, share) if log.live else self._max_each):
                 await log.trim(limit * 3 // 4)
+        del self._untrimmed[: len(ended)]  # only now, in case this round is cut short
         self.size = sum(log.size for log in (*self.live.values(), *self._ended.values()))
         while self._ended and (self.size > self._max_total or len(self._ended) > MAX_ENDED_LOGS):
             log = self._ended.popitem(last=False)[1]

@@ -162,7 +162,7 @@ class Pool:
                     ours.close()  # the fork server takes this as the end, and reaps its jobs
                     if not was_ready:
                         _processes.kill_group(process.pid)
-                    await off_loop(process.wait)
+                    await off_loop(process.wait, to_the_end=True)
         if not was_ready:
             raise OSError(self._server_output() or f"it {_processes.describe_exit(process.returncode)}")
         logger.warning("the fork server %s; starting another", _processes.describe_exit(process.returncode))

@@ -148,7 +148,7 @@ class Server(Service):
 
     async def _stop(self) -> None:
         try:
-            await asyncio.wait([self._listening])
+            await asyncio.gather(self._listening, return_exceptions=True)
             if self._listener:
                 await _io_thread.run(self._listener.close())
             for line in list(self._lines):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -61,7 +62,11 @@ class SHA1Store:
         return type(self)._over, (self._backend,)
 
     async def __aenter__(self) -> Self:
-        await self._created()
+        try:
+            await self._created()
+        except asyncio.CancelledError:  # it may open all the same
+            await self._backend.close()
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

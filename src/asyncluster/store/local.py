@@ -39,7 +39,7 @@ class LocalBackend:
             wait(running)  # they are ahead in the queue, so none of them needs this thread
             self.vault.database.close()
 
-        await threads.disk.run(close)
+        await threads.to_the_end(close)
 
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
         return await self._run(self._desk.serve, operation, args, blocks)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+from asyncluster._tasks import wait_out
+
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -58,9 +60,8 @@ async def to_the_end(work: Callable[[], T], undo: Callable[[BaseException], obje
     """Run ``work`` on a disk thread. Cancellation waits for it, and then has ``undo`` take it back."""
     running = disk.run(work)
     try:
-        return await asyncio.shield(running)
+        return await wait_out(running)
     except asyncio.CancelledError as cancelled:
-        await asyncio.wait([running])
         if not running.exception() and undo:
             await to_the_end(functools.partial(undo, cancelled))
         raise
