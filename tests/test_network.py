@@ -9,7 +9,7 @@ import struct
 import msgpack
 import numpy as np
 import pytest
-from actors import Gate, Probe
+from actors import Gate, Probe, wait_for_file
 from support import free_port, is_running, master_process, read_until, soon, worker_process
 
 import asyncluster
@@ -19,24 +19,27 @@ from asyncluster._wire.addresses import parse_address
 
 
 class Relay:
-    """A TCP relay that can reset its connections."""
+    """A TCP relay that can reset its connections, and lose what the target sends."""
 
-    def __init__(self):
-        self.target = None
+    def __init__(self, target):
+        self.target = target
+        self.drops_replies = False
         self.writers = []
         self.tasks = set()
 
     async def serve(self, reader, writer):
         self.tasks.add(asyncio.current_task())
+        self.writers.append(writer)  # a reset may come while the far side is being dialled
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
-        self.writers += [writer, far_writer]
-        await asyncio.gather(self.pump(reader, far_writer), self.pump(far_reader, writer))
+        self.writers.append(far_writer)
+        await asyncio.gather(self.pump(reader, far_writer), self.pump(far_reader, writer, is_reply=True))
 
-    async def pump(self, reader, writer):
+    async def pump(self, reader, writer, is_reply=False):
         with contextlib.suppress(OSError), contextlib.closing(writer):
             while data := await reader.read(1 << 16):
-                writer.write(data)
-                await writer.drain()
+                if not (is_reply and self.drops_replies):
+                    writer.write(data)
+                    await writer.drain()
 
     async def reset(self):
         for writer in self.writers:
@@ -56,31 +59,64 @@ async def test_ipv6():
         assert await Probe().add_one(1) == 2
 
 
-async def test_callers_go_to_the_advertised_address_and_come_back_after_a_reset(monkeypatch, tmp_path):
-    monkeypatch.setattr("asyncluster._caller.link.CAUSE_SECONDS", 0.1)
-    relay = Relay()
-    relay.target = free_port()
+@contextlib.asynccontextmanager
+async def cluster_behind_a_relay():
+    relay = Relay(free_port())
     async with await asyncio.start_server(relay.serve, "127.0.0.2", 0) as server, Master(0) as master:
         advertised = f"127.0.0.2:{server.sockets[0].getsockname()[1]}"
         async with (
             Worker(master.address, 1, port=relay.target, advertise=advertised),
             asyncluster.connect(master.address),
         ):
-            actor, gate = Probe(), Gate(tmp_path)
-            call = actor.hold(gate)
-            await soon(gate.is_reached)
-            await relay.reset()
-            with pytest.raises(ActorDiedError, match=f"cannot be reached at {advertised}"):
-                await call
-            gate.open()
-            assert await actor.notes == ["held"]  # it ran once, and was not sent again
-            lost = actor.hold(Gate(tmp_path, "never opened"))
-            await relay.reset()
-            await asyncluster.wait([lost])
-            assert isinstance(lost.exception(), ActorDiedError)
-            actor = call = lost = None
-            await soon(lambda: gc.collect() >= 0 and not master._scheduler.actors)  # it is still ours to end
+            yield master, relay, advertised
         await relay.reset()
+
+
+async def test_callers_go_to_the_advertised_address_and_come_back_after_a_reset(monkeypatch, tmp_path):
+    monkeypatch.setattr("asyncluster._caller.link.CAUSE_SECONDS", 0.1)
+    async with cluster_behind_a_relay() as (master, relay, advertised):
+        actor, gate = await Probe(), Gate(tmp_path)
+        call = actor.hold(gate)
+        await soon(gate.is_reached)
+        await relay.reset()
+        with pytest.raises(ActorDiedError, match=f"cannot be reached at {advertised}"):
+            await call
+        gate.open()
+        assert await actor.notes == ["held"]  # it ran once, and was not sent again
+        lost = actor.hold(Gate(tmp_path, "never opened"))
+        await relay.reset()
+        await asyncluster.wait([lost])
+        assert isinstance(lost.exception(), ActorDiedError)
+        actor = call = lost = None
+        await soon(lambda: gc.collect() >= 0 and not master._scheduler.actors)  # it is still ours to end
+
+
+async def test_an_actor_is_ended_if_its_creator_is_cut_off_before_hearing_that_it_was_constructed(
+    monkeypatch, tmp_path
+):
+    @asyncluster.remote_class
+    class Late:
+        def __init__(self, gate):
+            gate.mark_reached()
+            wait_for_file(gate.opened)
+
+        def reach(self, gate):
+            gate.mark_reached()
+
+    monkeypatch.setattr("asyncluster._caller.link.CAUSE_SECONDS", 0.1)
+    async with cluster_behind_a_relay() as (master, relay, advertised):
+        constructor, method = Gate(tmp_path, "constructor"), Gate(tmp_path, "method")
+        actor = Late.options(name="kept")(constructor)
+        call = actor.reach(method)
+        await soon(constructor.is_reached)
+        relay.drops_replies = True
+        constructor.open()
+        await soon(method.is_reached)
+        await relay.reset()
+        for outcome in (call, actor):
+            with pytest.raises(ActorDiedError, match=f"cannot be reached at {advertised}"):
+                await outcome
+        await soon(lambda: not master._scheduler.actors)  # its name is free for another try
 
 
 async def test_an_unreachable_worker_is_named_and_its_actor_is_not_left_behind(monkeypatch):
