@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 from actors import BlockingProbe, FutureProbe, Gate, Probe, wait_for_file
+from relays import relayed
 from support import soon, vacant_cpus_reach
 
 import asyncluster
@@ -140,42 +141,29 @@ async def test_on_one_machine_a_broadcast_is_one_copy(group):
 
 
 @contextlib.asynccontextmanager
-async def counted_worker(address, counts):
-    """A worker that callers reach through a proxy, which counts what they send."""
-    pipes, index = [], len(counts)
-    counts.append(0)
-
-    async def pipe(reader, writer, counted):
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            while data := await reader.read(1 << 20):
-                counts[index] += counted * len(data)
-                writer.write(data)
-
-    async def serve(reader, writer):
-        pipes.append(asyncio.current_task())
-        inner_reader, inner_writer = await asyncio.open_connection("127.0.0.2", port)
-        await asyncio.gather(pipe(reader, inner_writer, True), pipe(inner_reader, writer, False))
-
-    async with await asyncio.start_server(serve, "127.0.0.1") as proxy:
-        port = proxy.sockets[0].getsockname()[1]
+async def counted_worker(address):
+    """Start a worker, and yield the relay through which callers reach it."""
+    async with relayed(None) as relay:
+        port = relay.address.port
+        relay.target = "127.0.0.2", port
         async with asyncluster.Worker(address, 3, host="127.0.0.2", port=port, advertise="127.0.0.1"):
-            yield
-        await asyncio.gather(*pipes)
+            yield relay
 
 
 async def test_a_broadcast_crosses_the_network_once_for_each_worker_and_keeps_its_order(monkeypatch):
     monkeypatch.setenv(shared_files.LIMIT_VARIABLE, "0")  # as if each worker were another machine
-    counts, weights = [], np.arange(WEIGHTS, dtype=np.uint8)
+    weights = np.arange(WEIGHTS, dtype=np.uint8)
     async with (
         asyncluster.Master(0) as master,
-        counted_worker(master.address, counts),
-        counted_worker(master.address, counts),
+        counted_worker(master.address) as first,
+        counted_worker(master.address) as second,
         asyncluster.connect(master.address),
         Group(Probe() for _ in range(6)) as group,
     ):
-        counts[:] = 0, 0
+        first.up = second.up = 0
         calls = [group.note("before"), group.note("weights", weights), group.note("after")]
         assert await asyncio.gather(*calls) == [[1] * 6, [2] * 6, [3] * 6]
+        counts = first.up, second.up
         assert all(WEIGHTS < count < WEIGHTS * 1.01 for count in counts), counts
         assert await group.run(np.sum, weights) == [weights.sum()] * 6
         await asyncluster.kill(group[0])

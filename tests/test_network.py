@@ -10,41 +10,13 @@ import msgpack
 import numpy as np
 import pytest
 from actors import Gate, Probe, wait_for_file
+from relays import relayed
 from support import free_port, is_running, master_process, read_until, soon, worker_process
 
 import asyncluster
 from asyncluster import ActorDiedError, AuthenticationError, Master, NotConnectedError, ResourceError, Worker
 from asyncluster._wire import handshake, messages, sockets, tokens
 from asyncluster._wire.addresses import parse_address
-
-
-class Relay:
-    """A TCP relay that can reset its connections, and lose what the target sends."""
-
-    def __init__(self, target):
-        self.target = target
-        self.drops_replies = False
-        self.writers = []
-        self.tasks = set()
-
-    async def serve(self, reader, writer):
-        self.tasks.add(asyncio.current_task())
-        self.writers.append(writer)  # a reset may come while the far side is being dialled
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
-        self.writers.append(far_writer)
-        await asyncio.gather(self.pump(reader, far_writer), self.pump(far_reader, writer, is_reply=True))
-
-    async def pump(self, reader, writer, is_reply=False):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            while data := await reader.read(1 << 16):
-                if not (is_reply and self.drops_replies):
-                    writer.write(data)
-                    await writer.drain()
-
-    async def reset(self):
-        for writer in self.writers:
-            writer.transport.abort()
-        await asyncio.gather(*self.tasks)
 
 
 async def test_ipv6():
@@ -61,11 +33,11 @@ async def test_ipv6():
 
 @contextlib.asynccontextmanager
 async def cluster_behind_a_relay():
-    relay = Relay(free_port())
-    async with await asyncio.start_server(relay.serve, "127.0.0.2", 0) as server, Master(0) as master:
-        advertised = f"127.0.0.2:{server.sockets[0].getsockname()[1]}"
+    port = free_port()
+    async with relayed(("127.0.0.1", port), "127.0.0.2") as relay, Master(0) as master:
+        advertised = f"127.0.0.2:{relay.address.port}"
         async with (
-            Worker(master.address, 1, port=relay.target, advertise=advertised),
+            Worker(master.address, 1, port=port, advertise=advertised),
             asyncluster.connect(master.address),
         ):
             yield master, relay, advertised
@@ -109,7 +81,7 @@ async def test_an_actor_is_ended_if_its_creator_is_cut_off_before_hearing_that_i
         actor = Late.options(name="kept")(constructor)
         call = actor.reach(method)
         await soon(constructor.is_reached)
-        relay.drops_replies = True
+        relay.alter_down = lambda data: b""
         constructor.open()
         await soon(method.is_reached)
         await relay.reset()

@@ -12,6 +12,7 @@ import pytest
 import requests
 from actors import Probe
 from durable import ExactDiary, crash
+from relays import relayed
 from support import ASYNCLUSTER, master_process, read_until, run, run_script, worker_process
 
 import asyncluster
@@ -52,23 +53,15 @@ async def test_everything_works_through_tls(folder, monkeypatch, shared_memory):
 
 @contextlib.asynccontextmanager
 async def tapped(target, heard, spoil=lambda data: data):
-    """A proxy in front of the port ``target()``, which notes all that passes."""
-    pipes = []
+    """Yield the address of a relay to ``target``, which notes all that passes."""
 
-    async def pipe(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            while data := await reader.read(1 << 16):
-                heard.extend(data)
-                writer.write(spoil(data))
+    def tap(data):
+        heard.extend(data)
+        return spoil(data)
 
-    async def serve(reader, writer):
-        pipes.append(asyncio.current_task())
-        inner_reader, inner_writer = await asyncio.open_connection(*parse_address(target))
-        await asyncio.gather(pipe(reader, inner_writer), pipe(inner_reader, writer))
-
-    async with await asyncio.start_server(serve, "127.0.0.1") as proxy:
-        yield f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
-        await asyncio.gather(*pipes)
+    async with relayed(parse_address(target)) as relay:
+        relay.alter_up = relay.alter_down = tap
+        yield str(relay.address)
 
 
 @pytest.mark.parametrize("is_encrypted", [True, False])

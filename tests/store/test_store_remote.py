@@ -1,13 +1,13 @@
 """What only a store at the other end of a connection can get wrong."""
 
 import asyncio
-import contextlib
 import os
 import pickle
 import socket
 import threading
 
 import pytest
+from relays import relayed
 from stores import (
     MIB,
     assert_books_balance,
@@ -23,43 +23,8 @@ from support import soon
 
 from asyncluster import NotConnectedError, StoreError, _io_thread, sync
 from asyncluster._wire import frames
-from asyncluster._wire.addresses import Address
 from asyncluster.store import codec, desk, protocol, server
 from asyncluster.store.records import Record, digest_of, pack_table, value_sha1
-
-
-@contextlib.asynccontextmanager
-async def relayed(target):
-    """Yield a relay to ``target`` that counts bytes, and stops passing them upwards after ``limit``."""
-
-    class Relay:
-        up = down = 0
-        limit = float("inf")
-
-        def cut(self):
-            for writer in writers:
-                writer.transport.abort()
-
-    async def pump(reader, writer, way):
-        with contextlib.suppress(OSError):
-            while data := await reader.read(1 << 16):
-                setattr(relay, way, getattr(relay, way) + len(data))
-                if way == "down" or relay.up < relay.limit:
-                    writer.write(data)
-        writer.close()
-
-    async def accept(reader, writer):
-        tasks.append(asyncio.current_task())
-        far_reader, far_writer = await asyncio.open_connection(target.host, target.port)
-        writers.extend([writer, far_writer])
-        await asyncio.gather(pump(reader, far_writer, "up"), pump(far_reader, writer, "down"))
-
-    relay, writers, tasks = Relay(), [], []
-    async with await asyncio.start_server(accept, "127.0.0.1", 0) as listener:
-        relay.address = Address(*listener.sockets[0].getsockname())
-        yield relay
-        relay.cut()
-        await asyncio.gather(*tasks)
 
 
 async def test_only_blocks_that_the_other_side_lacks_cross_the_network(folder):
@@ -86,15 +51,15 @@ async def test_a_broken_upload_leaves_nothing_and_the_next_call_dials_again(fold
         relayed(served.address) as relay,
         connect_to(relay.address) as store,
     ):
-        relay.limit = 5 * MIB
+        relay.alter_up = lambda data: data if relay.up < 5 * MIB else b""
         adding = asyncio.ensure_future(store.add(noise(0, 9 * MIB)))
         await soon(lambda: pack_files(folder))
-        relay.cut()
+        await relay.reset()
         with pytest.raises(NotConnectedError, match="lost the cluster's store"):
             await adding
         await soon(lambda: not drafts(folder))
         assert not pack_files(folder)
-        relay.limit = float("inf")
+        relay.alter_up = lambda data: data
         assert await store.list() == []
 
 
