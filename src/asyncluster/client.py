@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asyncluster import _http, _io_thread
 from asyncluster._caller import session
-from asyncluster._caller.membership import Membership
+from asyncluster._caller.membership import Membership, inherited
 from asyncluster._wire import messages as m
+from asyncluster._wire.addresses import parse_address
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ClusterStatus
 
@@ -23,6 +24,9 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<Client of {self.address}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return own_client, (self.address,)  # and not the token, which has no place in a checkpoint
 
     @property
     def address(self) -> str:
@@ -64,3 +68,8 @@ class Client:
                 "this Client has disconnected; use the one that the latest connect() gave"
             )
         return current
+
+
+def own_client(address: str) -> Client:
+    """Return what a pickled client becomes: this process's own, or else one that has disconnected."""
+    return Client(inherited() or Membership(parse_address(address), ""))

@@ -1,10 +1,23 @@
 """What a release has stored opens in every later one."""
 
+import contextlib
+import functools
+import importlib
+import pickletools
+import pkgutil
+import re
 import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from support import run
+
+import asyncluster
+from asyncluster import StoreError, sync
+from asyncluster._wire.frames import Parser
+from asyncluster._wire.pickler import is_definition
+from asyncluster.store import aliases, pickles
 
 HERE = Path(__file__).parent
 SCRIPT = [sys.executable, HERE / "checkpointing_script.py"]
@@ -14,3 +27,67 @@ def test_the_first_releases_checkpoints_restore(tmp_path):
     store = shutil.copytree(HERE / "checkpoints-1", tmp_path / "store")
     with_code = ["with code"] if sys.version_info[:2] == (3, 11) else []
     assert run([*SCRIPT, "read", store, *with_code], cwd=HERE).stdout == "restored\n"
+
+
+def test_todays_checkpoints_restore_and_name_nothing_that_may_move(tmp_path, monkeypatch):
+    run([*SCRIPT, "write", "store"], cwd=tmp_path)
+    assert run([*SCRIPT, "read", "store", "with code"], cwd=tmp_path).stdout == "restored\n"
+    stored = []
+    monkeypatch.setattr("asyncluster.store.pickles.loads", lambda data, _: stored.append(bytes(data)))
+    with sync.SHA1Store(tmp_path / "store") as store:
+        for name in ("trainer", "code", "values"):
+            store.get(name, allow_pickle=True)
+    texts = {text for data in stored for _, text, _ in pickletools.genops(data) if isinstance(text, str)}
+    public = {line.replace(".", ":") for line in (HERE / "surface.txt").read_text().splitlines()}
+    ours = {text for text in texts if re.match(r"asyncluster[.:]", text)}
+    assert {text for text in ours if text.replace(".", ":") not in public} == {"asyncluster.store.aliases"}
+    assert not any(b"not a secret" in data for data in stored)
+
+
+def test_none_of_our_classes_and_functions_is_stored_under_the_name_of_its_module():
+    for found in pkgutil.walk_packages(asyncluster.__path__, "asyncluster."):
+        module = None if found.name.endswith("__main__") else importlib.import_module(found.name)
+        for value in vars(module).values() if module else ():
+            if is_definition(value) and value.__module__ == found.name and value is not aliases.resolve:
+                with contextlib.suppress(StoreError):
+                    data = pickles.dumps(value, None)
+                    assert pickles.loads(data, None) is value
+                    assert data == pickles.dumps(Named(aliases.stable_name(value)), None)
+
+
+class Named:
+    def __init__(self, name):
+        self.__reduce_ex__ = lambda _: (aliases.resolve, (name,))
+
+
+def test_a_part_of_the_runtime_is_refused_by_name(tmp_path):
+    with (
+        sync.SHA1Store(tmp_path) as store,
+        pytest.raises(StoreError, match=r"holds a Parser.*leave that part"),
+    ):
+        store.add({"parser": Parser}, allow_pickle=True)
+
+
+def test_every_alias_leads_somewhere():
+    assert all(callable(aliases.resolve(name)) for name in aliases._TABLE)
+
+
+def test_what_can_be_sent_can_be_stored(tmp_path):
+    class Odd(Exception):
+        def __init__(self, left, right):
+            super().__init__(left + right)
+
+    class Local:
+        @functools.lru_cache(maxsize=2)  # noqa: B019
+        def twice(self, number):
+            return 2 * number
+
+        @functools.cached_property
+        def answer(self):
+            return 42
+
+    with sync.SHA1Store(tmp_path) as store:
+        value = [Local(), Odd("a", "b"), asyncluster.remote_class(Local)]
+        local, error, decorated = store.get(store.add(value, allow_pickle=True), allow_pickle=True)
+    assert (local.twice(2), local.answer, error.args) == (4, 42, ("ab",))
+    assert asyncluster.original(decorated) is Local

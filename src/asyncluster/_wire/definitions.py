@@ -45,11 +45,7 @@ class ClassByName:
         self.cls = cls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _import_original, (self.cls.__module__, self.cls.__qualname__)
-
-
-def identity(value: object) -> object:
-    return value
+        return find_plain, (self.cls.__module__, self.cls.__qualname__)
 
 
 def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
@@ -69,7 +65,8 @@ def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> An
         return ClassByName(obj).__reduce__()
     class_id = _ids.setdefault(obj, secrets.token_bytes(16))
     _classes[class_id] = obj
-    return _find_or_make_class, (class_id, make, args), (fill, state), None, None, _fill_class
+    arguments = class_id, make, args, obj.__qualname__
+    return _find_or_make_class, arguments, (fill, state), None, None, _fill_class
 
 
 def reduce_code(code: CodeType) -> Any:
@@ -81,30 +78,38 @@ def reduce_code(code: CodeType) -> Any:
 
 
 def _is_importable(definition: Any) -> bool:
-    """Whether its name leads to it, if need be through `remote_class`."""
+    """Whether another process can find it by its name."""
     module = definition.__module__
     by_value = cloudpickle.list_registry_pickle_by_value()
     if module == "__main__" or module not in sys.modules:
         return False
     if any(f"{module}.".startswith(f"{name}.") for name in by_value):
         return False
+    return is_named(definition)
+
+
+def is_named(definition: Any) -> bool:
+    """Whether its name leads to it in this process, if need be through `remote_class`."""
     try:
-        return _import_original(module, definition.__qualname__) is definition
-    except AttributeError:
+        return find_plain(definition.__module__, definition.__qualname__) is definition
+    except (AttributeError, ImportError):
         return False
 
 
-def _import_original(module: str, qualname: str) -> object:
+def find_plain(module: str, qualname: str) -> object:
     found: object = importlib.import_module(module)
     for name in qualname.split("."):
         found = getattr(found, name)
     return getattr(found, ORIGINAL, found)
 
 
-def _find_or_make_class(class_id: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
+def _find_or_make_class(
+    class_id: bytes, make: Callable[..., type], args: tuple[Any, ...], qualname: str | None = None
+) -> type:
     cls = _classes.get(class_id)
     if cls is None:
         cls = make(*args)
+        cls.__qualname__ = qualname or cls.__qualname__
         _unfilled.add(cls)
         _ids[cls], _classes[class_id] = class_id, cls
     return cls

@@ -9,15 +9,15 @@ import io
 import pickle
 import sys
 from collections.abc import Sequence
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
-import cloudpickle
 import msgpack
 
 from asyncluster import _tensors
-from asyncluster._wire import definitions, simple, wrappers
+from asyncluster._wire import definitions, simple
 from asyncluster._wire.frames import MAX_BUFFERS
+from asyncluster._wire.pickler import Pickler, is_definition, set_attributes
 from asyncluster.errors import SerializationError
 
 MAX_PLAIN_ARGUMENTS = 16
@@ -63,7 +63,7 @@ def dumps(value: object) -> Encoded:
         buffers.append(view)
         return False
 
-    pickler = _Pickler(stream, 5, stays_inside)
+    pickler = _WirePickler(stream, 5, stays_inside)
     try:
         pickler.dump(value)
     except Exception as error:
@@ -124,7 +124,7 @@ def describe(error: BaseException) -> str:
     return f"{type_name(type(error))}: {text}" if text else type_name(type(error))
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _WirePickler(Pickler):
     latest: type | None = None  # of the object that was begun last, and so is to blame for a failure
     types: tuple[type, ...] = ()
     by_value: str | None = None  # the first class or function that was copied
@@ -135,8 +135,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if obj is _rebuild_array:
             return NotImplemented
-        if kind is FunctionType or isinstance(obj, type) or kind in wrappers.KINDS:
-            reduced = definitions.reduce_definition(obj, super().reducer_override)
+        if is_definition(obj):
+            reduced = self.reduce_definition(obj)
             if self.by_value is None and reduced is not NotImplemented and len(reduced) > 2:
                 self.by_value = getattr(obj, "__name__", None)
             return reduced
@@ -146,18 +146,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _rebuild_array, (dtype, shape, fortran, pickle.PickleBuffer(data.data))
         if kind is CodeType:
             return definitions.reduce_code(obj)
-        if kind is _TensorData:
-            return NotImplemented
-        if kind is definitions.ClassByName:
-            return definitions.identity, (obj.cls,)
+        if kind is _TensorData or kind is definitions.ClassByName:
+            return self.reduce_instance(obj)
         self.latest = kind
         if kind not in self.types and len(self.types) < _MAX_NAMED_TYPES and kind.__module__ != "builtins":
             self.types += (kind,)
-        if isinstance(obj, BaseException):
-            return _reduce_exception(obj)
         if isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ())):
             return self._reduce_tensor(obj)
-        return NotImplemented
+        return self.reduce_instance(obj)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
         import torch
@@ -173,7 +169,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._ties is None:
             self._ties = {}
         data = self._ties.setdefault(_tensors.tie_key(tensor), _TensorData(tensor))
-        return _rebuild_tensor, (kind, data, requires_grad), vars(tensor) or None, None, None, _set_attributes
+        return _rebuild_tensor, (kind, data, requires_grad), vars(tensor) or None, None, None, set_attributes
 
 
 class _TensorData:
@@ -205,31 +201,3 @@ def _rebuild_tensor_data(dtype: str, shape: _tensors.Shape, data: Any) -> Any:
 
 def _rebuild_tensor(kind: type, data: Any, requires_grad: bool) -> Any:
     return data._make_subclass(kind, data, requires_grad)
-
-
-def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        object.__setattr__(obj, name, value)
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    """Rebuild an exception without its constructor, which rarely takes what ``args`` holds."""
-    kind: Any = type(error)
-    base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
-    if kind is base or kind.__reduce__ is not base.__reduce__ or kind.__reduce_ex__ is not base.__reduce_ex__:
-        return NotImplemented
-    reduced: Any = error.__reduce__()
-    state = dict(reduced[2] or {}) if len(reduced) > 2 else {}
-    if isinstance(with_slots := object.__getstate__(error), tuple):
-        state.update(with_slots[1])
-    args = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else reduced[1]
-    return _rebuild_exception, (kind, base, args), state or None, None, None, _set_attributes
-
-
-def _rebuild_exception(kind: Any, base: Any, args: tuple[Any, ...]) -> Any:
-    try:
-        error = base.__new__(kind, *args)
-    except TypeError:  # an extension type, which only its own constructor can lay out
-        return kind(*args)
-    base.__init__(error, *args)
-    return error

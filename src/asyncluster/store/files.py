@@ -17,7 +17,7 @@ import numpy
 
 from asyncluster import _tensors
 from asyncluster.errors import StoreError
-from asyncluster.store import decoding, safetensors, splitting, threads, transfers
+from asyncluster.store import aliases, decoding, safetensors, splitting, threads, transfers
 from asyncluster.store.backend import Link
 from asyncluster.store.records import FILE, Record
 from asyncluster.store.transfers import Download, Progress, Terms, Upload
@@ -109,7 +109,7 @@ def _torch_load(memory: Any, allow_pickle: bool) -> Any:
         )
     try:
         with io.BufferedReader(_MemoryFile(memory)) as file:
-            return torch.load(file, map_location="cpu", weights_only=not allow_pickle)
+            return torch.load(file, "cpu", aliases if allow_pickle else None, weights_only=not allow_pickle)
     except Exception as error:
         if not allow_pickle and (isinstance(error, pickle.UnpicklingError) or "weights_only" in str(error)):
             raise StoreError(

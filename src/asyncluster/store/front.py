@@ -51,6 +51,7 @@ class SHA1Store:
 
     @classmethod
     def _over(cls, backend: Backend) -> Self:
+        """Stored pickles name this."""
         store = cls.__new__(cls)
         store._backend = backend
         return store

@@ -1,17 +1,16 @@
 """Values that need pickle. Their arrays and tensors stay outside it, and so still share blocks."""
 
 import io
-import pickle
 import sys
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, Protocol
 
-import cloudpickle
 import numpy
 
 from asyncluster._wire import definitions
+from asyncluster._wire.pickler import Pickler, is_ours
 from asyncluster.errors import StoreError
+from asyncluster.store import aliases
 from asyncluster.store.records import MIN_BUFFER_BYTES
 
 
@@ -23,7 +22,7 @@ class Items(Protocol):
 def dumps(value: object, encoder: Items) -> bytes:
     stream = io.BytesIO()
     try:
-        _Pickler(stream, encoder).dump(value)
+        _StorePickler(stream, encoder).dump(value)
     except Exception as error:
         raise StoreError(
             f"cannot pickle the value: {error}; leave that part out, or give its holder a __getstate__"
@@ -34,7 +33,7 @@ def dumps(value: object, encoder: Items) -> bytes:
 def loads(data: Any, build: Callable[[Any], Any]) -> Any:
     """``build`` turns an item of the manifest into its value."""
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(aliases.Unpickler):
         def persistent_load(self, item: Any) -> Any:
             return build(item)
 
@@ -47,7 +46,7 @@ def loads(data: Any, build: Callable[[Any], Any]) -> Any:
         ) from error
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _StorePickler(Pickler):
     def __init__(self, stream: io.BytesIO, encoder: Items) -> None:
         super().__init__(stream, 5)
         self._encoder = encoder
@@ -63,10 +62,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._encoder.bytes_item(obj)
         return None
 
-    def reducer_override(self, obj: Any) -> Any:
-        if not (type(obj) is FunctionType or isinstance(obj, type)):
+    def reduce_definition(self, obj: Any) -> Any:
+        if obj is aliases.resolve:
             return NotImplemented
+        if is_ours(obj):
+            return aliases.resolve, (aliases.stable_name(obj),)
         # A script's class goes by name, as with torch.save, so that the next run gets its own class back.
-        if obj.__module__ == "__main__" and getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
+        name = getattr(obj, "__qualname__", "")
+        if obj.__module__ == "__main__" and getattr(sys.modules["__main__"], name, None) is obj:
             return NotImplemented
-        return definitions.reduce_definition(obj, super().reducer_override)
+        return super().reduce_definition(obj)
+
+    def reduce_instance(self, obj: Any) -> Any:
+        if type(obj) is definitions.ClassByName and definitions.is_named(obj.cls):
+            return NotImplemented  # and so does a decorated one
+        return super().reduce_instance(obj)

@@ -135,6 +135,9 @@ class Client:
     def __repr__(self) -> str:
         return repr(self._inner)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._inner,)
+
     def __enter__(self) -> Self:
         self._entered.append(self._connecting)
         self._connecting = None
