@@ -22,9 +22,9 @@ import psutil
 from msgspec.structs import replace
 
 import asyncluster
-from asyncluster import _http, _processes
 from asyncluster._code.local import local_code
-from asyncluster._wire import message_codec, observing
+from asyncluster._runtime import processes
+from asyncluster._wire import http, message_codec, observing
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.uplink import Uplink
@@ -151,11 +151,11 @@ async def beat_forever(workers):
 
 
 async def poll_dashboard(url, times):
-    async with aiohttp.ClientSession() as http:
+    async with aiohttp.ClientSession() as web:
         while True:
             began = time.perf_counter()
             with contextlib.suppress(aiohttp.ClientError):
-                async with http.get(url, raise_for_status=True) as response:
+                async with web.get(url, raise_for_status=True) as response:
                     await response.read()
                 times.append(time.perf_counter() - began)
             await asyncio.sleep(1)
@@ -209,7 +209,7 @@ async def simulate(count):
             client.create()
         placing = await until(lambda: len(client.placed) == actors)
         spawn(
-            poll_dashboard(f"http://127.0.0.1:{monitor_port}/cluster?token={_http.view_token(token)}", polls)
+            poll_dashboard(f"http://127.0.0.1:{monitor_port}/cluster?token={http.view_token(token)}", polls)
         )
         cpu_each = (sum(process.cpu_times()[:2]) - cpu_before) / actors
         process.cpu_percent()
@@ -243,7 +243,7 @@ def main():
     )
     parser.add_argument("--workers", type=int, default=2000, help="simulated ones; 0 to leave that out")
     arguments = parser.parse_args()
-    _processes.raise_descriptor_limit()
+    processes.raise_descriptor_limit()
     gc.disable()  # thousands of peers in one process would spend their time in it
     print("| | N | 10 N |\n|---|--:|--:|")
     for measure, size in (crowd, arguments.actors), (simulate, arguments.workers):

@@ -1,6 +1,7 @@
 """Values through the real encoder and parser, without a socket."""
 
-from asyncluster._wire import frames, values
+from asyncluster._serialization import values
+from asyncluster._wire import frames
 
 
 def over_the_wire(payload, buffers):

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, settings
 from support import descendants, descriptors, eventually
 
 import asyncluster
-from asyncluster import _io_thread, sync
+from asyncluster import sync
+from asyncluster._runtime import io_thread
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -42,7 +43,7 @@ def own_settings(tmp_path_factory):
             "CUDA_VISIBLE_DEVICES",
         ):
             patch.delenv(name, raising=False)
-        _io_thread.block(_use_a_transport())
+        io_thread.block(_use_a_transport())
         gc.collect()
         gc.freeze()  # keeps the collection after each test short
         yield
@@ -71,7 +72,7 @@ def logged_errors(own_settings):
         async def others():
             return asyncio.all_tasks() - {asyncio.current_task()}
 
-        return _io_thread.block(others())
+        return io_thread.block(others())
 
     def own_folders():
         return {name for name in os.listdir(os.environ["TMPDIR"]) if name.startswith("asyncluster-")}

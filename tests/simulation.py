@@ -12,8 +12,8 @@ from collections import Counter, deque
 from msgspec.structs import replace
 from scheduler_events import client_hello, create, worker_hello
 
-from asyncluster._scheduler import Disconnected, Scheduler, Tick
-from asyncluster._scheduler.capacity import UNIT, make_demand
+from asyncluster._master.scheduler import Disconnected, Scheduler, Tick
+from asyncluster._master.scheduler.capacity import UNIT, make_demand
 from asyncluster._wire import messages as m
 
 HANG_UP = Disconnected("the connection was closed")

@@ -21,9 +21,10 @@
 
 from typing import TYPE_CHECKING
 
-from asyncluster import _lazy, sync
+from asyncluster import sync
 from asyncluster._caller.handles import ActorHandle
 from asyncluster._caller.waiters import Call
+from asyncluster._runtime import lazy
 from asyncluster.actor import checkpoint, get_actor, info, kill, original, remote_class, set_attr, stop, wait
 from asyncluster.client import Client
 from asyncluster.cluster import LocalCluster, connect, disconnect, run
@@ -49,7 +50,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
 else:
-    __getattr__ = _lazy.attributes(__name__, SHA1Store="asyncluster.store")
+    __getattr__ = lazy.attributes(__name__, SHA1Store="asyncluster.store")
 
 __all__ = [
     "ActorDiedError",

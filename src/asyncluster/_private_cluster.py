@@ -14,9 +14,9 @@ from typing import Any
 
 import uvloop
 
-from asyncluster import _forks, _processes
-from asyncluster._master_store import TEMPORARY
-from asyncluster._tasks import wait_out
+from asyncluster._master.store import TEMPORARY
+from asyncluster._runtime import forks, processes
+from asyncluster._runtime.tasks import wait_out
 from asyncluster._wire import sockets
 from asyncluster._wire.tokens import Token
 from asyncluster.errors import ClusterError, ResourceError
@@ -26,9 +26,9 @@ from asyncluster.worker import Worker
 
 class PrivateCluster:
     def __init__(self) -> None:
-        self._channel, theirs = _forks.socket_pair()
+        self._channel, theirs = forks.socket_pair()
         with theirs, sockets.closed_on_error(self._channel):
-            self._process = _processes.start_module(__name__, theirs)
+            self._process = processes.start_module(__name__, theirs)
 
     async def start(self, cpu_num: float | None, store: str | None, token: Token) -> str:
         """Return the master's address."""
@@ -36,7 +36,7 @@ class PrivateCluster:
             _write(self._channel, {"cpu_num": cpu_num, "store": store, "token": token, "tls": token.tls})
             answer = await _read(self._channel)
         except (EOFError, ConnectionError):
-            answer = {"error": f"its process {_processes.describe_exit(self._process.wait())}"}
+            answer = {"error": f"its process {processes.describe_exit(self._process.wait())}"}
         if "error" in answer:
             raise ResourceError(f"cannot start a cluster on this machine: {answer['error']}")
         return str(answer["address"])
@@ -54,7 +54,7 @@ class PrivateCluster:
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    channel = _forks.track(socket.socket(fileno=descriptor))
+    channel = forks.track(socket.socket(fileno=descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         uvloop.run(_serve(channel))
     os._exit(0)  # the parent is waiting, and finalising the interpreter would do nothing for it

@@ -7,12 +7,12 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from asyncluster import _checks, _io_thread
 from asyncluster._caller import deadlock, handles, options, session
 from asyncluster._caller.classes import RemoteClass, decorate, plain_class
 from asyncluster._caller.handles import ActorHandle, Handle
 from asyncluster._caller.link import Link
 from asyncluster._caller.waiters import ASYNC, CallFuture, died
+from asyncluster._runtime import checks, io_thread
 from asyncluster._wire import calls as operations
 from asyncluster._wire import messages as m
 from asyncluster.group import Group, all_of, call_all, members_of
@@ -75,7 +75,7 @@ async def stop(actor: Handle | Group) -> None:
     links = _links_of(actor)
     for link in links:
         deadlock.check_stopping(link.ref.job_id)
-    await _io_thread.run(all_of(link.end(None) for link in links))
+    await io_thread.run(all_of(link.end(None) for link in links))
 
 
 async def kill(actor: Handle | Group) -> None:
@@ -83,7 +83,7 @@ async def kill(actor: Handle | Group) -> None:
     orders = {
         link: m.End(link.ref.job_id, "was killed by kill()", graceful=False) for link in _links_of(actor)
     }
-    await _io_thread.run(all_of(link.end(order) for link, order in orders.items()))
+    await io_thread.run(all_of(link.end(order) for link, order in orders.items()))
 
 
 async def checkpoint(actor: Handle) -> str:
@@ -97,7 +97,7 @@ async def checkpoint(actor: Handle) -> str:
 async def info(actor: Handle) -> ActorInfo:
     """Return what the master knows about the actor. It does not wait for a running method."""
     link = handles.link_of(actor)
-    report = await _io_thread.run(session.current().find_actor(m.ActorQuery(link.ref.job_id, None)))
+    report = await io_thread.run(session.current().find_actor(m.ActorQuery(link.ref.job_id, None)))
     if report.info is None:
         raise died(
             link.ref, link.death.cause if link.death else "is unknown to this cluster, or ended long ago"
@@ -108,7 +108,7 @@ async def info(actor: Handle) -> ActorInfo:
 async def get_actor(name: str) -> Any:
     """Return a handle to the actor that has ``name``. Raises `LookupError` if none has."""
     question = m.ActorQuery(None, options.check_name("name", name))
-    report = await _io_thread.run(session.current().find_actor(question))
+    report = await io_thread.run(session.current().find_actor(question))
     if report.ref is None:
         raise LookupError(f"no actor is named {name!r}; create it with Cls.options(name={name!r})(...)")
     return handles.handle_for(report.ref, report.ref.face)
@@ -125,8 +125,8 @@ async def wait(
     if isinstance(calls, asyncio.Future | CallFuture):
         raise TypeError("wait takes a list of calls; await a single one directly")
     given: list[Any] = list(calls)
-    missing = min(_checks.count("count", count, minimum=0), len(given))
-    seconds = _checks.seconds("timeout", timeout)
+    missing = min(checks.count("count", count, minimum=0), len(given))
+    seconds = checks.seconds("timeout", timeout)
     for call in given:
         if not isinstance(call, asyncio.Future | CallFuture):
             raise TypeError(f"wait takes calls, such as actor.method(), and tasks, not {type(call).__name__}")

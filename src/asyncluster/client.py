@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from asyncluster import _http, _io_thread
 from asyncluster._caller import session
 from asyncluster._caller.membership import Membership, inherited
+from asyncluster._runtime import io_thread
+from asyncluster._wire import http
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
 from asyncluster.errors import NotConnectedError
@@ -43,13 +44,13 @@ class Client:
         """``http://host:port`` of the master's monitor, or None if it has none."""
         port = self._session().welcome.monitor_port
         return (
-            _http.url(self._membership.address._replace(port=port), self._membership.token) if port else None
+            http.url(self._membership.address._replace(port=port), self._membership.token) if port else None
         )
 
     @property
     def dashboard_url(self) -> str | None:
         """`monitor_url` with the view token, for a browser."""
-        return _http.dashboard_url(self.monitor_url, self._membership.token)
+        return http.dashboard_url(self.monitor_url, self._membership.token)
 
     @property
     def store(self) -> SHA1Store | None:
@@ -59,7 +60,7 @@ class Client:
 
     async def status(self) -> ClusterStatus:
         """Return a frozen snapshot of the cluster."""
-        return (await _io_thread.run(self._session().ask(m.StatusQuery(), m.StatusReport))).status
+        return (await io_thread.run(self._session().ask(m.StatusQuery(), m.StatusReport))).status
 
     def _session(self) -> session.Session:
         current = session.current()

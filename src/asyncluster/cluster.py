@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from asyncluster import _checks, _forks, _io_thread
 from asyncluster._caller import echo as echoing
 from asyncluster._caller import session
 from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._code import bundle, collect
-from asyncluster._hosting import hardware
-from asyncluster._master_store import TEMPORARY, store_folder
+from asyncluster._master.store import TEMPORARY, store_folder
 from asyncluster._private_cluster import PrivateCluster
-from asyncluster._service import Service
-from asyncluster._tasks import logger, off_loop
+from asyncluster._runtime import checks, forks, io_thread
+from asyncluster._runtime.service import Service
+from asyncluster._runtime.tasks import logger, off_loop
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster._wire import messages as m
+from asyncluster._worker import hardware
 from asyncluster.client import Client
 from asyncluster.errors import AuthenticationError
 from asyncluster.master import Master
@@ -67,7 +67,7 @@ def connect(
         )
     echoing.is_wanted(echo)
     if cpu_num is not None:
-        cpu_num = _checks.amount("cpu_num", cpu_num)
+        cpu_num = checks.amount("cpu_num", cpu_num)
         if address is not None:
             raise ValueError(
                 "cpu_num is for a cluster that connect() starts; give it to `asyncluster worker` instead"
@@ -82,14 +82,14 @@ def connect(
             echo,
             store=None if store is None else store_folder(store),
             tls=tls,
-            master_timeout=_checks.master_timeout(master_timeout),
+            master_timeout=checks.master_timeout(master_timeout),
         )
     )
 
 
 async def disconnect() -> None:
     """End the actors that this process owns, and leave the cluster. Does nothing if it is in none."""
-    await _io_thread.run(_disconnect(None))
+    await io_thread.run(_disconnect(None))
 
 
 @dataclass(frozen=True)
@@ -119,14 +119,14 @@ class Connecting:
     async def __aenter__(self) -> Client:
         self._made = None
         try:
-            return await _io_thread.run(self._enter())
+            return await io_thread.run(self._enter())
         except asyncio.CancelledError:  # the I/O thread may have connected just before
-            await _io_thread.run(self._exit())
+            await io_thread.run(self._exit())
             raise
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._made and self._pid == os.getpid():
-            await _io_thread.run(self._exit())
+            await io_thread.run(self._exit())
 
     async def _enter(self) -> Client:
         client, is_new = await _connect(self._request)
@@ -168,14 +168,12 @@ class LocalCluster(Service):
         tls: tokens.TlsFolder = None,
     ) -> None:
         super().__init__()
-        self._count = _checks.count("workers", workers)
+        self._count = checks.count("workers", workers)
         self._cpus = (
-            max(1, hardware.count_cpus() // workers)
-            if cpu_num is None
-            else _checks.amount("cpu_num", cpu_num)
+            max(1, hardware.count_cpus() // workers) if cpu_num is None else checks.amount("cpu_num", cpu_num)
         )
         self._gpus = hardware.find_gpus(gpus)
-        self._resources = _checks.resources(resources)
+        self._resources = checks.resources(resources)
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         self._echo = echoing.is_wanted(echo)
         self._token = _token_for_own_cluster(token, tls)
@@ -360,14 +358,14 @@ async def _stop_private_cluster() -> None:
 @atexit.register
 def _leave_nothing_behind() -> None:
     if _state.private:
-        _io_thread.block(_disconnect(None))
+        io_thread.block(_disconnect(None))
     elif current := session.active():
-        _io_thread.block(current.workers.flush_output())
+        io_thread.block(current.workers.flush_output())
 
 
 def _forget_in_child() -> None:
     global _state
-    _forks.leave_alone(_state)
+    forks.leave_alone(_state)
     _state = _State()
 
 

@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
-from asyncluster import _checks, _io_thread
 from asyncluster._caller import fanout, handles
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.mapping import Results
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, IS_METHOD
-from asyncluster._wire import calls, values
+from asyncluster._runtime import checks, io_thread
+from asyncluster._serialization import values
+from asyncluster._wire import calls
 from asyncluster.errors import SerializationError
 
 
@@ -103,7 +104,7 @@ class Group:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         ends = [handles.link_of(each).end(handles.leaving_block(each, error)) for each in self]
-        await _io_thread.run(all_of(ends))
+        await io_thread.run(all_of(ends))
 
     def __enter__(self) -> Self:
         if self._asyncluster_face is ASYNC and len(self):
@@ -111,7 +112,7 @@ class Group:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _io_thread.block(self.__aexit__(kind, error, traceback))
+        io_thread.block(self.__aexit__(kind, error, traceback))
 
 
 class _Method:
@@ -172,7 +173,7 @@ class _Method:
             _name=self._name,
             _iterables=iterables,
             _ordered=ordered,
-            _in_flight=_checks.count("in_flight", in_flight),
+            _in_flight=checks.count("in_flight", in_flight),
             _return_exceptions=return_exceptions,
             _progress=progress,
         )
@@ -211,7 +212,7 @@ def members_of(target: object) -> Sequence[Any]:
 def call_all(group: Group, operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Send the same call to every member, and return one future."""
     if group._asyncluster_face is BLOCKING:
-        _io_thread.check_may_block()
+        io_thread.check_may_block()
     try:
         encoded = values.encode_arguments(args, kwargs)
     except SerializationError as error:

@@ -15,12 +15,12 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from asyncluster import _forks
-from asyncluster._hosting.logs import Logs
-from asyncluster._inquiries import ReadLog, find_tail, read_range
-from asyncluster._tasks import FairTimer, Tasks, logger, off_loop
+from asyncluster._runtime import forks
+from asyncluster._runtime.tasks import FairTimer, Tasks, logger, off_loop
 from asyncluster._wire import sockets, tls
+from asyncluster._wire.inquiries import ReadLog, find_tail, read_range
 from asyncluster._wire.tokens import tls_of
+from asyncluster._worker.logs import Logs
 from asyncluster.errors import ClusterError
 
 DEFAULT_LINES = 500
@@ -203,8 +203,8 @@ class _Door:
         while True:
             await sockets.wait_until_ready(listener)
             try:
-                with _forks.lock:
-                    sock = _forks.track(listener.accept()[0])
+                with forks.lock:
+                    sock = forks.track(listener.accept()[0])
                 sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
                 if len(server.connections) >= MAX_CONNECTIONS:
                     if not self._silent:

@@ -11,13 +11,13 @@ import time
 
 from msgspec.structs import replace
 
-from asyncluster import _checks, _http, _processes
-from asyncluster._master_store import MasterStore
-from asyncluster._overview import Observer
-from asyncluster._scheduler import Disconnected, Event, Scheduler, Tick
-from asyncluster._service import Service
-from asyncluster._tasks import Tasks, logger, patiently
-from asyncluster._wire import handshake, observing, sockets
+from asyncluster._master.overview import Observer
+from asyncluster._master.scheduler import Disconnected, Event, Scheduler, Tick
+from asyncluster._master.store import MasterStore
+from asyncluster._runtime import checks, processes
+from asyncluster._runtime.service import Service
+from asyncluster._runtime.tasks import Tasks, logger, patiently
+from asyncluster._wire import handshake, http, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
 from asyncluster._wire.peer import Peer
@@ -55,9 +55,9 @@ class Master(Service):
         super().__init__()
         self._bind_address = parse_listen_address(host, port)
         self._monitor_address = None if monitor_port is None else parse_listen_address(host, monitor_port)
-        self._monitor: _http.HttpPort | None = None
+        self._monitor: http.HttpPort | None = None
         self._token = find_token(token, tls)
-        self._master_timeout = _checks.master_timeout(master_timeout) or 0.0
+        self._master_timeout = checks.master_timeout(master_timeout) or 0.0
         self._scheduler = Scheduler(
             m.PYTHON_VERSION,
             master_id=secrets.token_hex(8),
@@ -87,22 +87,22 @@ class Master(Service):
     @property
     def monitor_url(self) -> str | None:
         """``http://host:port`` at which this machine reaches the monitor, if one is running."""
-        return _http.url(reachable_here(self._monitor.address), self._token) if self._monitor else None
+        return http.url(reachable_here(self._monitor.address), self._token) if self._monitor else None
 
     @property
     def dashboard_url(self) -> str | None:
         """`monitor_url` with the view token, for a browser."""
-        return _http.dashboard_url(self.monitor_url, self._token)
+        return http.dashboard_url(self.monitor_url, self._token)
 
     async def _start(self) -> None:
-        _processes.raise_descriptor_limit()
+        processes.raise_descriptor_limit()
         if self._store:
             self._scheduler.go_on_from(await self._store.start())  # this machine's clock may be behind
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
         sockets.warn_if_exposed(self._listener.address, self._token)
         if self._monitor_address:
             here = reachable_here(self._listener.address)
-            self._monitor = await _http.HttpPort.open(
+            self._monitor = await http.HttpPort.open(
                 self._monitor_address, "asyncluster.monitor", self._token, here
             )
         self._tasks.spawn(self._tick_forever())

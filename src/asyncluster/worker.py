@@ -13,20 +13,20 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from asyncluster import _checks, _http, _processes
 from asyncluster._code.cache import CodeCache
-from asyncluster._hosting import hardware, logs
-from asyncluster._hosting.inspector import Inspector
-from asyncluster._hosting.pool import Pool
-from asyncluster._hosting.roster import Roster
-from asyncluster._service import Service
-from asyncluster._tasks import Tasks, logger, off_loop, one_round
-from asyncluster._wire import addresses, handshake, sockets
+from asyncluster._runtime import checks, processes
+from asyncluster._runtime.service import Service
+from asyncluster._runtime.tasks import Tasks, logger, off_loop, one_round
+from asyncluster._wire import addresses, handshake, http, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.tokens import TlsFolder, find_token
 from asyncluster._wire.uplink import Uplink
+from asyncluster._worker import hardware, logs
+from asyncluster._worker.inspector import Inspector
+from asyncluster._worker.pool import Pool
+from asyncluster._worker.roster import Roster
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
 A = TypeVar("A", bound=m.Answer)
@@ -76,10 +76,10 @@ class Worker(Service):
     ) -> None:
         super().__init__()
         self._master_address = addresses.parse_address(master_address)
-        self._cpus = hardware.count_cpus() if cpu_num is None else _checks.amount("cpu_num", cpu_num)
+        self._cpus = hardware.count_cpus() if cpu_num is None else checks.amount("cpu_num", cpu_num)
         self._ration_cpus = True
         self._gpus = hardware.find_gpus(gpus)
-        self._resources = _checks.resources(resources)
+        self._resources = checks.resources(resources)
         self._bind_address = addresses.parse_listen_address(host or "127.0.0.1", port)
         self._host_given = bool(host)
         self._advertise = addresses.parse_address(advertise, default_port=0) if advertise else None
@@ -93,8 +93,8 @@ class Worker(Service):
         if not all(isinstance(name, str) for name in self._preload):
             raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
         self._token = find_token(token, tls)
-        self._drain_seconds = _checks.amount("drain_seconds", drain_seconds)
-        timeout = _checks.master_timeout(master_timeout)
+        self._drain_seconds = checks.amount("drain_seconds", drain_seconds)
+        timeout = checks.master_timeout(master_timeout)
         self._uplink = Uplink(self._master_address, self._token, timeout, self._receive, logger.warning)
         self._callers: set[Peer] = set()
         self._tasks = Tasks()
@@ -108,7 +108,7 @@ class Worker(Service):
     # Starting and stopping
 
     async def _start(self) -> None:
-        _processes.raise_descriptor_limit()
+        processes.raise_descriptor_limit()
         cleanup = self._cleanup
         if self._log_dir:
             try:
@@ -136,7 +136,7 @@ class Worker(Service):
             self._scratch, logs.Logs(self._log_dir or self._scratch, *self._log_limits)
         )
         cleanup.push_async_callback(self._inspector.close)
-        log_server = await _http.HttpPort.open(
+        log_server = await http.HttpPort.open(
             listener.address._replace(port=self._log_server_port),
             "asyncluster.logserver",
             self._token,
@@ -152,7 +152,7 @@ class Worker(Service):
         self._roster.drain_seconds = self._drain_seconds
         cleanup.push_async_callback(self._drain)
         public = self._public_address(listener.address, own_ip)
-        log_host = public.host or _http.public_host(listener.address.host)
+        log_host = public.host or http.public_host(listener.address.host)
         self._hello = m.WorkerHello(
             python=m.PYTHON_VERSION,
             hostname=socket.gethostname(),
@@ -163,7 +163,7 @@ class Worker(Service):
             ration_cpus=self._ration_cpus,
             gpus=self._gpus,
             resources=self._resources,
-            log_server_url=_http.url(log_server.address._replace(host=log_host), self._token),
+            log_server_url=http.url(log_server.address._replace(host=log_host), self._token),
         )
         await self._uplink.join(self._introduce, seconds=self._uplink.timeout)
         self._joined()

@@ -15,8 +15,8 @@ from support import run
 
 import asyncluster
 from asyncluster import StoreError, sync
+from asyncluster._serialization.pickler import is_definition
 from asyncluster._wire.frames import Parser
-from asyncluster._wire.pickler import is_definition
 from asyncluster.store import aliases, pickles
 
 HERE = Path(__file__).parent

@@ -12,7 +12,7 @@ from stores import MIB, TOKEN, file_of, flip_a_bit, noise, pack_files, safetenso
 from support import ASYNCLUSTER
 
 from asyncluster import sync
-from asyncluster._io_thread import block
+from asyncluster._runtime.io_thread import block
 from asyncluster.cli import main
 
 

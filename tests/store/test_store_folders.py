@@ -110,7 +110,7 @@ def test_the_blocking_store_needs_no_close_and_shares_its_folder(tmp_path, monke
     store.delete(other)
     assert store.gc() == store.usage().original == 0
     assert Path("copy").read_text() == Path("metadata.json").read_text() == '{"mine": 1}'
-    assert start <= sync._io_thread.block(store._inner._created()) <= datetime.now(UTC)
+    assert start <= sync.io_thread.block(store._inner._created()) <= datetime.now(UTC)
     assert pickle.loads(pickle.dumps(store)).list() == []
     assert os.listdir(tmp_path) == ["runs"]
 

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from stores import assert_books_balance, assert_same, connect_to, serving, weights
 
 from asyncluster import UnknownObjectError, sync
-from asyncluster._io_thread import block
+from asyncluster._runtime.io_thread import block
 
 names = st.sampled_from(["a", "b"])
 recipes = st.lists(st.integers(0, 3), max_size=2).map(tuple)

@@ -21,7 +21,8 @@ from stores import (
 )
 from support import soon
 
-from asyncluster import NotConnectedError, StoreError, _io_thread, sync
+from asyncluster import NotConnectedError, StoreError, sync
+from asyncluster._runtime import io_thread
 from asyncluster._wire import frames
 from asyncluster.store import codec, desk, protocol, server
 from asyncluster.store.records import Record, digest_of, pack_table, value_sha1
@@ -191,7 +192,7 @@ async def test_one_store_serves_any_loop_thread_or_forked_child(folder):
         store = connect_to(served.address)
         for seed in range(2):
             await asyncio.to_thread(asyncio.run, round_trip(seed))
-        await asyncio.gather(round_trip(2), _io_thread.run(round_trip(3)))
+        await asyncio.gather(round_trip(2), io_thread.run(round_trip(3)))
         assert await asyncio.to_thread(in_a_child) == 0
         assert len(await asyncio.to_thread(sync.SHA1Store._of(store).list)) == 5
         assert len(served.accepted) == 2

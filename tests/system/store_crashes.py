@@ -122,7 +122,7 @@ def order_of_writes():
     with sync.SHA1Store(WATCHED) as store:
         for name, act in {
             "add": lambda: store.add(VALUES["old"], name="old"),
-            "small": lambda: sync._io_thread.block(
+            "small": lambda: sync.io_thread.block(
                 store._inner._commit(VALUES["kept"], name="a", keep=1, fence=("a", 1))
             ),
             "delete": lambda: store.delete("old"),

@@ -10,8 +10,8 @@ import pytest
 from slurm_site import ADDRESSES, Slurm
 from support import ASYNCLUSTER, ROOT, eventually, read_until, run, started, write
 
-from asyncluster import _http, sync
-from asyncluster._wire import tokens
+from asyncluster import sync
+from asyncluster._wire import http, tokens
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -93,7 +93,7 @@ def test_two_jobs_share_the_nodes_and_show_the_token_nowhere(slurm, tmp_path):
             seen.append(job.communicate(f"{code}\n")[0])
             assert job.returncode == code
     token = tokens.find_token()
-    assert not [text for text in seen if token in text or _http.view_token(token) in text]
+    assert not [text for text in seen if token in text or http.view_token(token) in text]
 
 
 def test_scancel_leaves_nothing(slurm, tmp_path):

@@ -17,16 +17,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncluster import _io_thread
 from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.resends import Resends
 from asyncluster._caller.waiters import FAILED, BlockedThread, Waiter, describe
+from asyncluster._runtime import io_thread
 from asyncluster._wire import calls
+from asyncluster._wire.buffers import snapshot
 from asyncluster._wire.connection import READ_BYTES, Connection
-from asyncluster._wire.frames import encode, snapshot
+from asyncluster._wire.frames import encode
 from asyncluster._wire.linger import Linger
 from asyncluster._wire.messages import ActorRef
-from asyncluster._wire.shared import Broadcast
+from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.errors import ResourceError
 
 EAGER_CALLS = 4  # with more than this many pending, calls from one loop turn share writes
@@ -62,7 +63,7 @@ def _keep(head: bytes, buffers: Sequence[memoryview]) -> list[memoryview]:
 class Channel(ABC):
     def __init__(self, ref: ActorRef) -> None:
         self.ref = ref
-        self._lock = _io_thread.shared_lock()
+        self._lock = io_thread.shared_lock()
         # True in a finaliser or signal handler that has interrupted this thread's own use of the channel.
         self._is_nested: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
         self._connection: Connection | None = None
@@ -159,7 +160,7 @@ class Channel(ABC):
     ) -> Exception | None:
         """A nested call may have come in the middle of a frame, so the I/O thread sends it after that."""
         if isinstance(waiter, BlockedThread):
-            return _io_thread.nested_call_error()
+            return io_thread.nested_call_error()
         copies = [snapshot([buffer]) for buffer in buffers]
 
         def submit() -> None:
@@ -170,7 +171,7 @@ class Channel(ABC):
             if error:
                 waiter._deliver(FAILED, error, (), None)
 
-        _io_thread.call_soon(submit)
+        io_thread.call_soon(submit)
         return None
 
     def _admit(self, operation: int, call_id: int, size: int) -> int:
@@ -215,7 +216,7 @@ class Channel(ABC):
                 finally:
                     self._stop_reading(waiter)
             while waiter.reply is None:
-                _io_thread.wait_until(lambda timeout: waiter.arrived.acquire(timeout=timeout))
+                io_thread.wait_until(lambda timeout: waiter.arrived.acquire(timeout=timeout))
         except BaseException:
             self.cancel(waiter)
             raise
@@ -223,7 +224,7 @@ class Channel(ABC):
 
     def cancel(self, waiter: Waiter) -> None:
         if self._is_nested():
-            _io_thread.call_soon(self.cancel, waiter)
+            io_thread.call_soon(self.cancel, waiter)
             return
         with self._lock:
             call_id = waiter._call_id
@@ -278,7 +279,7 @@ class Channel(ABC):
                 self._read_on_io_thread(self._connection)
 
     def _read_on_io_thread(self, connection: Connection) -> None:
-        loop = _io_thread.loop()
+        loop = io_thread.loop()
         if self._reader is not loop:
             self._reader = loop
             loop.call_soon_threadsafe(connection.watch, loop, self._on_readable, connection, loop)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
-from asyncluster import _io_thread
 from asyncluster._caller import deadlock, handles, session
 from asyncluster._caller.options import Options
 from asyncluster._caller.waiters import BLOCKING
 from asyncluster._code.local import local_code
-from asyncluster._wire import definitions, values
+from asyncluster._runtime import io_thread
+from asyncluster._serialization import definitions, values
 from asyncluster._wire import messages as m
 from asyncluster.errors import ResourceError
 
@@ -52,7 +52,7 @@ class RemoteClass(Generic[H]):
         job_id = secrets.token_hex(16)
         blocked: tuple[str, ...] = ()
         if face == BLOCKING:
-            _io_thread.check_may_block()
+            io_thread.check_may_block()
             blocked = deadlock.check_blocking(job_id)
         constructor = values.dumps(((cls, *args), kwargs))
         limits = options.max_pending_calls, options.max_pending_bytes

@@ -12,7 +12,8 @@ from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.link import Link
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import FAILED, new_call
-from asyncluster._wire import calls, values
+from asyncluster._serialization import values
+from asyncluster._wire import calls
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.messages import ActorRef
 

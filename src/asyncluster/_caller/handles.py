@@ -14,12 +14,13 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self
 
-from asyncluster import _io_thread
 from asyncluster._caller import deadlock, link, waiters
 from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.streams import Stream
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, CallFuture, new_call
-from asyncluster._wire import calls, values
+from asyncluster._runtime import io_thread
+from asyncluster._serialization import values
+from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 from asyncluster.errors import SerializationError
 
@@ -81,7 +82,7 @@ def make_call(
 ) -> Any:
     """Send a call, block, and return its result."""
     origin = handle._asyncluster_link
-    _io_thread.check_may_block()
+    io_thread.check_may_block()
     blocked = () if deadlock.hosted is None else deadlock.check_blocking(origin.ref.job_id)
     payload, buffers = values.encode_arguments(args, kwargs)
     outcome, payload, received = origin.block(operation, name, payload, buffers, blocked)
@@ -175,7 +176,7 @@ class ActorHandle(Handle):
         return await self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await _io_thread.run(self._asyncluster_link.end(leaving_block(self, error)))
+        await io_thread.run(self._asyncluster_link.end(leaving_block(self, error)))
 
 
 class _Member:
@@ -225,7 +226,7 @@ class BlockingHandle(Handle):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _io_thread.block(self._asyncluster_link.end(leaving_block(self, error)))
+        io_thread.block(self._asyncluster_link.end(leaving_block(self, error)))
 
 
 class FutureHandle(BlockingHandle):

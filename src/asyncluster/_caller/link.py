@@ -12,15 +12,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncluster import _forks, _io_thread
 from asyncluster._caller import session as sessions
 from asyncluster._caller import waiters
 from asyncluster._caller.channel import Channel, Parcel, deliver
 from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.session import Session
 from asyncluster._caller.waiters import ABANDONED, FAILED, CallFuture, describe, died
-from asyncluster._tasks import patiently, wake
-from asyncluster._wire import calls, handshake, sockets, values
+from asyncluster._runtime import forks, io_thread
+from asyncluster._runtime.tasks import patiently, wake
+from asyncluster._serialization import values
+from asyncluster._wire import calls, handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address, is_loopback
 from asyncluster._wire.connection import Connection
@@ -39,7 +40,7 @@ _ERRORS: dict[str, type[Exception]] = {
 
 MakeHandle = Callable[["Link", str], Any]
 
-_registry_lock = _io_thread.shared_lock()
+_registry_lock = io_thread.shared_lock()
 _links: dict[str, "Link"] = {}
 
 
@@ -92,7 +93,7 @@ class Link(Channel):
     def _handle_dropped(self, _: object) -> None:
         # The collector calls this on any thread, in the middle of anything, or as the process ends.
         with contextlib.suppress(Exception):
-            _io_thread.call_soon(self._let_go_if_unused)
+            io_thread.call_soon(self._let_go_if_unused)
 
     def _let_go_if_unused(self) -> None:
         job_id = self.ref.job_id
@@ -140,7 +141,7 @@ class Link(Channel):
             if session := self._session:
                 session.send(m.Constructed(self.ref.job_id))
             self.constructed._deliver(outcome, None, (), None)
-            _io_thread.call_soon(self._let_go_if_unused)
+            io_thread.call_soon(self._let_go_if_unused)
 
     def _refusal(self) -> Exception | None:
         if self.death:
@@ -188,7 +189,7 @@ class Link(Channel):
         session, address = self._session, self.worker_address
         if session and address:
             message = m.Cancel(self.ref.job_id, self._caller_name, call_id)
-            _io_thread.call_soon(session.workers.tell, address, message)
+            io_thread.call_soon(session.workers.tell, address, message)
 
     def relaying_worker(self) -> Address | None:
         """Return the worker that can pass a broadcast on to the actor, unless there is a better way."""
@@ -218,7 +219,7 @@ class Link(Channel):
             if self._connection is connection:
                 self.worker_lost(connection.lost or "the connection broke")
 
-        _io_thread.call_soon(report)
+        io_thread.call_soon(report)
 
     def worker_lost(self, reason: str) -> None:
         if session := self._session:
@@ -379,9 +380,9 @@ class _OwnWaiter:
 def _start_afresh_in_child() -> None:
     """Inherited handles work, as a stranger's would: over new connections, and owning nothing."""
     global _registry_lock
-    _registry_lock = _io_thread.shared_lock()
+    _registry_lock = io_thread.shared_lock()
     for link in list(_links.values()):
-        _forks.leave_alone(dict(vars(link)))
+        forks.leave_alone(dict(vars(link)))
         link._start_afresh(link.ref)
 
 

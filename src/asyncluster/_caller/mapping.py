@@ -9,15 +9,16 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterat
 from dataclasses import dataclass
 from typing import Any
 
-from asyncluster import _io_thread
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.resends import MAX_KILLS, MAX_UNEXPLAINED_DEATHS
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC
-from asyncluster._tasks import wake
-from asyncluster._wire import calls, values
-from asyncluster._wire.frames import snapshot
+from asyncluster._runtime import io_thread
+from asyncluster._runtime.tasks import wake
+from asyncluster._serialization import values
+from asyncluster._wire import calls
+from asyncluster._wire.buffers import snapshot
 from asyncluster.errors import ActorDiedError, SerializationError
 
 MAX_LEAD = 64  # how many times the calls in flight may be waiting behind a slow one, in order
@@ -65,7 +66,7 @@ class Results:
     def __iter__(self) -> Iterator[Any]:
         if self._members[0]._asyncluster_face is ASYNC:
             raise TypeError("this group's handles are async; use `async for`, or await the map for a list")
-        _io_thread.check_may_block()
+        io_thread.check_may_block()
         for member in self._members:
             deadlock.check_blocking(handles.link_of(member).ref.job_id)
         return _blocking_results(self._begin(bounded=True))

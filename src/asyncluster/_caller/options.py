@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from asyncluster import _checks
-from asyncluster._sizes import parse_size
+from asyncluster._runtime import checks
+from asyncluster._runtime.sizes import parse_size
 
 MAX_NAME_LENGTH = 256
 
@@ -48,7 +48,7 @@ class Options:
 
 
 def _gpus(name: str, value: Any) -> float:
-    gpus = _checks.amount(name, value)
+    gpus = checks.amount(name, value)
     if gpus > 1 and not gpus.is_integer():
         raise ValueError(f"{name} must be a whole number, or a fraction of one device, not {value!r}")
     return gpus
@@ -82,13 +82,13 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _restarts(name: str, value: Any) -> int:
-    return -1 if value in (-1, math.inf) else _checks.count(f"{name} (or -1, for no limit)", value, minimum=0)
+    return -1 if value in (-1, math.inf) else checks.count(f"{name} (or -1, for no limit)", value, minimum=0)
 
 
 def _interval(name: str, value: Any) -> int | timedelta | None:
     if value is None or (isinstance(value, timedelta) and value > timedelta()):
         return value
-    return _checks.count(f"{name}, unless it is a positive timedelta,", value)
+    return checks.count(f"{name}, unless it is a positive timedelta,", value)
 
 
 def _reference(name: str, value: Any) -> str | None:
@@ -98,20 +98,20 @@ def _reference(name: str, value: Any) -> str | None:
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
-    "n_cpu": _checks.amount,
+    "n_cpu": checks.amount,
     "n_gpu": _gpus,
-    "resources": lambda _, value: _checks.resources(value),
+    "resources": lambda _, value: checks.resources(value),
     "max_memory": lambda name, value: None if value is None else parse_size(name, value, _MIB),
     "env": _environment,
-    "max_concurrency": _checks.count,
-    "placement_timeout": _checks.seconds,
+    "max_concurrency": checks.count,
+    "placement_timeout": checks.seconds,
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
-    "prefetch": lambda name, value: _checks.count(name, value, minimum=0),
+    "prefetch": lambda name, value: checks.count(name, value, minimum=0),
     "max_restarts": _restarts,
     "checkpoint_every": _interval,
     "restore": _reference,
     "retry_calls": _flag,
-    "max_pending_calls": _checks.count,
+    "max_pending_calls": checks.count,
     "max_pending_bytes": parse_size,
 }

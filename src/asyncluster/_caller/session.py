@@ -13,11 +13,11 @@ import sys
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from asyncluster import _forks, _io_thread, _processes
 from asyncluster._caller import echo
 from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._caller.workers import Workers
-from asyncluster._tasks import Tasks, logger, patiently
+from asyncluster._runtime import forks, io_thread, processes
+from asyncluster._runtime.tasks import Tasks, logger, patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
@@ -78,7 +78,7 @@ class Session:
         self.leaving = False
         self.abandoned_calls = 0
         self.failure: ClusterError | None = None
-        self._lock = _io_thread.shared_lock()
+        self._lock = io_thread.shared_lock()
         self._uplink = Uplink(
             membership.address, membership.token, membership.master_timeout, self._receive, self._tell_user
         )
@@ -86,7 +86,7 @@ class Session:
         self._interests: dict[str, _Interest] = {}
         self._bundle: m.CodeUpload | None = None
         self._changed = asyncio.Event()
-        _io_thread.call_soon(lambda: self.tasks.spawn(self._stay_joined(patience, waits)))
+        io_thread.call_soon(lambda: self.tasks.spawn(self._stay_joined(patience, waits)))
 
     @property
     def welcome(self) -> m.Welcome:
@@ -206,7 +206,7 @@ class Session:
     # The master
 
     async def _stay_joined(self, patience: float, waits: bool) -> None:
-        _processes.raise_descriptor_limit()
+        processes.raise_descriptor_limit()
         try:
             await self._uplink.join(
                 self._introduce, seconds=self._uplink.timeout if waits else 0, patience=patience
@@ -306,7 +306,7 @@ class Session:
             watcher.session_closed("this process disconnected" if self.leaving else str(failure))
 
 
-_lock = _io_thread.shared_lock()
+_lock = io_thread.shared_lock()
 _session: Session | None = None
 _last_failure = _NEVER_CONNECTED
 
@@ -336,8 +336,8 @@ def current() -> Session:
 
 def _forget_in_child() -> None:
     global _lock, _session
-    _forks.leave_alone(_session)
-    _lock, _session = _io_thread.shared_lock(), None
+    forks.leave_alone(_session)
+    _lock, _session = io_thread.shared_lock(), None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

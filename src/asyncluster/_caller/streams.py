@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 from asyncluster._caller.waiters import EXHAUSTED, CallFuture
-from asyncluster._tasks import logger
+from asyncluster._runtime.tasks import logger
 from asyncluster._wire import calls
 from asyncluster.errors import ClusterError
 

@@ -12,10 +12,11 @@ import threading
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import Any, NoReturn, Protocol
 
-from asyncluster import _io_thread
 from asyncluster._caller import deadlock
-from asyncluster._tasks import logger, wake
-from asyncluster._wire import calls, failures, values
+from asyncluster._runtime import io_thread
+from asyncluster._runtime.tasks import logger, wake
+from asyncluster._serialization import failures, values
+from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.messages import ActorRef
 from asyncluster.errors import ActorDiedError
@@ -219,12 +220,12 @@ class CallFuture(concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done():
-            if timeout is None or (timeout > 0 and _io_thread.is_current()):
-                _io_thread.check_may_block()
+            if timeout is None or (timeout > 0 and io_thread.is_current()):
+                io_thread.check_may_block()
             if timeout is None:
                 for ref in self._origin.refs:
                     deadlock.check_blocking(ref.job_id)
-                _io_thread.wait_for(self)
+                io_thread.wait_for(self)
         error = super().exception(timeout)
         self._unseen_error = None
         return error

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from asyncluster._caller import echo
 from asyncluster._caller.membership import Membership
-from asyncluster._tasks import Tasks, patiently
+from asyncluster._runtime.tasks import Tasks, patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing, sockets
 from asyncluster._wire.addresses import Address

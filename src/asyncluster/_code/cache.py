@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from asyncluster._code import bundle, local
-from asyncluster._tasks import off_loop
+from asyncluster._runtime.tasks import off_loop
 from asyncluster._wire.messages import JobSpec
 
 MAX_IDLE_BUNDLES = 8  # kept although no job uses them

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgpack
 
-from asyncluster import _io_thread
 from asyncluster._caller.membership import Membership
 from asyncluster._job import state
 from asyncluster._job.ledger import Ledger
+from asyncluster._runtime import io_thread
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError, StoreError, UnknownObjectError
 
@@ -92,7 +92,7 @@ class Checkpoints:
             self._promised.append(promise)
             if not self.is_busy:
                 self.is_busy = True
-                asyncio.run_coroutine_threadsafe(self._commit_all(), _io_thread.loop())
+                asyncio.run_coroutine_threadsafe(self._commit_all(), io_thread.loop())
         return promise
 
     async def _commit_all(self) -> None:
@@ -121,7 +121,7 @@ class Checkpoints:
             return error
 
     def _block(self, operation: Callable[[], Awaitable[T]]) -> T:
-        return _io_thread.block(self._persist(operation))
+        return io_thread.block(self._persist(operation))
 
     async def _persist(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Try for as long as the master is waited for."""

@@ -17,8 +17,8 @@ import sys
 import traceback
 from typing import NoReturn
 
-from asyncluster import _processes
 from asyncluster._job import lifecycle, signals
+from asyncluster._runtime import processes
 from asyncluster._wire import forking
 
 
@@ -98,18 +98,18 @@ def _report_exits(worker: socket.socket, children: dict[int, int]) -> None:
         if not pid:
             break
         if tag := children.pop(pid, None):
-            _processes.kill_group(pid)
+            processes.kill_group(pid)
             codes[tag] = os.waitstatus_to_exitcode(status)
     if codes:
-        _processes.kill_tagged(codes.__contains__)  # once for all, as it looks at every process
+        processes.kill_tagged(codes.__contains__)  # once for all, as it looks at every process
         worker.sendall(b"".join(forking.REPORT.pack(tag, code) for tag, code in codes.items()))
 
 
 def _clean_up(children: dict[int, int], tags: range, scratch: str) -> NoReturn:
     for pid in children:
-        _processes.kill_group(pid)
+        processes.kill_group(pid)
         os.kill(pid, signal.SIGKILL)  # it may be too young to have a group
-    _processes.kill_tagged(tags.__contains__)
+    processes.kill_tagged(tags.__contains__)
     for pid in children:
         with contextlib.suppress(ChildProcessError):
             os.waitpid(pid, 0)

@@ -15,15 +15,16 @@ from time import monotonic
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any, cast
 
-from asyncluster._activity import CALL, CALLER, CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._job import generators
 from asyncluster._job.caller import ORDINARY, Caller, Request
 from asyncluster._job.endings import Ending
 from asyncluster._job.keeper import Keeper
-from asyncluster._tasks import Tasks
-from asyncluster._wire import calls, failures, values
+from asyncluster._runtime.tasks import Tasks
+from asyncluster._serialization import failures, values
+from asyncluster._wire import calls
 from asyncluster._wire import messages as m
+from asyncluster._wire.activity import CALL, CALLER, CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._wire.frames import encode
 
 SLICE_SECONDS = 0.001

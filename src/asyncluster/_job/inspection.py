@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
-from asyncluster._activity import Activity
+from asyncluster._wire.activity import Activity
 from asyncluster._wire.observing import ACTIVITY_SUFFIX, STACK_SIGNAL, STACK_SUFFIX
 
 _MAX_LISTED_AWAITS = 20

@@ -15,7 +15,8 @@ from asyncluster._caller.membership import Membership
 from asyncluster._job.caller import Caller, Request
 from asyncluster._job.checkpoints import Checkpoints
 from asyncluster._job.ledger import Ledger
-from asyncluster._wire import calls, failures, values
+from asyncluster._serialization import failures, values
+from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import encode
 from asyncluster.errors import ResourceError, StoreError

@@ -19,14 +19,15 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from asyncluster import _processes
 from asyncluster._job import environment, signals
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
 from asyncluster._job.orders import Orders
 from asyncluster._job.rehearsal import rehearse
-from asyncluster._tasks import wake
-from asyncluster._wire import calls, failures, values
+from asyncluster._runtime import processes
+from asyncluster._runtime.tasks import wake
+from asyncluster._serialization import failures, values
+from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 
 _LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
@@ -42,7 +43,7 @@ def warm_up() -> None:
 
 def run_job(tag: int, control: int, door: int) -> NoReturn:
     """Host one actor. Ends by raising `SystemExit`, so that the interpreter shuts down as usual."""
-    _processes.tag_self(tag)
+    processes.tag_self(tag)
     signals.reset()
     signals.exempt_children()
     environment.reseed()

@@ -8,14 +8,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from asyncluster import _forks, _io_thread, _processes
 from asyncluster._caller import deadlock, echo
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script, signals
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
 from asyncluster._job.keeper import Keeper
-from asyncluster._tasks import Tasks
+from asyncluster._runtime import forks, io_thread, processes
+from asyncluster._runtime.tasks import Tasks
 from asyncluster._wire import handshake, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
@@ -79,8 +79,8 @@ class Orders:
     def _lose_worker(self, goodbye: m.Goodbye) -> None:
         # The fork server does this too, but it may have been killed along with the worker.
         with contextlib.suppress(OSError):
-            _processes.kill_tagged(self._tag.__eq__)
-        _processes.kill_group(os.getpid())
+            processes.kill_tagged(self._tag.__eq__)
+        processes.kill_group(os.getpid())
 
     def _accept(self, assignment: m.Assignment) -> None:
         start = self.start = assignment.start
@@ -103,11 +103,11 @@ class Orders:
         echo.relay = self._worker.send
         inherit(membership)
         if start.request.ref.max_restarts:
-            signals.on_sigterm(lambda: _io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))
+            signals.on_sigterm(lambda: io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))
         self._loop.add_reader(self._door.fileno(), self._open_door, host, assignment)
 
     def _open_door(self, host: Host, assignment: m.Assignment) -> None:
-        with contextlib.suppress(BlockingIOError), _forks.lock:
+        with contextlib.suppress(BlockingIOError), forks.lock:
             for descriptor in socket.recv_fds(self._door, 1, 1)[1]:
                 sock = _adopt(descriptor)
                 self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
@@ -120,4 +120,4 @@ class Orders:
 
 def _adopt(descriptor: int) -> socket.socket:
     os.set_inheritable(descriptor, False)
-    return _forks.track(socket.socket(fileno=descriptor))
+    return forks.track(socket.socket(fileno=descriptor))

@@ -10,13 +10,14 @@ import contextlib
 import importlib
 from importlib.machinery import PathFinder
 
-from asyncluster import _forks
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._caller.membership import Membership
 from asyncluster._job.host import Host
 from asyncluster._job.keeper import Keeper
-from asyncluster._tasks import Tasks, patiently
-from asyncluster._wire import calls, frames, handshake, message_codec, sockets, values
+from asyncluster._runtime import forks
+from asyncluster._runtime.tasks import Tasks, patiently
+from asyncluster._serialization import values
+from asyncluster._wire import calls, frames, handshake, message_codec, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
 from asyncluster._wire.tokens import Token
@@ -34,7 +35,7 @@ async def rehearse() -> None:
     _look_for_modules()
     host.instance = values.loads(*values.dumps(StandIn))()
     host.open()
-    ours, theirs = _forks.socket_pair()
+    ours, theirs = forks.socket_pair()
     with ours:
         greeting = Tasks().spawn(patiently(sockets.HANDSHAKE_SECONDS, sockets.introduce(ours, token, None)))
         await sockets.read_exactly(theirs, handshake.ROUTE.size)

@@ -7,7 +7,7 @@ happens here. So each spawned child is first given the ones that this process ha
 import multiprocessing
 from typing import Any
 
-from asyncluster._wire import definitions, values
+from asyncluster._serialization import definitions, values
 from asyncluster.errors import SerializationError
 
 

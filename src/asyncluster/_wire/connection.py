@@ -23,11 +23,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
-from asyncluster import _io_thread
+from asyncluster._runtime import io_thread
 from asyncluster._wire import tls
-from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError, consume, snapshot
-from asyncluster._wire.inlet import Inlet
-from asyncluster._wire.shared import Broadcast, Outlet
+from asyncluster._wire.buffers import consume, snapshot
+from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError
+from asyncluster._wire.shm.receiver import Inlet
+from asyncluster._wire.shm.sender import Broadcast, Outlet
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
@@ -54,7 +55,7 @@ class Connection:
         self.unsent = 0
         self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
-        self._lock = lock or _io_thread.shared_lock()
+        self._lock = lock or io_thread.shared_lock()
         self._cipher = tls.ciphers.pop(sock, None)
         self.is_encrypted = self._cipher is not None
         self._inlet, self._outlet = Inlet(), Outlet()
@@ -158,7 +159,7 @@ class Connection:
         held.append(head)
         if not self._timer_set:
             self._timer_set = True
-            _io_thread.call_soon(_io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
+            io_thread.call_soon(io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
         count = len(held)
         if count >= MAX_HELD_FRAMES:
             self.flush()
@@ -183,7 +184,7 @@ class Connection:
 
     def _flush_overdue(self) -> None:
         if self._is_batching:  # `hold` would only wake this thread once more, to set the timer again
-            _io_thread.loop().call_later(MAX_HOLD_SECONDS, self._flush_overdue)
+            io_thread.loop().call_later(MAX_HOLD_SECONDS, self._flush_overdue)
         else:
             self._timer_set = False
         self._is_batching = False
@@ -204,10 +205,10 @@ class Connection:
         self.unsent += sum(map(len, owned))
         if not self._writing:
             self._writing = True
-            _io_thread.call_soon(self._write_outbox)
+            io_thread.call_soon(self._write_outbox)
 
     def _write_outbox(self) -> None:
-        loop = _io_thread.loop()
+        loop = io_thread.loop()
         with self._lock:
             if not self._writing:
                 return

@@ -21,13 +21,12 @@ from typing import Any, Protocol
 import msgpack
 import msgspec
 
-from asyncluster._tensors import allocate
+from asyncluster._wire.buffers import allocate, consume
 
 MAX_BODY_BYTES = 128 << 20
 MAX_ITEMS = 1 << 18  # of one array or map
 MAX_BUFFERS = 1 << 16
 MAX_BUFFER_BYTES = 1 << 40  # all the buffers of one frame together
-_HUGE_BYTES = 64 << 20
 
 OFFER, PLACE = 1, 2
 
@@ -161,27 +160,3 @@ class Parser:
             rest = rest[size:]
             self.advance(size, frames)
         return bytes(rest)
-
-
-def consume(views: deque[memoryview], size: int) -> None:
-    """Drop the first ``size`` bytes of ``views``."""
-    while size:
-        first = len(views[0])
-        if first > size:
-            views[0] = views[0][size:]
-            return
-        views.popleft()
-        size -= first
-
-
-def snapshot(views: Sequence[memoryview]) -> memoryview:
-    """Return the bytes of ``views`` as they are now, in one piece."""
-    size = sum(map(len, views))
-    if size <= _HUGE_BYTES:
-        return memoryview(b"".join(views))
-    # numpy asks for huge pages, which makes filling fresh memory several times faster.
-    copy, position = allocate(size).data, 0
-    for view in views:
-        copy[position : position + len(view)] = view
-        position += len(view)
-    return copy

@@ -12,8 +12,8 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
 
-from asyncluster import _forks, _io_thread
-from asyncluster._tasks import Tasks, logger, patiently, wake
+from asyncluster._runtime import forks, io_thread
+from asyncluster._runtime.tasks import Tasks, logger, patiently, wake
 from asyncluster._wire import handshake, tls
 from asyncluster._wire.addresses import Address, is_loopback, resolve
 from asyncluster._wire.frames import ProtocolError
@@ -206,12 +206,12 @@ class Listener:
         self._tasks = Tasks()
         self._greetings: dict[asyncio.Task[None], socket.socket] = {}
         self._tasks.spawn(self._accept_forever())
-        _io_thread.serving_loops.append(self._loop)
+        io_thread.serving_loops.append(self._loop)
 
     async def close(self) -> None:
         await self._tasks.close()
         self._socket.close()
-        _io_thread.serving_loops.remove(self._loop)
+        io_thread.serving_loops.remove(self._loop)
 
     async def _accept_forever(self) -> None:
         while True:
@@ -226,8 +226,8 @@ class Listener:
                 await asyncio.sleep(1)
 
     def _accept(self) -> None:
-        with _forks.lock:
-            sock = _forks.track(self._socket.accept()[0])
+        with forks.lock:
+            sock = forks.track(self._socket.accept()[0])
         for oldest in islice(self._greetings, max(0, len(self._greetings) + 1 - MAX_HANDSHAKES)):
             oldest.cancel()
         task = self._tasks.spawn(self._admit(sock))
@@ -265,8 +265,8 @@ async def bind(address: Address) -> socket.socket:
 
 
 def _new_socket(ip: str) -> socket.socket:
-    with _forks.lock:
-        return _forks.track(socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET))
+    with forks.lock:
+        return forks.track(socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET))
 
 
 def _socket_address(ip: str, port: int) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from asyncluster._tasks import patiently
+from asyncluster._runtime.tasks import patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address

@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 
 import asyncluster
-from asyncluster._inquiries import Inquirer
-from asyncluster._tasks import patiently
+from asyncluster._runtime.tasks import patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire import sockets, tokens
 from asyncluster._wire.addresses import ADDRESS_VARIABLE, parse_address
+from asyncluster._wire.inquiries import Inquirer
 from asyncluster._wire.peer import Peer
 from asyncluster.cli import options
 from asyncluster.errors import NotConnectedError

@@ -13,8 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from asyncluster import _http
-from asyncluster._wire import tls, tokens
+from asyncluster._wire import http, tls, tokens
 
 _CLOCK_SKEW = datetime.timedelta(days=1)
 
@@ -38,7 +37,7 @@ def certificates(folder: Path, hosts: tuple[str, ...], days: int) -> None:
     ]:
         raise click.ClickException(f"{folder / taken[0]} exists, and is left alone; name another folder")
     given = [name.strip() for text in hosts for name in text.split(",") if name.strip()]
-    own = ["localhost", "127.0.0.1", "::1", socket.gethostname(), *map(_http.public_host, ("0.0.0.0", "::"))]
+    own = ["localhost", "127.0.0.1", "::1", socket.gethostname(), *map(http.public_host, ("0.0.0.0", "::"))]
     files = make_files([*given, *own], days)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name, data in files.items():

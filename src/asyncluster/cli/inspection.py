@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 import asyncluster
-from asyncluster._inquiries import Inquirer, Visit, find_tail, read_range
 from asyncluster._wire import observing as o
 from asyncluster._wire import tokens
 from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.inquiries import Inquirer, Visit, find_tail, read_range
 from asyncluster.cli import options
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ActorInfo

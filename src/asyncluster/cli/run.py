@@ -14,9 +14,8 @@ from typing import Any
 import click
 
 import asyncluster
-from asyncluster import _http
-from asyncluster._master_store import TEMPORARY
-from asyncluster._wire import addresses, tokens
+from asyncluster._master.store import TEMPORARY
+from asyncluster._wire import addresses, http, tokens
 from asyncluster._wire import messages as m
 from asyncluster.cli import options, servers, slurm
 from asyncluster.cli.script import SIGNALS, Script
@@ -219,7 +218,7 @@ class _Node:
         """Return where the master listens, and where other nodes find it."""
         given = self._plan.host and addresses.parse_listen_address(self._plan.host, self._plan.port).host
         if not (self._meeting and self._task) or (given and not addresses.is_wildcard(given)):
-            return given or "127.0.0.1", _http.public_host(given or "127.0.0.1")
+            return given or "127.0.0.1", http.public_host(given or "127.0.0.1")
         public = await self._task.node_address()
         if given or addresses.is_loopback(public):
             return given or public, public
@@ -263,9 +262,9 @@ def _describe(master: Master, public: addresses.Address) -> str:
     status = master._scheduler.status()
     count, gpus = len(status.workers), sum(worker.total_gpus for worker in status.workers)
     assert master._monitor
-    dashboard = _http.url(public._replace(port=master._monitor.address.port), master._token)
+    dashboard = http.url(public._replace(port=master._monitor.address.port), master._token)
     if sys.stderr.isatty():  # a job's output file is no place even for the view token
-        dashboard = str(_http.dashboard_url(dashboard, master._token))
+        dashboard = str(http.dashboard_url(dashboard, master._token))
     return (
         f"asyncluster: the cluster at {public} has {count} worker{'s' * (count > 1)}, "
         f"{status.total_cpus:g} CPUs and {gpus:g} GPUs. Dashboard: {dashboard}"

@@ -16,10 +16,9 @@ from typing import Any
 import click
 
 import asyncluster
-from asyncluster import _http
-from asyncluster._hosting import logs
-from asyncluster._wire import addresses, sockets, tokens
+from asyncluster._wire import addresses, http, sockets, tokens
 from asyncluster._wire.uplink import MASTER_TIMEOUT
+from asyncluster._worker import logs
 from asyncluster.cli import options
 from asyncluster.worker import DRAIN_SECONDS
 
@@ -197,14 +196,12 @@ def monitor(address: str, port: int, host: str, token_file: Path | None) -> None
 
     async def serve() -> None:
         (await sockets.dial_master(master_address, token)).close()  # a mistake is best heard of now
-        server = await _http.HttpPort.open(
+        server = await http.HttpPort.open(
             addresses.parse_listen_address(host, port), "asyncluster.monitor", token, master_address
         )
         try:
-            url = _http.url(server.address._replace(host=_http.public_host(server.address.host)), token)
-            click.echo(
-                f"Monitoring the cluster at {address}.\n  Dashboard: {_http.dashboard_url(url, token)}"
-            )
+            url = http.url(server.address._replace(host=http.public_host(server.address.host)), token)
+            click.echo(f"Monitoring the cluster at {address}.\n  Dashboard: {http.dashboard_url(url, token)}")
             await asyncio.Event().wait()
         finally:
             await server.close()
@@ -215,11 +212,11 @@ def monitor(address: str, port: int, host: str, token_file: Path | None) -> None
 def _instructions(host: str, server: asyncluster.Master, token_file: Path | None) -> str:
     local, bound = addresses.parse_address(server.address), addresses.parse_address(host).host
     everywhere = addresses.is_wildcard(bound)
-    public = local._replace(host=_http.public_host(bound)) if everywhere else local
+    public = local._replace(host=http.public_host(bound)) if everywhere else local
     shown, dashboard = str(public), ""
     if server._monitor:
-        url = _http.url(public._replace(port=server._monitor.address.port), server._token)
-        dashboard = f"  Dashboard:      {_http.dashboard_url(url, server._token)}\n"
+        url = http.url(public._replace(port=server._monitor.address.port), server._token)
+        dashboard = f"  Dashboard:      {http.dashboard_url(url, server._token)}\n"
     flags = shlex.join(["--address", shown, *(["--token-file", str(token_file)] if token_file else [])])
     exports = f"ASYNCLUSTER_ADDRESS={shlex.quote(shown)}"
     if folder := server._token.tls:

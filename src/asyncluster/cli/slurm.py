@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from asyncluster._hosting import hardware
-from asyncluster._tasks import logger, off_loop
+from asyncluster._runtime.tasks import logger, off_loop
 from asyncluster._wire import tokens
+from asyncluster._worker import hardware
 from asyncluster.errors import NotConnectedError, ResourceError
 
 _POLL_SECONDS = 0.1

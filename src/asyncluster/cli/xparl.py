@@ -22,8 +22,7 @@ from typing import Any
 import click
 
 import asyncluster
-from asyncluster import _http
-from asyncluster._wire import addresses, tokens
+from asyncluster._wire import addresses, http, tokens
 from asyncluster.cli import options, servers
 from asyncluster.compat.parl._monitor import View, summarise
 from asyncluster.compat.parl._servers import HOST_VARIABLE, WORKER_OPTIONS
@@ -158,7 +157,7 @@ def status() -> None:
             for kind in ("cpus", "gpus")
         )
         click.echo(f"Cluster {address} has {', '.join(counts)}.")
-        if dashboard := _http.dashboard_url(record["monitor_url"], token):
+        if dashboard := http.dashboard_url(record["monitor_url"], token):
             click.echo(f"  Dashboard: {dashboard}")
 
 
@@ -206,7 +205,7 @@ def _is_free(port: int) -> bool:
 
 def _instructions(master: asyncluster.Master, host: str, token: str) -> str:
     bound = addresses.parse_address(host).host
-    public = addresses.parse_address(master.address)._replace(host=_http.public_host(bound))
+    public = addresses.parse_address(master.address)._replace(host=http.public_host(bound))
     monitor = public._replace(port=int(str(master.monitor_url).rpartition(":")[2]))
     if addresses.is_loopback(bound):
         note = (
@@ -218,7 +217,7 @@ def _instructions(master: asyncluster.Master, host: str, token: str) -> str:
     tls = f" --tls {shlex.quote(folder)}" if (folder := tokens.tls_of(token)) else ""
     return (
         f"The cluster is started at {public}.\n"
-        f"  Dashboard:     {_http.dashboard_url(_http.url(monitor, token), token)}\n"
+        f"  Dashboard:     {http.dashboard_url(http.url(monitor, token), token)}\n"
         f"  Add a worker:  asyncluster xparl connect --address {public}{tls}\n"
         f"  Stop it:       asyncluster xparl stop\n{note}"
     )

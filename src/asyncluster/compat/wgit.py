@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from asyncluster._io_thread import block
+from asyncluster._runtime.io_thread import block
 from asyncluster.errors import StoreError, UnknownObjectError
 from asyncluster.store.database import FILE_NAME
 from asyncluster.store.records import is_sha1

@@ -12,10 +12,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from asyncluster import _http
-from asyncluster._inquiries import Inquirer, ReadLog
-from asyncluster._tasks import Tasks, off_loop
+from asyncluster._runtime.tasks import Tasks, off_loop
+from asyncluster._wire import http
 from asyncluster._wire.addresses import Address
+from asyncluster._wire.inquiries import Inquirer, ReadLog
 from asyncluster.errors import ClusterError
 from asyncluster.logserver import LogRoutes, refusal, serve_routes, unknown_job
 from asyncluster.monitor import pages
@@ -91,7 +91,7 @@ class _Monitor:
         self.shared = _Shared()
         self._inquirer = inquirer
         self._assets = assets
-        self._view_token = _http.view_token(inquirer.token)
+        self._view_token = http.view_token(inquirer.token)
         self._search_turn = asyncio.Lock()  # anyone may ask for a client's jobs, so one does at a time
 
     # Routes that need the view token
@@ -122,7 +122,7 @@ class _Monitor:
             return await self.guarded(self.dashboard)(request)
         response = self._asset("dashboard.html")
         # A host's ports share their cookies, and its clusters may have different tokens.
-        name = f"asyncluster-{_http.view_token(self._view_token)[:8]}"
+        name = f"asyncluster-{http.view_token(self._view_token)[:8]}"
         response.set_cookie(
             name,
             self._view_token,

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from asyncluster._tasks import FairTimer, Tasks, logger
-from asyncluster._wire.failures import encode_failure
-from asyncluster._wire.shared import Broadcast
-from asyncluster._wire.values import Encoded
+from asyncluster._runtime.tasks import FairTimer, Tasks, logger
+from asyncluster._serialization.failures import encode_failure
+from asyncluster._serialization.values import Encoded
+from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.paramserver import _named
 from asyncluster.paramserver._parameters import Parameters
 from asyncluster.paramserver._protocol import DROPPED, FAILURE, PACKED, RESULT, Line

@@ -11,8 +11,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from asyncluster import _forks
-from asyncluster._tasks import patiently, wake
+from asyncluster._runtime import forks
+from asyncluster._runtime.tasks import patiently, wake
 from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
@@ -162,7 +162,7 @@ async def link_to(address: Address, token: str) -> Link:
 
 
 def _forget_in_child() -> None:
-    _forks.leave_alone(*_links.values(), *_dialling.values())
+    forks.leave_alone(*_links.values(), *_dialling.values())
     _links.clear()
     _dialling.clear()
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy
 
-from asyncluster import _tensors
-from asyncluster._wire import values
+from asyncluster._serialization import tensors, values
 
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
-Spec = tuple[bool, str, _tensors.Shape]  # whether it is a tensor, dtype, shape
+Spec = tuple[bool, str, tensors.Shape]  # whether it is a tensor, dtype, shape
 
 _MAX_LISTED = 8
 
@@ -80,12 +79,12 @@ def _list(names: Collection[str]) -> str:
 
 def encode(named: Mapping[str, Any]) -> values.Encoded:
     """Like `values.dumps`, but a tensor is only its numbers, which is several times cheaper to pickle."""
-    items, tensors = dict(named), []
+    items, tensor_names = dict(named), []
     for name, value in named.items():
         if is_tensor(value) and (data := bytes_of(value)) is not None:
             items[name] = _dtype_name(value.dtype), tuple(value.shape), pickle.PickleBuffer(data)
-            tensors.append(name)
-    return values.dumps((items, tensors))
+            tensor_names.append(name)
+    return values.dumps((items, tensor_names))
 
 
 def bytes_of(value: Any) -> Any:
@@ -95,11 +94,11 @@ def bytes_of(value: Any) -> Any:
     """
     if not is_tensor(value):
         return numpy.asarray(value).ravel().view("B")
-    if not _tensors.is_dense(value):
+    if not tensors.is_dense(value):
         return None
     plain = value.is_cpu and value.is_contiguous() and not (value.is_neg() or value.is_conj())
     if not (plain and (address := value.data_ptr())):
-        return _tensors.split_tensor(value)[2]
+        return tensors.split_tensor(value)[2]
     memory = _bytes_type(value.nbytes).from_address(address)  # much quicker than `split_tensor`
     memory.owner = value
     return memory
@@ -112,13 +111,13 @@ def _bytes_type(size: int) -> Any:
 
 def decode(payload: bytes | None, buffers: Sequence[Any], place: str) -> dict[str, Any]:
     loaded: tuple[dict[str, Any], list[str]] = values.loads(payload, buffers, place)
-    items, tensors = loaded
-    if tensors:
+    items, tensor_names = loaded
+    if tensor_names:
         import torch
-    for name in tensors:
+    for name in tensor_names:
         dtype, shape, data = items[name]
         if not len(data):
-            items[name] = _tensors.join_tensor(dtype, shape, data)
+            items[name] = tensors.join_tensor(dtype, shape, data)
             continue
         flat = torch.frombuffer(values.writable(data), dtype=getattr(torch, dtype))
         items[name] = flat if len(shape) == 1 else flat.view(shape)

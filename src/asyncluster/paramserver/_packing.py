@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from asyncluster import _tensors
-from asyncluster._wire.shared_files import ALIGNMENT
+from asyncluster._serialization import tensors
+from asyncluster._wire.shm.files import ALIGNMENT
 from asyncluster.paramserver import _named
 
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -23,7 +23,7 @@ class Packing:
         dtypes = {spec[1] for spec in trainable.values()}
         self.size = 0
         self.dtype = dtypes.pop() if len(dtypes) == 1 else ""
-        self._places: dict[str, tuple[int, int, _tensors.Shape]] = {}  # start and stop, in items
+        self._places: dict[str, tuple[int, int, tensors.Shape]] = {}  # start and stop, in items
         if item := _ITEM_BYTES.get(self.dtype):
             for name, (_, _, shape) in trainable.items():
                 start, count = self.size // item, math.prod(shape)

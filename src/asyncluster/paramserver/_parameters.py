@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy
 
-from asyncluster import _checks, _tensors
+from asyncluster._runtime import checks
+from asyncluster._serialization import tensors
 from asyncluster.paramserver import _named
 from asyncluster.paramserver._packing import Packing
 
@@ -41,12 +42,12 @@ class Parameters:
         self.packing = Packing(self.specs)
         self._means: dict[str | None, Any] = {}  # kept, as fresh memory is slow; None has the packed one
         self._views: dict[str, Any] = {}  # of the packed mean
-        tensors = any(map(_named.is_tensor, given.values()))
+        has_tensors = any(map(_named.is_tensor, given.values()))
         try:
-            self._make_optimizer(make_optimizer, _as_tensor_parameter if tensors else _as_array_parameter)
+            self._make_optimizer(make_optimizer, _as_tensor_parameter if has_tensors else _as_array_parameter)
         except TypeError as error:
             # Only by trying can we tell that the optimizer for some arrays is one of torch's.
-            if tensors or "torch" not in sys.modules or "Tensor" not in str(error):
+            if has_tensors or "torch" not in sys.modules or "Tensor" not in str(error):
                 raise
             self._make_optimizer(make_optimizer, _as_tensor_parameter)
 
@@ -99,7 +100,7 @@ class Parameters:
 
     def _flat(self, data: Any) -> Any:
         dtype = self.packing.dtype
-        return _tensors.join_tensor(dtype, (-1,), data) if self._memory else numpy.frombuffer(data, dtype)
+        return tensors.join_tensor(dtype, (-1,), data) if self._memory else numpy.frombuffer(data, dtype)
 
     def _mean(self, key: str | None, gradients: list[Any], count: int) -> Any:
         """A running mean reads each gradient once, and has no sum to overflow in half precision."""
@@ -128,7 +129,7 @@ class Parameters:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _named.check_names(["params", "optimizer", "steps"], state, "the state")
-        params, steps = state["params"], _checks.count("steps", state["steps"], 0)
+        params, steps = state["params"], checks.count("steps", state["steps"], 0)
         _named.check_names(params, self.specs, "the server")
         _named.check_names(self.specs, params, "the state")
         for name, value in params.items():
@@ -148,10 +149,10 @@ class Parameters:
 def _refuse_ties(given: dict[str, Any]) -> None:
     seen: dict[object, str] = {}
     for name, value in given.items():
-        if _named.is_tensor(value) and not _tensors.is_dense(value):
+        if _named.is_tensor(value) and not tensors.is_dense(value):
             raise TypeError(f"the parameter {name!r} must be a dense tensor")
         if _named.is_tensor(value) and value.numel():
-            first = seen.setdefault(_tensors.tie_key(value), name)
+            first = seen.setdefault(tensors.tie_key(value), name)
             if first != name:
                 raise ValueError(
                     f"{first!r} and {name!r} are tied, and would be trained apart; "

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
-from asyncluster import _checks, _io_thread
-from asyncluster._wire.failures import decode_failure
+from asyncluster._runtime import checks, io_thread
+from asyncluster._serialization.failures import decode_failure
+from asyncluster._serialization.values import Encoded
 from asyncluster._wire.tokens import TlsFolder
-from asyncluster._wire.values import Encoded
 from asyncluster.errors import NotConnectedError
 from asyncluster.paramserver import _named, _protocol
 from asyncluster.paramserver._links import LOST, Answer, Link, link_to
@@ -37,9 +37,9 @@ async def send(
     that holds it. Cancelling, or passing ``timeout`` seconds, withdraws what has not been used yet.
     """
     with Errand(endpoints, values, get, timeout, token, tls) as errand:
-        await _io_thread.run(errand.connect())
+        await io_thread.run(errand.connect())
         errand.post()
-        await _io_thread.run(errand.collect())
+        await io_thread.run(errand.collect())
         return errand.result()
 
 
@@ -82,7 +82,7 @@ class Errand:
             raise ValueError(f"send needs one endpoint or several different ones, not {endpoints!r}")
         self._values = {} if values is None else _named.as_dict("values", values)
         self._get = None if get is None else _as_names(get)
-        self._timeout = _checks.seconds("timeout", timeout)
+        self._timeout = checks.seconds("timeout", timeout)
         self._began = time.monotonic()
         self._token = _protocol.choose_token(token, tls)
         self._parts: list[_Part] = []
@@ -96,7 +96,7 @@ class Errand:
         if kind or not all(part.sent for part in self._parts):
             for part in self._parts:
                 part.withdraw()
-            _io_thread.call_soon(self._forget)
+            io_thread.call_soon(self._forget)
 
     def _forget(self) -> None:
         for part in self._parts:

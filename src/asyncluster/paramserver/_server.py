@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from asyncluster import _checks, _io_thread, _processes
-from asyncluster._service import Service
+from asyncluster._runtime import checks, io_thread, processes
+from asyncluster._runtime.service import Service
 from asyncluster._wire import handshake, sockets
 from asyncluster._wire.addresses import reachable_here
 from asyncluster._wire.frames import ProtocolError, encode
@@ -39,7 +39,7 @@ def listen_and_serve(
     Or ``optimizer(list of parameters)`` makes what trains a copy of ``params``: one step on the mean
     of every ``fan_in`` sends. A round that is not full after ``timeout`` seconds fails its senders.
     """
-    fan_in, seconds = _checks.count("fan_in", fan_in), _checks.seconds("timeout", timeout)
+    fan_in, seconds = checks.count("fan_in", fan_in), checks.seconds("timeout", timeout)
     if function is None:
         if params is None or optimizer is None:
             raise TypeError("listen_and_serve needs a function, or both params= and optimizer=")
@@ -108,12 +108,12 @@ class Server(Service):
         return self._parameters
 
     async def _start(self) -> None:
-        _processes.raise_descriptor_limit()
+        processes.raise_descriptor_limit()
         self._loop = asyncio.get_running_loop()
         specs = self._parameters.specs if self._parameters else None
         self._hello = encode((HELLO, _protocol.this_thread(), specs))
         # Shielded, so that `_stop` always finds the listener that it has to close.
-        self._listening = asyncio.create_task(_io_thread.run(self._listen()))
+        self._listening = asyncio.create_task(io_thread.run(self._listen()))
         await asyncio.shield(self._listening)
 
     async def _listen(self) -> None:
@@ -150,7 +150,7 @@ class Server(Service):
         try:
             await asyncio.gather(self._listening, return_exceptions=True)
             if self._listener:
-                await _io_thread.run(self._listener.close())
+                await io_thread.run(self._listener.close())
             for line in list(self._lines):
                 line.read()
             self._closing = True

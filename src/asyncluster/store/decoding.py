@@ -16,7 +16,8 @@ from typing import Any
 import msgpack
 import numpy
 
-from asyncluster import _tensors
+from asyncluster._serialization import tensors
+from asyncluster._wire.buffers import allocate
 from asyncluster.errors import CorruptObjectError, StoreError
 from asyncluster.store.encoding import PARAMETER, REQUIRES_GRAD, SPARSE_PARTS
 
@@ -101,7 +102,7 @@ class Manifest:
                     self._room -= size
                     if self._room < 0 or type(first) is not int or first < 0:
                         raise ValueError("the buffers do not fit the blocks")
-                    self._memory[first] = bytes_buffer(size) if tag == "bytes" else _tensors.allocate(size)
+                    self._memory[first] = bytes_buffer(size) if tag == "bytes" else allocate(size)
         return [
             (first, memory.getbuffer() if isinstance(memory, io.BytesIO) else memory.data)
             for first, memory in self._memory.items()
@@ -225,7 +226,7 @@ class Manifest:
 
     def _array(self, described: Any, shape: Sequence[int], data: Any) -> Any:
         dtype = _dtype(described)
-        return _tensors.join_array(dtype, tuple(shape), False, self._writable(data, shape, dtype.itemsize))
+        return tensors.join_array(dtype, tuple(shape), False, self._writable(data, shape, dtype.itemsize))
 
     def _tensor(self, number: int, flags: int) -> Any:
         if (number, flags) not in self._built:
@@ -246,7 +247,7 @@ class Manifest:
                     raise StoreError(f"this torch has no dtype {name[:40]!r}; upgrade it")
                 memory = self._writable(data, shape, dtype.itemsize)
                 is_small = len(memory) < _MAX_COPIED_TENSOR_BYTES
-                return _tensors.join_tensor(name, tuple(shape), memory, copy=is_small)
+                return tensors.join_tensor(name, tuple(shape), memory, copy=is_small)
             case [str(layout), list(shape), bool(coalesced), list(items)] if layout in SPARSE_PARTS:
                 parts, options = [self._item(item) for item in items], {"check_invariants": True}
                 if layout == "sparse_coo":

@@ -16,7 +16,7 @@ from typing import Any
 import msgpack
 import numpy
 
-from asyncluster import _tensors
+from asyncluster._serialization import tensors
 from asyncluster.errors import StoreError
 from asyncluster.store.records import BLOCK_BYTES, MIN_BUFFER_BYTES
 from asyncluster.store.sources import Source, TensorSource
@@ -165,9 +165,9 @@ class Encoder:
         flags = REQUIRES_GRAD if tensor.requires_grad and tensor.is_leaf else 0
         flags |= 0 if type(tensor) is self._torch.Tensor else PARAMETER
         plain = tensor.detach()
-        if _tensors.is_dense(plain):
+        if tensors.is_dense(plain):
             dtype = str(plain.dtype).removeprefix("torch.")
-            key = _tensors.tie_key(plain) if plain.numel() else None
+            key = tensors.tie_key(plain) if plain.numel() else None
             return ["tensor", self._numbers_entry(key, "tensor", dtype, TensorSource(plain, place)), flags]
         layout = str(plain.layout).removeprefix("torch.")
         if layout not in SPARSE_PARTS or plain.is_meta:

@@ -15,7 +15,7 @@ from typing import IO, Any
 import aiofiles.threadpool
 import numpy
 
-from asyncluster import _tensors
+from asyncluster._wire.buffers import allocate
 from asyncluster.errors import StoreError
 from asyncluster.store import aliases, decoding, safetensors, splitting, threads, transfers
 from asyncluster.store.backend import Link
@@ -88,7 +88,7 @@ async def load(download: Download, keys: Sequence[Any] | None, allow_pickle: boo
     if form == splitting.SAFETENSORS:
         return await safetensors.load(download, keys)
     if form == splitting.TORCH:
-        memory = _tensors.allocate(download.size)
+        memory = allocate(download.size)
         await download.fill([(0, memory)])
         value = await threads.disk.run(_torch_load, memory, allow_pickle)
         return value if keys is None else decoding.select(value, keys)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from asyncluster import _checks
+from asyncluster._runtime import checks
 from asyncluster.errors import CorruptObjectError, StoreError, UnknownObjectError
 from asyncluster.store import threads, values
 from asyncluster.store.backend import Backend
@@ -168,7 +168,7 @@ class SHA1Store:
 
     async def prune(self, name: str, keep: int) -> int:
         """Drop all but the newest ``keep`` versions of ``name``, and return how many went."""
-        return int(await self._call("prune", check_name(name), _checks.count("keep", keep, 0)))
+        return int(await self._call("prune", check_name(name), checks.count("keep", keep, 0)))
 
     async def gc(self) -> int:
         """Free the space that deletes and crashes have left unused, and return the number of bytes."""
@@ -201,7 +201,7 @@ class SHA1Store:
 
         `StoreError` if the fence is higher, or closed.
         """
-        sha1, note = await self._call("claim", key, _checks.count("epoch", epoch, 0))
+        sha1, note = await self._call("claim", key, checks.count("epoch", epoch, 0))
         return sha1, note
 
     async def _open_fences(self) -> dict[str, int]:
@@ -218,7 +218,7 @@ class SHA1Store:
 
         A ``str`` is a value here.
         """
-        terms = Terms(check_name(name), _checks.count("keep", keep), (*fence, note))
+        terms = Terms(check_name(name), checks.count("keep", keep), (*fence, note))
         return self._add_value(
             value if isinstance(value, values.ValueToAdd) else self._snapshot(value), terms, True
         )

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy
 
-from asyncluster._wire import definitions
-from asyncluster._wire.pickler import Pickler, is_ours
+from asyncluster._serialization import definitions
+from asyncluster._serialization.pickler import Pickler, is_ours
 from asyncluster.errors import StoreError
 from asyncluster.store import aliases
 from asyncluster.store.records import MIN_BUFFER_BYTES

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from asyncluster import _forks, _io_thread
+from asyncluster._runtime import forks, io_thread
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.handshake import STORE_ROUTE as STORE_ROUTE
 from asyncluster._wire.sockets import SILENCE_SECONDS
@@ -53,10 +53,10 @@ class RemoteBackend:
 
     async def link(self) -> "RemoteLink":
         if self._pid != os.getpid():
-            _forks.leave_alone(self._link, self._dialling)
+            forks.leave_alone(self._link, self._dialling)
             self._forget()
         link = self._link
-        return link if link and not link.lost else await _io_thread.run(self._connect())
+        return link if link and not link.lost else await io_thread.run(self._connect())
 
     async def _connect(self) -> "RemoteLink":
         async with self._dialling:
@@ -72,7 +72,7 @@ class RemoteBackend:
             link.lose("it was closed in this process")
 
         if self._link and self._pid == os.getpid():
-            await _io_thread.run(hang_up(self._link))
+            await io_thread.run(hang_up(self._link))
 
 
 class RemoteLink:
@@ -80,7 +80,7 @@ class RemoteLink:
 
     def __init__(self, sock: socket.socket, owner: RemoteBackend) -> None:
         self.lost: str | None = None
-        self._connection = protocol.Line(_forks.track(sock))
+        self._connection = protocol.Line(forks.track(sock))
         self._numbers = itertools.count(1)
         self._pending: dict[int, concurrent.futures.Future[Reply]] = {}
         self._owner = weakref.ref(owner, self._dropped)

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy
 
-from asyncluster import _tensors
+from asyncluster._serialization import tensors
+from asyncluster._wire.buffers import allocate
 from asyncluster.errors import StoreError
 from asyncluster.store import decoding, splitting, threads
 from asyncluster.store.decoding import Manifest
@@ -54,7 +55,7 @@ async def _read(download: Download, spans: list[splitting.Span]) -> list[Any]:
     for start, size in spans:
         first = bisect.bisect_right(download.starts, start) - 1
         covers.append((first, bisect.bisect_left(download.starts, start + size) if size else first))
-    memory = {(a, b): _tensors.allocate(download.starts[b] - download.starts[a]) for a, b in set(covers)}
+    memory = {(a, b): allocate(download.starts[b] - download.starts[a]) for a, b in set(covers)}
     await download.fill((first, memory[first, last]) for first, last in sorted(memory))
     return [
         whole
@@ -66,13 +67,13 @@ async def _read(download: Download, spans: list[splitting.Span]) -> list[Any]:
 
 def _build(header: dict[str, Any], buffers: list[Any]) -> dict[str, Any]:
     has_torch = sys.modules["torch"] if "torch" in sys.modules else find_spec("torch")
-    tensors: dict[str, Any] = {}
+    loaded: dict[str, Any] = {}
     for (key, (name, shape, _)), data in zip(header.items(), buffers, strict=True):
         try:
             if not has_torch:
-                tensors[key] = data.view(_DTYPES[name]).reshape(shape)
+                loaded[key] = data.view(_DTYPES[name]).reshape(shape)
             elif len(data) or not math.prod(shape):
-                tensors[key] = _tensors.join_tensor(_DTYPES[name], tuple(shape), data)
+                loaded[key] = tensors.join_tensor(_DTYPES[name], tuple(shape), data)
             else:
                 raise ValueError("no data")
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -80,7 +81,7 @@ def _build(header: dict[str, Any], buffers: list[Any]) -> dict[str, Any]:
                 f"cannot load {key!r}, of dtype {name} and shape {shape}, with the "
                 f"{'torch' if has_torch else 'numpy'} that is installed; export gives the file back as it was"
             ) from error
-    return tensors
+    return loaded
 
 
 def lay_out(manifest: Manifest, base: int, download: Download) -> list[bytes | range]:

@@ -10,8 +10,8 @@ import socket
 from collections import deque
 from typing import Any, Self, cast
 
-from asyncluster import _io_thread
-from asyncluster._tasks import Tasks, logger
+from asyncluster._runtime import io_thread
+from asyncluster._runtime.tasks import Tasks, logger
 from asyncluster._wire.frames import Frame, ProtocolError
 from asyncluster.errors import StoreError
 from asyncluster.store import protocol, threads
@@ -45,12 +45,12 @@ class StoreServer:
         await self.store.__aenter__()
         await self.store._call("sweep")  # the uploads that a killed server was taking
         self._loop = asyncio.get_running_loop()
-        _io_thread.serving_loops.append(self._loop)
+        io_thread.serving_loops.append(self._loop)
 
     async def close(self) -> None:
         """Hang up on every caller, and wait until nothing is left of their uploads."""
-        if self._loop in _io_thread.serving_loops:
-            _io_thread.serving_loops.remove(self._loop)
+        if self._loop in io_thread.serving_loops:
+            io_thread.serving_loops.remove(self._loop)
         self._loop = None
         for caller in self._callers:
             caller.hang_up()

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy
 
-from asyncluster import _tensors
+from asyncluster._serialization import tensors
+from asyncluster._wire.buffers import allocate
 
 _SAMPLE_ITEMS = 64
 
@@ -111,7 +112,7 @@ class TensorSource(Source):
         return bool(array.is_contiguous())
 
     def _bytes_of(self, part: Any) -> Any:
-        return _tensors.split_tensor(part)[2]
+        return tensors.split_tensor(part)[2]
 
     def _copy(self) -> Any:
         import torch
@@ -123,7 +124,7 @@ class TensorSource(Source):
 
 
 def _copy_of(view: memoryview) -> memoryview:
-    copy = _tensors.allocate(len(view))
+    copy = allocate(len(view))
     copy[:] = numpy.frombuffer(view, numpy.uint8)
     return copy.data
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from asyncluster._tasks import wait_out
+from asyncluster._runtime.tasks import wait_out
 
 T = TypeVar("T")
 

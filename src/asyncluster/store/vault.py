@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from asyncluster._tasks import logger
+from asyncluster._runtime.tasks import logger
 from asyncluster.errors import StoreError
 from asyncluster.store import codec, index
 from asyncluster.store.database import Database, is_error

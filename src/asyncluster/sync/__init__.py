@@ -17,14 +17,15 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
-from asyncluster import _io_thread, _lazy, client, cluster, master, worker
 from asyncluster import actor as _actor
+from asyncluster import client, cluster, master, worker
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.classes import RemoteClass, decorate
 from asyncluster._caller.handles import BlockingHandle, Handle
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES, CallFuture
 from asyncluster._code.collect import Patterns
-from asyncluster._service import Service
+from asyncluster._runtime import io_thread, lazy
+from asyncluster._runtime.service import Service
 from asyncluster._wire import calls as operations
 from asyncluster._wire.tokens import TlsFolder
 from asyncluster.actor import original
@@ -46,7 +47,7 @@ from asyncluster.status import ActorInfo, ClusterStatus
 if TYPE_CHECKING:
     from asyncluster.sync.store import SHA1Store
 else:
-    __getattr__ = _lazy.attributes(__name__, SHA1Store="asyncluster.sync.store")
+    __getattr__ = lazy.attributes(__name__, SHA1Store="asyncluster.sync.store")
 
 __all__ = [
     "ActorDiedError",
@@ -145,7 +146,7 @@ class Client:
 
     def __exit__(self, *exc_info: object) -> None:
         if connecting := self._entered.pop():
-            _io_thread.block(connecting.__aexit__())
+            io_thread.block(connecting.__aexit__())
 
     @property
     def address(self) -> str:
@@ -170,7 +171,7 @@ class Client:
         return None if (inner := self._inner.store) is None else SHA1Store._of(inner)
 
     def status(self) -> ClusterStatus:
-        return _io_thread.block(self._inner.status())
+        return io_thread.block(self._inner.status())
 
 
 def connect(
@@ -195,14 +196,14 @@ def connect(
         token=token,
         tls=tls,
     )
-    connected = Client._of(_io_thread.block(connecting.__aenter__()))
+    connected = Client._of(io_thread.block(connecting.__aenter__()))
     connected._connecting = connecting
     return connected
 
 
 def disconnect() -> None:
     """See `asyncluster.disconnect`."""
-    _io_thread.block(cluster.disconnect())
+    io_thread.block(cluster.disconnect())
 
 
 def set_attr(actor: Handle | Group, name: str, value: object) -> None:
@@ -214,12 +215,12 @@ def stop(actor: Handle | Group) -> None:
     """See `asyncluster.stop`."""
     for member in members_of(actor):
         deadlock.check_blocking(handles.link_of(member).ref.job_id)
-    _io_thread.block(_actor.stop(actor))
+    io_thread.block(_actor.stop(actor))
 
 
 def kill(actor: Handle | Group) -> None:
     """See `asyncluster.kill`."""
-    _io_thread.block(_actor.kill(actor))
+    io_thread.block(_actor.kill(actor))
 
 
 def checkpoint(actor: Handle) -> str:
@@ -230,12 +231,12 @@ def checkpoint(actor: Handle) -> str:
 
 def info(actor: Handle) -> ActorInfo:
     """See `asyncluster.info`."""
-    return _io_thread.block(_actor.info(actor))
+    return io_thread.block(_actor.info(actor))
 
 
 def get_actor(name: str) -> Any:
     """See `asyncluster.get_actor`. The handle has the face that the class's decorator gave it."""
-    return _io_thread.block(_actor.get_actor(name))
+    return io_thread.block(_actor.get_actor(name))
 
 
 def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) -> tuple[list[C], list[C]]:
@@ -248,7 +249,7 @@ def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) ->
         deadlock.check_waiting(
             [call._origin.refs[0].job_id for call in given if not call.done()], len(given) - count
         )
-    return _io_thread.block(_actor.wait(given, count=count, timeout=timeout))
+    return io_thread.block(_actor.wait(given, count=count, timeout=timeout))
 
 
 class _Blocking:
@@ -257,15 +258,15 @@ class _Blocking:
     _service: Service
 
     def __enter__(self) -> Self:
-        _io_thread.block(self._service.__aenter__())
+        io_thread.block(self._service.__aenter__())
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        _io_thread.block(self._service.__aexit__())
+        io_thread.block(self._service.__aexit__())
 
     def serve_forever(self) -> None:
         """Block until the cluster is stopped."""
-        _io_thread.block(self._service.serve_forever())
+        io_thread.block(self._service.serve_forever())
 
 
 class Master(_Blocking):

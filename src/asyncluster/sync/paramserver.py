@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
-from asyncluster import _io_thread, paramserver
+from asyncluster import paramserver
+from asyncluster._runtime import io_thread
 from asyncluster._wire.tokens import TlsFolder
 from asyncluster.paramserver._named import Named
 from asyncluster.paramserver._sender import Errand
@@ -43,10 +44,10 @@ def send(
 ) -> dict[str, Any]:
     """See `asyncluster.paramserver.send`. Ctrl-C withdraws it."""
     with Errand(endpoints, values, get, timeout, token, tls) as errand:
-        _io_thread.block(errand.connect())
+        io_thread.block(errand.connect())
         errand.check_may_block()
         errand.post()
-        _io_thread.block(errand.collect())
+        io_thread.block(errand.collect())
         return errand.result()
 
 
@@ -82,7 +83,7 @@ class Server:
     def __enter__(self) -> Self:
         if self._pid is not None:
             raise RuntimeError("a Server can be started only once; make a new one")
-        _io_thread.check_may_block()
+        io_thread.check_may_block()
         self._pid = os.getpid()
         self._thread.start()
         try:

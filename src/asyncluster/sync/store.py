@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from asyncluster import store
-from asyncluster._io_thread import block
+from asyncluster._runtime.io_thread import block
 from asyncluster.store.front import StrPath
 from asyncluster.store.records import ObjectInfo, Usage
 

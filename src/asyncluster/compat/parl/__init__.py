@@ -15,7 +15,7 @@
 
 from typing import TYPE_CHECKING
 
-from asyncluster import _lazy
+from asyncluster._runtime import lazy
 
 if TYPE_CHECKING:
     from asyncluster.compat.parl._classes import remote_class
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from asyncluster.compat.parl._servers import Master, Worker
 else:
     # Every actor imports this package, and most need none of these.
-    __getattr__ = _lazy.attributes(
+    __getattr__ = lazy.attributes(
         __name__,
         ClusterMonitor=f"{__name__}._monitor",
         FutureObject=f"{__name__}._proxies",

@@ -3,12 +3,13 @@
 import contextlib
 from typing import Any
 
-from asyncluster import _checks, sync
+from asyncluster import sync
 from asyncluster._caller import session
 from asyncluster._caller.classes import RemoteClass, _method_names, plain_class
 from asyncluster._caller.handles import Handle
 from asyncluster._code import local
-from asyncluster._wire import definitions
+from asyncluster._runtime import checks
+from asyncluster._serialization import definitions
 from asyncluster.compat.parl import _client, _hosted
 from asyncluster.compat.parl._proxies import BlockingProxy, FutureProxy, Proxy
 
@@ -26,7 +27,7 @@ def remote_class(*args: Any, **options: Any) -> Any:
         if name not in _OPTIONS:
             raise AssertionError(f"{name!r} is not an option of parl.remote_class: {', '.join(_OPTIONS)} are")
     limit = options.get("max_memory")
-    max_memory = None if limit is None else _checks.amount("max_memory", limit)
+    max_memory = None if limit is None else checks.amount("max_memory", limit)
     wait, n_gpu = bool(options.get("wait", True)), options.get("n_gpu") or 0
 
     def decorate(cls: object) -> Any:

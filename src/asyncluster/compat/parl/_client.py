@@ -13,7 +13,7 @@ from asyncluster import client, sync
 from asyncluster._caller import session
 from asyncluster._caller.echo import ECHO_VARIABLE
 from asyncluster._code import collect
-from asyncluster._io_thread import block
+from asyncluster._runtime.io_thread import block
 from asyncluster.compat.parl import _hosted
 from asyncluster.errors import NotConnectedError, ResourceError
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from asyncluster._wire.values import is_plain
+from asyncluster._serialization.values import is_plain
 
 RESERVED_PREFIX = "_xparl"
 MARK_VARIABLE = "XPARL"

@@ -9,9 +9,9 @@ from collections import Counter
 from typing import Any
 from urllib.parse import urlsplit
 
-from asyncluster._inquiries import Inquirer
-from asyncluster._io_thread import block
+from asyncluster._runtime.io_thread import block
 from asyncluster._wire import addresses, tokens
+from asyncluster._wire.inquiries import Inquirer
 from asyncluster.errors import NotConnectedError
 
 _FRESH_SECONDS = 0.1

@@ -14,11 +14,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-from asyncluster import _io_thread, errors
+from asyncluster import errors
 from asyncluster._caller import handles
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.link import Link
-from asyncluster._wire import calls, definitions
+from asyncluster._runtime import io_thread
+from asyncluster._serialization import definitions
+from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 from asyncluster.compat.parl import _hosted, exceptions
 
@@ -65,7 +67,7 @@ def _end(link: Link, cause: str, *, graceful: bool = False) -> Future:
         with contextlib.suppress(errors.ClusterError):  # the cluster has gone, and the actor with it
             await link.end(m.End(link.ref.job_id, cause, graceful=graceful))
 
-    return asyncio.run_coroutine_threadsafe(end(), _io_thread.loop())
+    return asyncio.run_coroutine_threadsafe(end(), io_thread.loop())
 
 
 def _end_if_due(link: Link, name: str, call: Future) -> None:
@@ -177,7 +179,7 @@ class BlockingProxy(Proxy):
             if not isinstance(error, errors.ClusterError) and not _is_remote(error):
                 raise  # from a signal handler in this process, say
             if _is_remote(error) or (isinstance(error, errors.SerializationError) and _is_unbuilt(error)):
-                _io_thread.wait_for(_end(handles.link_of(self._xparl_handle), _after_failure(name)))
+                io_thread.wait_for(_end(handles.link_of(self._xparl_handle), _after_failure(name)))
             raise _translate(name, error) from None
         return self._xparl_take(reply) if type(reply) is tuple or self._xparl_shadowed else reply
 
@@ -188,7 +190,7 @@ class BlockingProxy(Proxy):
     def _xparl_take(self, reply: _hosted.Reply) -> Any:
         result, vars(self)["_xparl_shadowed"], verdict = _unpack(reply)
         if verdict:
-            _io_thread.wait_for(_end(handles.link_of(self._xparl_handle), verdict))
+            io_thread.wait_for(_end(handles.link_of(self._xparl_handle), verdict))
         return result
 
 

@@ -5,10 +5,11 @@ import os
 import pickle
 from typing import Any
 
-from asyncluster import _io_thread, sync
-from asyncluster._hosting.pool import Pool
-from asyncluster._tasks import logger
+from asyncluster import sync
+from asyncluster._runtime import io_thread
+from asyncluster._runtime.tasks import logger
 from asyncluster._wire.addresses import tidy
+from asyncluster._worker.pool import Pool
 from asyncluster.compat.parl import _hosted
 from asyncluster.compat.parl._client import MASTER_TIMEOUT
 from asyncluster.compat.parl._monitor import View, summarise
@@ -122,7 +123,7 @@ class _JobBuffer:
         async def count() -> int:
             return len(self._pool.warm)
 
-        return _io_thread.block(count())
+        return io_thread.block(count())
 
     def full(self) -> bool:
         return 0 < self._pool.size <= self.qsize()

@@ -1,0 +1,1 @@
+"""The parts of a master: the scheduler, what the dashboard shows, and the cluster's store."""

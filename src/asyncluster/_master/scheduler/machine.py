@@ -1,0 +1,267 @@
+"""The master's decisions: ``(peer, event, now) -> messages to send``.
+
+A peer's last message is a `Goodbye`, after which it is forgotten. `registry` has the other invariants.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import cast
+
+from asyncluster._master.scheduler.capacity import Capacity, Demand
+from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
+from asyncluster._master.scheduler.recovery import Recovery
+from asyncluster._wire import messages as m
+from asyncluster._wire.frames import ProtocolError
+from asyncluster.status import ClusterStatus
+
+HEARTBEAT_TIMEOUT = 10.0
+EXPLAIN_AFTER = 5.0  # seconds of waiting for a worker, after which the creator is told why
+EXPLAIN_EVERY = 60.0
+
+
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    reason: str
+
+
+Event = m.Message | Tick | Disconnected
+_FROM_ANYONE = frozenset({Tick, Disconnected, m.StatusQuery, m.Shutdown})
+
+
+class Scheduler(Recovery):
+    """Peers are numbers that the caller chooses. ``fixed`` says that no more workers will come."""
+
+    def __init__(
+        self, python: str, *, master_id: str = "master", first_epoch: int = 0, has_store: bool = False
+    ) -> None:
+        super().__init__(master_id, first_epoch, has_store=has_store)
+        self.fixed = False
+        self._python = python
+        self._worker_ids: dict[str, WorkerRecord] = {}
+        self._worker_numbers = itertools.count(1)
+
+    def handle(self, peer: int, event: Event, now: float) -> list[tuple[int, m.Message]]:
+        """Raises `ProtocolError`, and changes nothing, if ``peer`` may not send ``event``."""
+        self._now, self._outgoing = now, []
+        match event:
+            case _ if peer in self.workers and type(event) not in _FROM_ANYONE:
+                self._from_worker(self.workers[peer], cast(m.Message, event))
+            case _ if peer in self.clients and type(event) not in _FROM_ANYONE:
+                self._from_client(self.clients[peer], cast(m.Message, event))
+            case Tick():
+                self._tick()
+            case Disconnected(reason):
+                if worker := self.workers.get(peer):
+                    self._forget_worker(worker, reason)
+                elif client := self.clients.get(peer):
+                    self._forget_client(client)
+            case m.StatusQuery():
+                self._send(peer, m.StatusReport(self.status()))
+            case m.Shutdown():
+                self.stopping = True
+                for actor in list(self.actors.values()):
+                    self._end(actor, "was ended because the cluster was stopped", graceful=True)
+            case m.WorkerHello() | m.ClientHello():
+                self._join(peer, event)
+            case _:
+                raise ProtocolError(f"{type(event).__name__} came before a hello")
+        if self.waiting.has_news:
+            self._place()
+        return self._outgoing
+
+    def status(self) -> ClusterStatus:
+        workers = tuple(worker.info() for worker in self.workers.values())
+        return ClusterStatus(
+            workers=workers,
+            clients=tuple(client.info for client in self.clients.values()),
+            actors=tuple(actor.info() for actor in self.actors.values()),
+            total_cpus=round(sum((worker.total_cpus for worker in workers), 0.0), 4),
+            vacant_cpus=round(sum((worker.vacant_cpus for worker in workers), 0.0), 4),
+        )
+
+    def code_in_use(self) -> set[str | None]:
+        """Return the digests of the bundles that a worker may yet ask for."""
+        shipped = (actor.request.spec.shipped for actor in self.actors.values())
+        offered = {digest for client in self.clients.values() for digest in client.digests}
+        return offered | {code.digest for code in shipped if code}
+
+    # Joining and leaving
+
+    def _join(self, peer: int, hello: m.WorkerHello | m.ClientHello) -> None:
+        if self.stopping:
+            self._send(
+                peer, m.Goodbye("the cluster is stopping", deliberate=bool(hello.previous_master), final=True)
+            )
+        elif hello.python != self._python:
+            reason = (
+                f"the master runs Python {self._python} and this process runs Python {hello.python}; "
+                "code cannot travel between minor versions, so use the same one on both"
+            )
+            self._send(peer, m.Goodbye(reason, deliberate=False, final=True))
+        elif isinstance(hello, m.ClientHello):
+            self._welcome_client(peer, hello)
+            self._send(peer, m.Welcome(hello.client.client_id, self.master_id, self.has_store))
+        else:
+            self._welcome_worker(peer, hello)
+
+    def _welcome_worker(self, peer: int, hello: m.WorkerHello) -> None:
+        self._comes_from_elsewhere(hello.previous_master)
+        worker_id = hello.previous_id
+        holder = self._worker_ids.get(worker_id)
+        if holder and (holder.hello.pid, holder.hello.port) == (hello.pid, hello.port):
+            self._dismiss(holder, "it lost its connection to the master")
+        while not worker_id or worker_id in self._worker_ids:
+            worker_id = f"{hello.hostname}-{next(self._worker_numbers)}"
+        capacity = Capacity(hello.cpus, hello.gpus, hello.resources, ration_cpus=hello.ration_cpus)
+        worker = WorkerRecord(peer, worker_id, hello, capacity, self._now, unreported=hello.holdings)
+        worker.leaving = hello.leaving
+        self.workers[peer] = self._worker_ids[worker_id] = worker
+        self._send(peer, m.Welcome(worker_id, self.master_id, self.has_store))
+        self.waiting.reconsider(worker)
+
+    def _dismiss(self, worker: WorkerRecord, reason: str) -> None:
+        self._send(worker.peer, m.Goodbye(f"the master gave up on this worker: {reason}", deliberate=False))
+        self._forget_worker(worker, reason)
+
+    def _forget_worker(self, worker: WorkerRecord, reason: str) -> None:
+        del self.workers[worker.peer], self._worker_ids[worker.worker_id]
+        worker.leaving = True
+        self.waiting.reconsider(worker)
+        cause = f"was lost with its worker, {worker.worker_id}: {reason}"
+        for actor in list(worker.actors.values()):
+            self._incarnation_ended(actor, m.Ended(actor.job_id, cause, m.LOST), None)
+
+    # Messages
+
+    def _from_worker(self, worker: WorkerRecord, message: m.Message) -> None:
+        match message:
+            case m.AboutJob(job_id) if job_id in worker.actors and job_id not in worker.evicting:
+                self._from_host(worker, worker.actors[job_id], message)
+            case m.Heartbeat():
+                pass
+            case m.Leave():
+                worker.leaving = True
+                self.waiting.reconsider(worker)
+            case m.Holding() if worker.unreported:
+                self._adopt(worker, message)
+                worker.unreported -= 1
+                self.waiting.reconsider(worker)
+            case m.Ended(job_id) if job_id in worker.evicting:
+                worker.evicting.remove(job_id)
+                self._send(worker.peer, m.Forget(job_id))
+                self.waiting.reconsider(worker)
+            case m.AboutJob(job_id) if job_id in worker.evicting:
+                pass
+            case _:
+                raise ProtocolError(f"a worker sent an unexpected {type(message).__name__}")
+        worker.last_heard = self._now
+
+    def _from_host(self, worker: WorkerRecord, actor: ActorRecord, message: m.AboutJob) -> None:
+        match message:
+            case m.Started():
+                self._mark_started(actor, message)
+            case m.Constructed():
+                self._mark_constructed(actor)
+            case m.Ended():
+                self._incarnation_ended(actor, message, worker)
+            case m.Moving():
+                self._tell_watchers(actor, message)
+            case m.Trouble(_, text):
+                self._tell_watchers(
+                    actor, m.Notice(f"{actor.request.ref.class_name} ({actor.job_id[:8]}) {text}")
+                )
+            case _:
+                raise ProtocolError(f"a worker sent an unexpected {type(message).__name__}")
+
+    def _from_client(self, client: ClientRecord, message: m.Message) -> None:
+        match message:
+            case m.Create():
+                self._create(client, message)
+                self._watch(client, message.ref.job_id)
+            case m.Claim(request, None):
+                if not self._find(request.ref.job_id):
+                    self._create(client, request)
+            case m.Claim(request, known, is_over) if known:
+                self._reclaim(client, request, known, is_over)
+            case m.Watch(job_id, lowest_epoch):
+                self._watch_from(client, job_id, lowest_epoch)
+            case m.Unwatch(job_id):
+                self._unwatch(client, job_id)
+            case m.Constructed() | m.Withdraw() | m.Retire() | m.End():
+                if actor := self.actors.get(message.job_id):
+                    self._obey(actor, message)
+            case m.ActorQuery(job_id, name):
+                self._send(
+                    client.peer, self._report(self._find(job_id) if job_id else self._names.get(name or ""))
+                )
+            case m.CodeOffer(digest):
+                client.digests = [client.digests[-1], digest]
+            case m.Leave():
+                self._end_owned(client, "was ended because its creator disconnected")
+                client.leaving = True
+                self._see_off(client)
+            case _:
+                raise ProtocolError(f"a client sent an unexpected {type(message).__name__}")
+
+    def _obey(self, actor: ActorRecord, order: m.Message) -> None:
+        match order:
+            case m.Constructed() if actor.started and not actor.was_constructed:
+                self._mark_constructed(actor)  # the worker's word may come after the creator's next question
+            case m.Withdraw() if not (actor.worker or actor.is_missing or actor.was_constructed):
+                self._finish(actor, "was given up by its creator before it had a worker")
+            case m.Retire():
+                actor.is_retired = True
+            case m.End(_, cause, graceful):
+                self._end(actor, cause, graceful=graceful)
+
+    def _report(self, actor: ActorRecord | None) -> m.ActorReport:
+        if actor is None:
+            return m.ActorReport(None, None, is_unsure=self._names_are_unsure)
+        silence = self._now - actor.worker.last_heard if actor.worker and not actor.ended else 0.0
+        return m.ActorReport(actor.request.ref, actor.info(), actor.is_missing and not actor.ended, silence)
+
+    def _create(self, client: ClientRecord, request: m.Create) -> None:
+        if self._find(request.ref.job_id):
+            raise ProtocolError(f"the job id {request.ref.job_id} is in use")
+        actor = self._register(request, client)
+        if self.stopping or client.leaving:
+            self._finish(actor, "was created while the cluster or its creator was shutting down")
+        elif request.spec.needs_store and not self.has_store:
+            cause = (
+                "needs a store for checkpoint_every or restore, and the cluster has none; "
+                "start the master with --store DIR"
+            )
+            self._finish(actor, cause, m.NO_STORE)
+        elif self.fixed and not any(w.capacity.could_hold(actor.demand) for w in self.workers.values()):
+            self._finish(actor, f"can never be placed: {self.explain(actor)}", m.UNPLACED)
+        elif not self._must_wait_for_name(actor):
+            self._enqueue(actor)
+
+    # Time
+
+    def _tick(self) -> None:
+        for worker in [w for w in self.workers.values() if self._now - w.last_heard > HEARTBEAT_TIMEOUT]:
+            self._dismiss(worker, f"it sent no heartbeat for {HEARTBEAT_TIMEOUT:g} s")
+        self._release_held()
+        self._give_up_on_latecomers()
+        self._place()
+        reasons: dict[Demand, str] = {}
+
+        def reason(actor: ActorRecord) -> str:
+            return reasons.get(actor.demand) or reasons.setdefault(actor.demand, self.explain(actor))
+
+        for actor in self.waiting:
+            waited, limit = self._now - actor.created, actor.request.placement_timeout
+            if limit is not None and waited >= limit:
+                cause = f"found no worker within {limit:g} s: {reason(actor)}"
+                if actor.restart_cause:
+                    self._finish(actor, f"{actor.restart_cause}\nIt was to restart, but {cause}")
+                else:
+                    self._finish(actor, cause, m.UNPLACED)
+            elif waited >= EXPLAIN_AFTER and self._may_tell(actor.creator, actor.demand, EXPLAIN_EVERY):
+                text = f"{actor.request.ref.class_name} has waited {waited:.0f} s for a worker"
+                self._send(actor.creator.peer, m.Notice(f"{text}: {reason(actor)}"))

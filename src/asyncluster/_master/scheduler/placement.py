@@ -1,0 +1,178 @@
+"""Which waiting actor goes to which worker, and why one cannot.
+
+Actors are placed oldest first, and those that restart before all others. One that does not fit claims
+what it lacks on the worker that is closest to holding it, and no later actor may take those resources
+there. So a large actor is not starved by small ones, while one that waits for a GPU does not hold up
+those that need none.
+"""
+
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+
+from asyncluster._master.scheduler.capacity import CPU, UNIT, Demand, describe_demand
+from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
+
+_MAX_LISTED = 5
+_SPARE_RANKINGS = 16  # kept for demands that nobody is waiting with
+
+
+class Waiting:
+    """The actors without a worker, in one queue per demand: if its first does not fit, none does."""
+
+    def __init__(self, workers: Mapping[int, WorkerRecord]) -> None:
+        self._workers = workers
+        self._queues: dict[Demand, OrderedDict[ActorRecord, None]] = {}
+        self._rankings: OrderedDict[Demand, _Ranking] = OrderedDict()  # least recently used first
+        self.has_news = False  # since `place` last ran
+
+    def __iter__(self) -> Iterator[ActorRecord]:
+        return iter([actor for queue in self._queues.values() for actor in queue])
+
+    def add(self, actor: ActorRecord) -> None:
+        self.has_news |= actor.demand not in self._queues or bool(actor.restarts)
+        queue = self._queues.setdefault(actor.demand, OrderedDict())
+        queue[actor] = None
+        queue.move_to_end(actor, last=not actor.restarts)
+
+    def remove(self, actor: ActorRecord) -> None:
+        self.has_news = True
+        del self._queues[actor.demand][actor]
+        if not self._queues[actor.demand]:
+            del self._queues[actor.demand]
+
+    def reconsider(self, worker: WorkerRecord) -> None:
+        """The worker has come, gone, opened, closed or gained room."""
+        self.has_news = True
+        for ranking in self._rankings.values():
+            ranking.changed.add(worker)
+            if len(ranking.changed) > 2 * len(self._workers):  # it is not in use, and would keep lost workers
+                ranking.reset()
+
+    def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
+        """Book each actor that can be placed now on a worker, and yield the two."""
+        if not self.has_news:
+            return
+        claimed: dict[WorkerRecord, set[str]] = {}
+        blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
+        firsts = sorted((self._first(demand).rank, demand) for demand in self._queues)
+        while firsts:
+            demand = heapq.heappop(firsts)[1]
+            ranking = self._ranking(demand)
+            worker = ranking.best(claimed)
+            if worker and blocked:
+                while blocked:
+                    self._claim(blocked.pop(), claimed)
+                worker = ranking.best(claimed)
+            if worker is None:
+                blocked.append(demand)
+                continue
+            self.remove(actor := self._first(demand))
+            actor.worker, actor.gpus = worker, worker.capacity.book(demand)
+            worker.actors[actor.job_id] = actor
+            yield actor, worker
+            if demand in self._queues:
+                heapq.heappush(firsts, (self._first(demand).rank, demand))
+        self.has_news = False
+
+    def _first(self, demand: Demand) -> ActorRecord:
+        return next(iter(self._queues[demand]))
+
+    def _ranking(self, demand: Demand) -> "_Ranking":
+        if demand not in self._rankings:
+            self._rankings[demand] = _Ranking(demand, self._workers)
+        self._rankings.move_to_end(demand)
+        if len(self._rankings) > _SPARE_RANKINGS + len(self._queues):
+            self._rankings.popitem(last=False)
+        return self._rankings[demand]
+
+    def _claim(self, demand: Demand, claimed: dict[WorkerRecord, set[str]]) -> None:
+        if able := [worker for worker in self._ranking(demand).able if worker.is_open]:
+            closest = min(able, key=lambda worker: (_shortfall(worker, demand), worker.peer))
+            claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
+
+
+class _Ranking:
+    """The workers that have room for one demand, in a heap, so that placing does not look at them all.
+
+    An entry may flatter a worker that has since been booked, and is corrected when it comes to the top.
+    """
+
+    def __init__(self, demand: Demand, workers: Mapping[int, WorkerRecord]) -> None:
+        self._demand, self._names, self._workers = demand, {name for name, _ in demand}, workers
+        self.reset()
+
+    def reset(self) -> None:
+        self.changed = set(self._workers.values())
+        self.able: set[WorkerRecord] = set()  # to hold the demand when empty
+        self._heap: list[tuple[int, ...]] = []
+
+    def best(self, claimed: Mapping[WorkerRecord, set[str]]) -> WorkerRecord | None:
+        if len(self._heap) > 4 * len(self._workers):
+            self.reset()
+        while self.changed:
+            self._enter(self.changed.pop())
+        heap, passed_over = self._heap, []
+        try:
+            while heap:
+                worker = self._workers.get(heap[0][-1])
+                if worker is None or not self._has_room(worker):
+                    heapq.heappop(heap)
+                elif heap[0] != (entry := self._entry(worker)):
+                    heapq.heapreplace(heap, entry)
+                elif not self._names.isdisjoint(claimed.get(worker, ())):
+                    passed_over.append(heapq.heappop(heap))
+                else:
+                    return worker
+            return None
+        finally:
+            for entry in passed_over:
+                heapq.heappush(heap, entry)
+
+    def _enter(self, worker: WorkerRecord) -> None:
+        if worker.leaving or not worker.capacity.could_hold(self._demand):
+            self.able.discard(worker)
+            return
+        self.able.add(worker)
+        if self._has_room(worker):
+            heapq.heappush(self._heap, self._entry(worker))
+
+    def _has_room(self, worker: WorkerRecord) -> bool:
+        return worker.is_open and not worker.capacity.lacks(self._demand)
+
+    def _entry(self, worker: WorkerRecord) -> tuple[int, ...]:
+        """Spare the workers that have something special, and otherwise spread the load."""
+        unused = worker.capacity.total.keys() - self._names - {CPU}
+        return len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors), worker.peer
+
+
+def _shortfall(worker: WorkerRecord, demand: Demand) -> float:
+    return sum(max(0, amount - worker.capacity.free.get(name, 0)) / amount for name, amount in demand)
+
+
+def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
+    """Say what stands between ``demand`` and a worker."""
+    needs = f"it needs {describe_demand(demand)}"
+    if not workers:
+        return f"{needs}, and no worker has joined; start one with `asyncluster worker`"
+    able = [worker for worker in workers if worker.capacity.could_hold(demand)]
+    if not able:
+        most = {name: max(worker.capacity.total.get(name, 0) for worker in workers) for name, _ in demand}
+        offers = ", ".join(f"{amount / UNIT:g} {name}" for name, amount in most.items())
+        return (
+            f"{needs}, and no worker has that (the most on any one: {offers}); ask for less or add a worker"
+        )
+    lacking = {worker: worker.capacity.lacks(demand) for worker in able}
+    if not all(lacking.values()):
+        return f"{needs}, and an earlier actor is waiting for the same resources"
+    holders = Counter(
+        (actor.request.ref.class_name, actor.creator.info.pid, actor.creator.info.hostname)
+        for worker, names in lacking.items()
+        for actor in worker.actors.values()
+        if any(name in names for name, _ in actor.demand)
+    )
+    listed = [
+        f"{n} x {cls} (of pid {pid} on {host})" for (cls, pid, host), n in holders.most_common(_MAX_LISTED)
+    ]
+    others = " and others" if len(holders) > _MAX_LISTED else ""
+    return f"{needs}, held by {', '.join(listed)}{others}; stop some actors, ask for less or add a worker"

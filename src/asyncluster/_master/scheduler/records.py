@@ -1,0 +1,152 @@
+"""What the scheduler knows about each worker, client and actor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from asyncluster._master.scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
+from asyncluster._wire.addresses import Address
+from asyncluster._wire.messages import Create, Ended, Incarnation, Placed, Restarting, Started, WorkerHello
+from asyncluster.status import ActorInfo, ClientInfo, WorkerInfo
+
+
+@dataclass(eq=False)
+class WorkerRecord:
+    peer: int
+    worker_id: str
+    hello: WorkerHello
+    capacity: Capacity
+    last_heard: float
+    leaving: bool = False
+    actors: dict[str, ActorRecord] = field(default_factory=dict)
+    unreported: int = 0  # actors that it has yet to tell of, after joining again
+    evicting: set[str] = field(default_factory=set)  # jobs that it must kill, which hold unbooked resources
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes new actors."""
+        return not (self.leaving or self.unreported or self.evicting)
+
+    def info(self) -> WorkerInfo:
+        total = {name: amount / UNIT for name, amount in self.capacity.total.items()}
+        free = {name: max(amount, 0) / UNIT for name, amount in self.capacity.free.items()}
+        return WorkerInfo(
+            worker_id=self.worker_id,
+            hostname=self.hello.hostname,
+            address=str(Address(self.hello.host, self.hello.port)),
+            pid=self.hello.pid,
+            total_cpus=total.pop(CPU, 0.0),
+            vacant_cpus=free.pop(CPU, 0.0),
+            total_gpus=total.pop(GPU, 0.0),
+            vacant_gpus=free.pop(GPU, 0.0),
+            resources=total,
+            vacant_resources=free,
+            draining=self.leaving,
+        )
+
+
+@dataclass(eq=False)
+class ClientRecord:
+    """``peer`` is None for a creator that is known only from a worker's report, or that has gone."""
+
+    peer: int | None
+    info: ClientInfo
+    digests: list[str | None]  # its latest bundle, and the one before, which it uses until that is here
+    is_from_other_master: bool = False
+    leaving: bool = False
+    owned: dict[str, ActorRecord] = field(default_factory=dict)  # the actors that end with it
+    watched: set[str] = field(default_factory=set)
+    quiet_until: dict[object, float] = field(default_factory=dict)  # by topic, so that notices are few
+
+
+@dataclass(eq=False, slots=True)
+class ActorRecord:
+    """One actor, through all its incarnations. ``created`` is when it began to wait for a worker."""
+
+    request: Create
+    creator: ClientRecord
+    demand: Demand
+    serial: int
+    created: float
+    worker: WorkerRecord | None = None
+    gpus: tuple[str, ...] = ()
+    epoch: int = 0  # of the latest incarnation
+    started: Started | None = None
+    constructed: bool = False
+    constructed_at: float = 0.0
+    was_constructed: bool = False  # in any incarnation
+    is_missing: bool = False  # its creator says that it was running, and no worker has reported it yet
+    is_between: bool = False  # missing, but its creator has heard already that it is to restart
+    is_final: bool = False  # it has been told to end, and so is not restarted
+    is_retired: bool = False  # it is being stopped: it may still move, but a crash ends it
+    failed_starts: int = 0  # in a row
+    restarts: int = 0
+    crashes: int = 0  # the restarts that count against max_restarts
+    quick_crashes: int = 0  # in a row
+    restart_cause: str | None = None
+    last_host: WorkerRecord | None = None  # keeps a copy of this record until the actor has started again
+    ended: Ended | None = None
+    ended_at: float = 0.0
+
+    @property
+    def job_id(self) -> str:
+        return self.request.ref.job_id
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        return not self.restarts, self.serial
+
+    @property
+    def state(self) -> str:
+        if self.ended:
+            return "dead"
+        if self.constructed:
+            return "alive"
+        if self.restarts:
+            return "restarting"
+        return "starting" if self.worker else "pending"
+
+    def incarnation(self) -> Incarnation:
+        return Incarnation(self.epoch, self.restarts, self.crashes, self.restart_cause, self.was_constructed)
+
+    def continue_from(self, known: Incarnation) -> None:
+        """Take over what another master knew."""
+        if known.epoch >= self.epoch:
+            self.epoch, self.restart_cause = known.epoch, known.cause
+        self.restarts, self.crashes = max(self.restarts, known.restarts), max(self.crashes, known.crashes)
+        self.was_constructed |= known.was_constructed
+
+    def placed(self) -> Placed | None:
+        if not (self.worker and self.started):
+            return None
+        return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port, self.incarnation())
+
+    def restarting(self) -> Restarting | None:
+        """For a watcher that has missed the news. An incarnation that is just starting is not over."""
+        if not self.restarts or self.is_missing:
+            return None
+        over = replace(self.incarnation(), epoch=self.epoch - (self.worker is not None))
+        return Restarting(self.job_id, over, None)
+
+    def info(self) -> ActorInfo:
+        logs = self.worker.hello.log_server_url if self.worker and self.started else None
+        return ActorInfo(
+            job_id=self.job_id,
+            class_name=self.request.ref.class_name,
+            name=self.request.name,
+            client_id=self.creator.info.client_id,
+            state=self.state,
+            worker=self.worker.worker_id if self.worker else None,
+            pid=self.started.pid if self.started else None,
+            n_cpu=self.request.spec.n_cpu,
+            n_gpu=self.request.n_gpu,
+            detached=self.request.detached,
+            log_path=self.started.log_path if self.started else None,
+            cause=self.ended.cause if self.ended else None,
+            restarts=self.restarts,
+            restart_cause=self.restart_cause,
+            log_url=logs and f"{logs}/get-log?job_id={self.job_id}",
+            download_url=logs and f"{logs}/download-log?job_id={self.job_id}",
+        )

@@ -1,0 +1,245 @@
+"""Actors from creation to their end: placed, watched, restarted and remembered.
+
+Invariants, after every event:
+
+- An actor that has not ended is waiting, held back, or booked on exactly one worker.
+- What a worker has free is its total less what its actors have booked. A booking is released only
+  when the worker reports that the process is gone, or is lost, or takes nothing new until it is gone.
+- Each start has a higher *epoch* than any before it that is known here. The store and the callers
+  use that to shut out an incarnation that has been replaced.
+- A name belongs to at most one actor that has not ended.
+- Whoever watches an actor hears `Ended` exactly once, unless it stops watching.
+"""
+
+import itertools
+from collections import OrderedDict
+
+from asyncluster._master.scheduler import placement
+from asyncluster._master.scheduler.capacity import CPU, UNIT, make_demand
+from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
+from asyncluster._wire import messages as m
+
+# A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
+EPOCH_STEP = 1 << 16
+MAX_ENDED_ACTORS = 1000  # remembered with their causes
+STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
+FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
+MAX_PAUSE_SECONDS = 10.0
+MAX_FAILED_STARTS = 8  # crashes in a row before the constructor and the restore were through
+
+
+class Registry:
+    """``first_epoch`` should be above those of earlier masters, as the time in nanoseconds is."""
+
+    def __init__(self, first_epoch: int, *, has_store: bool) -> None:
+        self.has_store = has_store
+        self.stopping = False
+        self.workers: dict[int, WorkerRecord] = {}
+        self.clients: dict[int, ClientRecord] = {}
+        self.actors: dict[str, ActorRecord] = {}
+        self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
+        self.waiting = placement.Waiting(self.workers)
+        self.held: dict[ActorRecord, float] = {}  # back from waiting, until when
+        self._epoch = first_epoch
+        self._names: dict[str, ActorRecord] = {}
+        self._watchers: dict[str, set[ClientRecord]] = {}
+        self._serials = itertools.count()
+        self._now = 0.0
+        self._outgoing: list[tuple[int, m.Message]] = []
+
+    def go_on_from(self, epoch: int) -> None:
+        """Give out only epochs above this one."""
+        self._epoch += (max(0, epoch - self._epoch) // EPOCH_STEP + 1) * EPOCH_STEP
+
+    def explain(self, actor: ActorRecord) -> str:
+        return placement.explain(actor.demand, [w for w in self.workers.values() if not w.leaving])
+
+    def _find(self, job_id: str) -> ActorRecord | None:
+        return self.actors.get(job_id) or self.ended.get(job_id)
+
+    # Starting
+
+    def _register(self, request: m.Create, creator: ClientRecord) -> ActorRecord:
+        """Return a new record, which is held back until the caller does something else with it."""
+        demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
+        actor = ActorRecord(request, creator, demand, next(self._serials), self._now)
+        self.actors[actor.job_id] = creator.owned[actor.job_id] = actor
+        self.held[actor] = self._now
+        return actor
+
+    def _take_name(self, actor: ActorRecord) -> bool:
+        """Give the actor its name, or end it because another has that."""
+        name = actor.request.name
+        if name is None or self._names.setdefault(name, actor) is actor:
+            return True
+        cause = f"cannot have the name {name!r}, which is taken; use get_actor, or stop that actor first"
+        self._finish(actor, cause, m.NAME_TAKEN)
+        return False
+
+    def _enqueue(self, actor: ActorRecord) -> None:
+        if self._take_name(actor):
+            del self.held[actor]
+            self.waiting.add(actor)
+
+    def _place(self) -> None:
+        for actor, worker in self.waiting.place():
+            self.go_on_from(actor.epoch)
+            actor.epoch = self._epoch
+            start = m.Start(
+                actor.request, actor.creator.info, actor.incarnation(), actor.gpus, self.has_store
+            )
+            self._send(worker.peer, start)
+            is_crowded = worker.capacity.free.get(CPU, 0) < 0
+            if is_crowded and self._may_tell(actor.creator, "crowded", float("inf")):
+                cores = worker.capacity.total.get(CPU, 0) / UNIT
+                text = (
+                    f"the actors now ask for more CPUs than the {cores:g} here, and will share them; "
+                    "pass cpu_num= to connect() to have further actors wait instead"
+                )
+                self._send(actor.creator.peer, m.Notice(text))
+
+    def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
+        actor.started = started
+        self._relieve_last_host(actor)
+        self._tell_watchers(actor, actor.placed())
+
+    def _mark_constructed(self, actor: ActorRecord) -> None:
+        actor.constructed = actor.was_constructed = True
+        actor.constructed_at, actor.failed_starts = self._now, 0
+        self._free_if_detached(actor)
+
+    def _free_if_detached(self, actor: ActorRecord) -> None:
+        if actor.request.detached and actor.was_constructed and not actor.creator.leaving:
+            actor.creator.owned.pop(actor.job_id, None)
+
+    # Ending and restarting
+
+    def _end(self, actor: ActorRecord, cause: str, *, graceful: bool) -> None:
+        actor.is_final = True
+        if actor.worker:
+            self._send(actor.worker.peer, m.End(actor.job_id, cause, graceful))
+        else:
+            self._finish(actor, cause)
+
+    def _incarnation_ended(self, actor: ActorRecord, news: m.Ended, host: WorkerRecord | None) -> None:
+        """Restart the actor if it may be, and else finish it. ``host`` is a worker that remembers it."""
+        self._relieve_last_host(actor)
+        actor.last_host = host if actor.request.ref.max_restarts else None
+        limit, cause = actor.request.ref.max_restarts, news.cause
+        is_worth_it = news.kind in (m.LOST, m.MOVED) or (news.kind == m.CRASHED and actor.was_constructed)
+        actor.failed_starts += news.kind == m.CRASHED and not actor.constructed
+        if not (limit and is_worth_it) or actor.is_final or (actor.is_retired and news.kind != m.MOVED):
+            self._finish(actor, cause)
+            return
+        headline, newline, rest = cause.partition("\n")
+        if news.kind != m.MOVED and 0 <= limit <= actor.crashes:
+            self._finish(actor, f"{headline}, and has used up its max_restarts={limit}{newline}{rest}")
+            return
+        if actor.failed_starts >= MAX_FAILED_STARTS:
+            self._finish(
+                actor, f"{headline} while restarting, {MAX_FAILED_STARTS} times in a row{newline}{rest}"
+            )
+            return
+        pause = 0.0
+        if news.kind != m.MOVED:
+            actor.crashes += 1
+            if actor.constructed and self._now - actor.constructed_at >= STEADY_SECONDS:
+                actor.quick_crashes = 0
+            if actor.quick_crashes:
+                pause = min(FIRST_PAUSE_SECONDS * 2 ** min(actor.quick_crashes - 1, 20), MAX_PAUSE_SECONDS)
+            actor.quick_crashes += 1
+        actor.restarts, actor.restart_cause, actor.is_missing = actor.restarts + 1, cause, False
+        self._hold(actor, self._now + pause)
+        actor.created = self._now + pause
+        self._tell_watchers(actor, m.Restarting(actor.job_id, actor.incarnation(), news.culprit))
+        if not pause:
+            self._enqueue(actor)
+
+    def _hold(self, actor: ActorRecord, until: float) -> None:
+        self._take_out(actor)
+        actor.worker, actor.gpus, actor.started, actor.constructed = None, (), None, False
+        self.held[actor] = until
+
+    def _take_out(self, actor: ActorRecord) -> None:
+        """Remove the actor from wherever it is."""
+        if worker := actor.worker:
+            worker.capacity.release(actor.demand, actor.gpus)
+            del worker.actors[actor.job_id]
+            self.waiting.reconsider(worker)
+        elif self.held.pop(actor, None) is None:
+            self.waiting.remove(actor)
+
+    def _finish(self, actor: ActorRecord, cause: str, kind: str = m.DIED) -> None:
+        job_id = actor.job_id
+        actor.ended, actor.ended_at = m.Ended(job_id, cause, kind), self._now
+        self._take_out(actor)
+        self._relieve_last_host(actor)
+        actor.request = actor.request.without_constructor()
+        if self._names.get(name := actor.request.name or "") is actor:
+            del self._names[name]
+        self.ended[job_id] = self.actors.pop(job_id)
+        if len(self.ended) > MAX_ENDED_ACTORS:
+            self.ended.popitem(last=False)
+        self._tell_last(job_id, actor.ended)
+        actor.creator.owned.pop(job_id, None)
+        self._see_off(actor.creator)
+
+    def _relieve_last_host(self, actor: ActorRecord) -> None:
+        host, actor.last_host = actor.last_host, None
+        if host and self.workers.get(host.peer) is host:
+            self._send(host.peer, m.Forget(actor.job_id))
+
+    # Clients
+
+    def _end_owned(self, client: ClientRecord, cause: str) -> None:
+        for actor in list(client.owned.values()):
+            self._end(actor, cause, graceful=True)
+
+    def _see_off(self, client: ClientRecord) -> None:
+        if client.leaving and not client.owned and client.peer is not None:
+            self._send(client.peer, m.Goodbye("this process disconnected", deliberate=True))
+            self._forget_client(client)
+
+    def _forget_client(self, client: ClientRecord) -> None:
+        if client.peer is not None:
+            del self.clients[client.peer]
+        client.peer = None
+        for job_id in list(client.watched):
+            self._unwatch(client, job_id)
+        self._end_owned(client, "was ended because its creator exited or was lost")
+
+    def _watch(self, client: ClientRecord, job_id: str) -> None:
+        actor = self._find(job_id)
+        if actor and actor.ended:
+            self._send(client.peer, actor.ended)
+            return
+        self._watchers.setdefault(job_id, set()).add(client)
+        client.watched.add(job_id)
+        if actor:
+            self._send(client.peer, actor.placed() or actor.restarting())
+
+    def _unwatch(self, client: ClientRecord, job_id: str) -> None:
+        if job_id in client.watched:
+            client.watched.remove(job_id)
+            self._watchers[job_id].remove(client)
+            if not self._watchers[job_id]:
+                del self._watchers[job_id]
+
+    def _tell_watchers(self, actor: ActorRecord, message: m.Message | None) -> None:
+        for client in self._watchers.get(actor.job_id, ()):
+            self._send(client.peer, message)
+
+    def _tell_last(self, job_id: str, ended: m.Ended) -> None:
+        for client in self._watchers.pop(job_id, ()):
+            client.watched.remove(job_id)
+            self._send(client.peer, ended)
+
+    def _may_tell(self, client: ClientRecord, topic: object, interval: float) -> bool:
+        if self._now < client.quiet_until.get(topic, self._now):
+            return False
+        client.quiet_until[topic] = self._now + interval
+        return True
+
+    def _send(self, peer: int | None, message: m.Message | None) -> None:
+        if peer is not None and message is not None:
+            self._outgoing.append((peer, message))

@@ -1,0 +1,110 @@
+"""Starting our own helper processes, and finding everything that a job has started.
+
+A job's descendants may leave its process group, be orphaned and clear their environment. What they
+keep is their resource limits. So each job sets ``RLIMIT_LOCKS``, which Linux has not enforced since
+2.4.25, to a number of its own: its *tag*. Where that cannot be done, the process group has to do.
+"""
+
+import contextlib
+import os
+import resource
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO
+
+_RLIMIT_LOCKS = 10
+_SERIAL_BITS = 30
+_MAX_DESCRIPTORS = 1 << 20  # some containers allow a billion, and some programs close each in turn
+
+
+def start_module(
+    module: str,
+    channel: socket.socket,
+    *,
+    env: Mapping[str, str] | None = None,
+    output: IO[bytes] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Call ``module.main(descriptor of channel)`` in a new interpreter, out of reach of Ctrl-C."""
+    home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
+    # -c leaves the child with an empty __main__, so that nothing ever imports a script again.
+    # -P keeps a stray random.py in the working folder from shadowing the standard library.
+    program = (
+        "import sys; sys.argv[2] in sys.path or sys.path.insert(0, sys.argv[2]); "
+        "__import__(sys.argv[1], fromlist=['main']).main(int(sys.argv[3]))"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-u", "-P", "-c", program, module, home, str(channel.fileno())],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=[channel.fileno()],
+        env=env,
+        start_new_session=True,
+    )
+
+
+def new_tag_range() -> range:
+    """Return the tags for one worker's jobs. Other workers on the machine draw other ranges."""
+    first = ((1 << 31) | secrets.randbits(31)) << _SERIAL_BITS
+    return range(first, first + (1 << _SERIAL_BITS))
+
+
+def tag_self(tag: int) -> None:
+    os.setsid()
+    if sys.platform == "linux":
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def tagged() -> Iterator[tuple[int, int]]:
+    """Yield ``(pid, tag)`` for each process that we may inspect, ours or not."""
+    if sys.platform != "linux":
+        return
+    for entry in os.listdir("/proc"):
+        if entry.isdigit():
+            try:
+                yield int(entry), resource.prlimit(int(entry), _RLIMIT_LOCKS)[0]
+            except OSError:
+                continue
+
+
+def kill_tagged(is_doomed: Callable[[int], bool]) -> None:
+    """Kill each other process whose tag is doomed, and whatever it forks meanwhile."""
+    seen = {os.getpid()}
+    while found := {pid for pid, tag in tagged() if is_doomed(tag)} - seen:
+        seen |= found
+        for pid in found:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def raise_descriptor_limit() -> None:
+    """Lift the soft limit on open files to the hard one: each actor costs a few."""
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MAX_DESCRIPTORS)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def describe_exit(code: int | None) -> str:
+    """Put a `subprocess`-style return code into words."""
+    if code is None:
+        return "ended with an unknown exit status"
+    if code >= 0:
+        return f"exited with code {code}"
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL (from outside, or by the kernel for lack of memory)"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"

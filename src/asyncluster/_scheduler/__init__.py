@@ -1,5 +1,0 @@
-"""The master's decisions, as a state machine with no I/O and no clock."""
-
-from asyncluster._scheduler.machine import Disconnected, Event, Scheduler, Tick
-
-__all__ = ["Disconnected", "Event", "Scheduler", "Tick"]

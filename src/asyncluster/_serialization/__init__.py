@@ -1,0 +1,1 @@
+"""Python values as bytes, for the wire and the store."""

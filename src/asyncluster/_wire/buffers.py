@@ -1,0 +1,53 @@
+"""The raw memory that follows a frame: allocating it, copying it, and working through it."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_REUSED_BYTES = 32 << 20
+_HUGE_BYTES = 64 << 20
+
+
+def allocate(size: int) -> NDArray[Any]:
+    """Return aligned, writable memory that costs nothing until it is written."""
+    return _allocator()(size)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _allocator() -> Any:
+    import numpy
+
+    # glibc gives freed memory back to the kernel past twice the largest block that it has seen freed.
+    # Without this one, a dict of many small arrays would fault all its pages in again at every call.
+    numpy.empty(_REUSED_BYTES // 2, numpy.uint8)
+    return functools.partial(numpy.empty, dtype=numpy.uint8)
+
+
+def consume(views: deque[memoryview], size: int) -> None:
+    """Drop the first ``size`` bytes of ``views``."""
+    while size:
+        first = len(views[0])
+        if first > size:
+            views[0] = views[0][size:]
+            return
+        views.popleft()
+        size -= first
+
+
+def snapshot(views: Sequence[memoryview]) -> memoryview:
+    """Return the bytes of ``views`` as they are now, in one piece."""
+    size = sum(map(len, views))
+    if size <= _HUGE_BYTES:
+        return memoryview(b"".join(views))
+    # numpy asks for huge pages, which makes filling fresh memory several times faster.
+    copy, position = allocate(size).data, 0
+    for view in views:
+        copy[position : position + len(view)] = view
+        position += len(view)
+    return copy

@@ -1,0 +1,1 @@
+"""Large buffers through shared memory. `sender` explains it."""

@@ -1,0 +1,64 @@
+"""What the two sides of shared memory agree on. `shared` explains it."""
+
+import fcntl
+import functools
+import io
+import itertools
+import os
+import struct
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+
+from asyncluster._runtime.tasks import logger
+
+LIMIT_VARIABLE = "ASYNCLUSTER_SHARED_MEMORY"  # MiB that a process may have in its arena; 0 for none
+DEFAULT_LIMIT_MIB = 1024
+ALIGNMENT = 64
+TICKETS = 1 << 36  # for each peer
+OFFER = struct.Struct("<IIQ16s")  # pid, descriptor, first ticket, the arena's name
+PLACE = struct.Struct("<QQQ")  # ticket, and the slot's offset and capacity
+
+_FLOCK = struct.Struct("hhqqi4x")
+_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+_warn_once = functools.cache(logger.warning)
+
+
+def track(descriptor: int) -> io.FileIO:
+    """Return a file that forked children close."""
+    _files.add(file := io.FileIO(descriptor))
+    return file
+
+
+def layout(sizes: Iterable[int]) -> Iterator[int]:
+    """Yield where each buffer starts in a slot, and then where the last one ends."""
+    return itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
+
+
+def reopen(descriptor: int) -> io.FileIO:
+    return io.FileIO(f"/proc/self/fd/{descriptor}")
+
+
+def set_lock(file: io.FileIO, kind: int, start: int, length: int) -> None:
+    fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+
+def is_locked(file: io.FileIO, byte: int) -> bool:
+    found = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+def limit() -> int:
+    text = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MIB)
+    if not text.isdecimal():
+        _warn_once(f"asyncluster: ${LIMIT_VARIABLE} must be a number of MiB, not {text!r}; using none")
+        return 0
+    return int(text) << 20 if sys.platform == "linux" else 0
+
+
+def _close_in_child() -> None:
+    for file in list(_files):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

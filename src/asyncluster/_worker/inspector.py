@@ -1,0 +1,134 @@
+"""All that a worker can tell about its actors: their logs, their figures and their stacks."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from asyncluster._runtime.tasks import Tasks, one_round, patiently
+from asyncluster._wire import messages as m
+from asyncluster._wire import observing as o
+from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.peer import Peer
+from asyncluster._worker.echo import Echo
+from asyncluster._worker.job import Job
+from asyncluster._worker.logs import Logs
+from asyncluster._worker.meter import Gauge, Meter
+from asyncluster.errors import NotConnectedError
+
+SWEEP_SECONDS = 0.2
+_STACK_SECONDS = 3.0
+_AWAITS_SECONDS = 0.3  # a job that takes longer to list its awaits is in a method, which its stack shows
+_STACK_POLL_SECONDS = 0.02
+
+
+class Inspector:
+    def __init__(self, scratch: Path, logs: Logs) -> None:
+        self.logs = logs
+        self._scratch = scratch
+        self._meter = Meter()
+        self._echoes: dict[str, Echo] = {}
+        self._stack_turn = asyncio.Lock()
+        self._tasks = Tasks()
+        self._tasks.spawn(self._sweep_forever())
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self.logs.enforce()
+
+    @contextlib.contextmanager
+    def watching(self, job_id: str) -> Iterator[tuple[str, str]]:
+        """For the life of one job. Gives the path of its log, and the stem of its other files."""
+        log, stem = self.logs.open(job_id), str(self._scratch / job_id)
+        self._meter.gauges[job_id] = Gauge(stem + o.ACTIVITY_SUFFIX)
+        try:
+            yield log.path, stem
+        finally:
+            self._meter.retire(job_id)
+            self.logs.close(job_id)
+            if echo := self._echoes.pop(job_id, None):
+                echo.send_news(everything=True)
+            for suffix in (o.ACTIVITY_SUFFIX, o.STACK_SUFFIX):
+                with contextlib.suppress(OSError):
+                    os.remove(stem + suffix)
+
+    def started(self, job_id: str, job: Job) -> None:
+        def relay(output: o.Output) -> None:
+            if (echo := self._echoes.get(job_id)) and not echo.is_congested():
+                echo.peer.send(output)
+
+        self._meter.gauges[job_id].job = job
+        job.on_output = relay
+
+    def usage(self) -> bytes:
+        """Return what the next heartbeat carries."""
+        return self._meter.report(self.logs.size)
+
+    def start_over(self) -> None:
+        """Call it on joining a master."""
+        self._meter.start_over()
+
+    def receive(self, peer: Peer, message: m.Message) -> None:
+        match message:
+            case o.Backlog(calls):
+                for job_id, count in calls.items():
+                    if gauge := self._meter.gauges.get(job_id):
+                        gauge.pending[peer] = count
+            case o.Follow(job_id, label):
+                if (log := self.logs.get(job_id)) and log.live:
+                    self._echoes[job_id] = Echo(peer, job_id, label, log)
+                elif log:
+                    Echo(peer, job_id, label, log).send_news(everything=True)
+            case o.Flush():
+                for echo in self._echoes.values():
+                    if echo.peer is peer:
+                        echo.log.refresh()
+                        echo.send_news(everything=True)
+                peer.send(o.Flushed())
+            case o.LogQuery() | o.StackQuery():
+                self._tasks.spawn(self._answer(peer, message))
+            case _:
+                raise ProtocolError(f"a caller sent {type(message).__name__}")
+
+    def forget(self, peer: Peer) -> None:
+        self._echoes = {job_id: echo for job_id, echo in self._echoes.items() if echo.peer is not peer}
+        for gauge in self._meter.gauges.values():
+            gauge.pending.pop(peer, None)
+
+    async def _sweep_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            for job_id in self.logs.sweep():
+                if echo := self._echoes.get(job_id):
+                    echo.send_news()
+            with one_round("trim logs"):
+                await self.logs.enforce()
+
+    async def _answer(self, peer: Peer, question: o.LogQuery | o.StackQuery) -> None:
+        try:
+            if isinstance(question, o.LogQuery):
+                peer.send(await self.logs.read(question.job_id, question.offset, question.size))
+            else:
+                async with self._stack_turn:
+                    peer.send(o.Stack(await self._stack(question)))
+        except OSError as error:
+            peer.send(m.Goodbye(f"the worker cannot read the actor's files: {error.strerror}", False))
+
+    async def _stack(self, question: o.StackQuery) -> str | None:
+        gauge = self._meter.gauges.get(question.job_id)
+        if not (gauge and (job := gauge.job) and job.pid):
+            return None
+        path, text = self._scratch / (question.job_id + o.STACK_SUFFIX), b""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it is just starting, or ending
+            os.truncate(path, 0)
+            os.kill(job.pid, o.STACK_SIGNAL)
+            for _ in range(int(_STACK_SECONDS / _STACK_POLL_SECONDS)):
+                await asyncio.sleep(_STACK_POLL_SECONDS)
+                previous, text = text, path.read_bytes()
+                if text and text == previous:
+                    break
+        awaits = None
+        with contextlib.suppress(TimeoutError, NotConnectedError):
+            awaits = (await patiently(_AWAITS_SECONDS, job.control.ask(question, o.Stack))).text
+        return "\n".join(filter(None, [awaits, text.decode("utf-8", "replace")]))

@@ -1,0 +1,142 @@
+"""A job, as its worker sees it: a process to talk to, hand sockets to, and end."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from asyncluster._runtime import processes
+from asyncluster._runtime.tasks import FairTimer
+from asyncluster._wire import messages as m
+from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.observing import Output
+from asyncluster._wire.peer import Peer
+
+BUSY_GRACE_SECONDS = 1.0  # for a job that is asked to end to finish its running method
+_DOOR_RETRY_SECONDS = 0.05
+_LOG_TAIL_BYTES = 2000
+_LOG_TAIL_LINES = 10
+
+
+class Job:
+    """``cause`` is the first reason that anyone gave for ending it; ``kind`` is as in `Ended`."""
+
+    def __init__(
+        self, tag: int, control: socket.socket, door: socket.socket, on_change: Callable[[], object]
+    ):
+        self.tag = tag
+        self.pid: int | None = None
+        self.code: int | None = None
+        self.cause: str | None = None
+        self.kind = m.CRASHED
+        self.early_news: list[m.AboutJob] = []  # from before anyone was listening
+        self.on_news: Callable[[m.AboutJob], object] = self.early_news.append
+        self.ended = asyncio.Event()
+        self.control = Peer(control, self._receive, self._hung_up)
+        self.on_output: Callable[[Output], object] = lambda _: None  # from the actors that it created
+        self._door = door
+        self._on_change = on_change
+        self._orphaned = False
+        self._move_deadline: FairTimer | None = None
+        self._deadline: FairTimer | None = None
+
+    async def hand_over(self, sock: socket.socket) -> None:
+        """Give the job a caller's socket, and close our copy."""
+        while True:
+            try:
+                socket.send_fds(self._door, [b"."], [sock.fileno()])
+            except BlockingIOError:  # hundreds of callers are waiting for one method to end
+                await asyncio.sleep(_DOOR_RETRY_SECONDS)
+            else:
+                sock.close()
+                return
+
+    def end(self, request: m.End, kind: str = m.DIED) -> None:
+        if not request.graceful:
+            self.kill(request.cause, kind)
+        elif self._deadline is None:
+            self.control.send(request)
+            self._kill_later(request.cause, BUSY_GRACE_SECONDS, kind)
+
+    def move(self, order: m.Move) -> None:
+        if self._move_deadline:
+            return
+        self.control.send(order)
+        cause = f"{order.cause}, and was killed when its time for that was up"
+        self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self.kill(cause, m.MOVED))
+
+    def kill(self, cause: str | None = None, kind: str = m.CRASHED) -> None:
+        """Kill the job's process group. The rest of its descendants follow when it has exited."""
+        self._note(cause, kind)
+        if self.pid and not self.ended.is_set():
+            processes.kill_group(self.pid)
+
+    def orphan(self) -> None:
+        """Its fork server has died, so no exit status will come: its socket closing has to do."""
+        self._orphaned = True
+        if self.control.goodbye:
+            self.exited(None)
+
+    def exited(self, code: int | None) -> None:
+        if self.ended.is_set():
+            return
+        self.code = code
+        self.control.read()  # its last words may say why
+        if self.ended.is_set():
+            return
+        if code is None:  # else the fork server has seen to this
+            self.kill()
+            with contextlib.suppress(OSError):  # no descriptor to spare; it sweeps when the worker ends
+                processes.kill_tagged(self.tag.__eq__)
+        self.control.close()
+        self._door.close()
+        for timer in filter(None, (self._deadline, self._move_deadline)):
+            timer.cancel()
+        self.ended.set()
+        self._on_change()
+
+    def _receive(self, message: m.Message) -> None:
+        match message:
+            case m.Ready(pid):
+                self.pid = pid
+                self._on_change()
+            case m.Exiting(cause, seconds, kind):
+                self._kill_later(cause, seconds, kind)
+            case m.Constructed() | m.Trouble() | m.Moving():
+                self.on_news(message)
+            case Output():
+                self.on_output(message)
+            case _:
+                raise ProtocolError(f"a job sent {type(message).__name__}")
+
+    def _hung_up(self, goodbye: m.Goodbye) -> None:
+        if self._orphaned or self.pid is None:
+            self.exited(self.code)
+        elif self._deadline is None:
+            # Usually it has died, and its status is on the way. If not, it is of no more use.
+            cause = "was killed for closing its link to the worker, as os.exec and os.closerange do"
+            self._deadline = FairTimer(BUSY_GRACE_SECONDS, lambda: self.kill(cause))
+
+    def _note(self, cause: str | None, kind: str) -> None:
+        if cause and not self.cause:
+            self.cause, self.kind = cause, kind
+
+    def _kill_later(self, cause: str, seconds: float, kind: str) -> None:
+        self._note(cause, kind)
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = FairTimer(seconds, self.kill)
+
+
+def last_lines(path: str) -> str:
+    """Return the end of a log, as a terminal would have shown it."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _LOG_TAIL_BYTES))
+            text = file.read(_LOG_TAIL_BYTES).decode("utf-8", "replace")
+    except OSError:
+        return ""
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")]
+    return "\n".join(lines[-_LOG_TAIL_LINES:])

@@ -1,0 +1,184 @@
+"""The actors on one worker, each from the master's `Start` to the report of its end."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncluster._code.cache import CodeCache
+from asyncluster._runtime import processes
+from asyncluster._runtime.tasks import Tasks, one_round
+from asyncluster._wire import activity
+from asyncluster._wire import messages as m
+from asyncluster._wire.handshake import door_of
+from asyncluster._wire.observing import ACTIVITY_SUFFIX
+from asyncluster._wire.shm.sender import Broadcast
+from asyncluster._worker import memory
+from asyncluster._worker.inspector import Inspector
+from asyncluster._worker.job import Job, last_lines
+from asyncluster._worker.pool import Pool
+from asyncluster.errors import ClusterError
+
+MEMORY_CHECK_SECONDS = 0.2
+
+# Makes an assignment from the start, the working folder, the import paths, the log's path and the stem.
+Assign = Callable[[m.Start, str, tuple[str, ...], str, str], m.Assignment]
+
+
+@dataclass
+class _Hosted:
+    start: m.Start
+    task: asyncio.Task[None]
+    ended: m.Ended  # what to report, unless something better is found out
+    job: Job | None = None
+    started: m.Started | None = None
+    constructed: bool = False
+
+    def holding(self, *, has_ended: bool) -> m.Holding:
+        return m.Holding(self.start, self.started, self.constructed, self.ended if has_ended else None)
+
+
+class Roster:
+    """``report`` sends to the master, and says whether there is one just now."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        code: CodeCache,
+        inspector: Inspector,
+        assign: Assign,
+        report: Callable[[m.Message], bool],
+    ) -> None:
+        self.worker_id = ""
+        self.drain_seconds = 0.0
+        self._pool, self._code, self._inspector = pool, code, inspector
+        self._assign, self._report = assign, report
+        self._hosted: dict[str, _Hosted] = {}
+        self._doors: dict[str, str] = {}  # their ids
+        self._remembered: dict[str, m.Holding] = {}  # ended, where the master may die before it has acted
+        self._is_draining = False
+        self._tasks = Tasks()
+        self._tasks.spawn(self._check_memory_forever())
+
+    def job(self, job_id: str) -> Job | None:
+        hosted = self._hosted.get(job_id)
+        return hosted.job if hosted else None
+
+    def job_behind(self, door: str) -> Job | None:
+        return self.job(self._doors.get(door, ""))
+
+    def holdings(self) -> list[m.Holding]:
+        """Return what a new master must be told."""
+        return [
+            *self._remembered.values(),
+            *(each.holding(has_ended=False) for each in self._hosted.values()),
+        ]
+
+    def forget(self, job_id: str) -> None:
+        self._remembered.pop(job_id, None)
+
+    def forget_told(self) -> None:
+        """A master has heard of these ends. Only where it may restart the actor does it say `Forget`."""
+        self._remembered = {
+            k: each for k, each in self._remembered.items() if each.start.request.ref.max_restarts
+        }
+
+    def start(self, start: m.Start) -> None:
+        job_id = start.job_id
+        self.forget(job_id)
+        task = self._tasks.spawn(self._host(job_id))
+        cause = f"was ended with its worker, {self.worker_id}"
+        self._hosted[job_id] = _Hosted(start, task, m.Ended(job_id, cause, m.MOVED))
+        self._doors[door_of(job_id)] = job_id
+        task.add_done_callback(lambda _: self._retire(self._hosted.pop(job_id)))
+        if self._is_draining:  # the master had not heard yet
+            task.cancel()
+
+    def end(self, order: m.End) -> None:
+        hosted = self._hosted.get(order.job_id)
+        if hosted and hosted.job:
+            hosted.job.end(order)
+        elif hosted:
+            hosted.ended = m.Ended(order.job_id, order.cause)
+            hosted.task.cancel()
+
+    def relay(self, message: m.Relay, buffers: Sequence[Any]) -> None:
+        """Pass one broadcast on to several jobs."""
+        parcel = Broadcast(buffer.data for buffer in buffers)
+        for target in message.targets:
+            if job := self.job(target.job_id):
+                job.control.send(target, parcel)
+
+    async def drain(self) -> None:
+        """End every actor. Those that can restart get `drain_seconds` to finish up and checkpoint."""
+        self._is_draining = True
+        cause = f"was ended with its worker, {self.worker_id}"
+        for job_id, hosted in self._hosted.items():
+            if not hosted.job:
+                hosted.task.cancel()
+            elif self.drain_seconds and hosted.start.request.ref.max_restarts:
+                self._move(
+                    job_id, hosted.job, f"was moved off its worker, {self.worker_id}, which is stopping"
+                )
+            else:
+                hosted.job.end(m.End(job_id, cause, graceful=True), m.LOST)
+        while self._hosted:
+            await asyncio.wait([hosted.task for hosted in self._hosted.values()])
+        await self._tasks.close()
+
+    async def _host(self, job_id: str) -> None:
+        """See an actor from its start to its end, and leave the news of that in its record."""
+        hosted = self._hosted[job_id]
+        try:
+            with self._inspector.watching(job_id) as (log_path, stem):
+                async with self._code.provide(hosted.start.request.spec) as (cwd, import_paths):
+                    assignment = self._assign(hosted.start, cwd, import_paths, log_path, stem)
+                    job = hosted.job = await self._pool.assign(assignment)
+                    job.on_news = lambda news: self._pass_on(hosted, news)
+                    self._inspector.started(job_id, job)
+                    hosted.started = m.Started(job_id, job.pid or 0, log_path)
+                    self._report(hosted.started)
+                    for news in job.early_news:
+                        self._pass_on(hosted, news)
+                    await job.ended.wait()
+                    culprit = activity.read(stem + ACTIVITY_SUFFIX).call
+        except (ClusterError, OSError, ValueError) as error:
+            hosted.ended = m.Ended(job_id, f"could not start on worker {self.worker_id}: {error}", m.CRASHED)
+            return
+        cause = job.cause or processes.describe_exit(job.code)
+        if output := last_lines(log_path):
+            cause += f"\nIts last output:\n{output}"
+        hosted.ended = m.Ended(job_id, cause, job.kind, culprit)
+
+    def _pass_on(self, hosted: _Hosted, news: m.AboutJob) -> None:
+        hosted.constructed |= isinstance(news, m.Constructed)
+        if isinstance(news, m.Moving) and hosted.job:
+            self._move(news.job_id, hosted.job, "was sent SIGTERM")
+        else:
+            self._report(news)
+
+    def _move(self, job_id: str, job: Job, cause: str) -> None:
+        self._report(m.Moving(job_id))
+        job.move(m.Move(cause, time.monotonic() + self.drain_seconds))
+
+    def _retire(self, hosted: _Hosted) -> None:
+        del self._doors[door_of(hosted.start.job_id)]
+        if not self._report(hosted.ended) or hosted.start.request.ref.max_restarts:
+            self._remembered[hosted.start.job_id] = hosted.holding(has_ended=True)
+
+    async def _check_memory_forever(self) -> None:
+        while True:
+            await asyncio.sleep(MEMORY_CHECK_SECONDS)
+            limits = {
+                hosted.job: limit
+                for hosted in self._hosted.values()
+                if hosted.job and (limit := hosted.start.request.spec.max_memory)
+            }
+            with one_round("measure actors' memory"):
+                for job, used in (memory.resident_bytes(limits) if limits else {}).items():
+                    if used > limits[job]:
+                        job.kill(
+                            f"was killed for using {used / 2**20:.0f} MiB, past its max_memory of "
+                            f"{limits[job] / 2**20:g} MiB; raise the limit or use less"
+                        )
