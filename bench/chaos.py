@@ -36,7 +36,7 @@ MARK = "ASYNCLUSTER_CHAOS_RUN"  # in the environment of every process of this ru
 class Diary:
     def __init__(self, deduplicate):
         from asyncluster._job.checkpoints import Checkpoints
-        from asyncluster._job.keeper import Keeper
+        from asyncluster._job.durability import Durability
 
         self.ids, commit = array.array("q"), Checkpoints._commit
 
@@ -49,7 +49,7 @@ class Diary:
 
         Checkpoints._commit = commit_and_sometimes_die
         if not deduplicate:
-            Keeper.replay = lambda *_: False
+            Durability.replay = lambda *_: False
 
     def write(self, call_id):
         self.ids.append(call_id)

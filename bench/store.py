@@ -150,14 +150,14 @@ async def speed(folder, options):
     seconds = {(kind, step): [] for kind in kinds for step in ("add", "get")}
     for _ in range(options.rounds):
         for kind in kinds:
-            keeper = kind(folder / kind.__name__)
-            seconds[kind, "add"].append((await timed(keeper.add(state)))[0])
-            await keeper.get()  # so that all of them read from the page cache
-            took, got = await timed(keeper.get())
+            durability = kind(folder / kind.__name__)
+            seconds[kind, "add"].append((await timed(durability.add(state)))[0])
+            await durability.get()  # so that all of them read from the page cache
+            took, got = await timed(durability.get())
             seconds[kind, "get"].append(took)
             assert all(torch.equal(got[key], state[key]) for key in state)
             del got
-            remove(keeper.path)
+            remove(durability.path)
     rows = []
     for step in ("add", "get"):
         rates = [size_of(state) / 1e6 / statistics.median(seconds[kind, step]) for kind in kinds]
@@ -180,8 +180,8 @@ async def size(folder, options):
     halved = {key: tensor.bfloat16() for key, tensor in state.items()}
     for label, weights, goal in (("float32", state, "0.84"), ("bfloat16", halved, "0.68")):
         keepers = [kind(folder / f"{kind.__name__}-{label}") for kind in kinds]
-        for keeper in keepers:
-            await keeper.add(weights)
+        for durability in keepers:
+            await durability.add(weights)
         rows.append([label, *(f"{on_disk(each.path) / size_of(weights):.3f}" for each in keepers), goal])
     ours = Ours(folder / "Ours-float32")
     one = on_disk(ours.path)
@@ -197,7 +197,7 @@ async def size(folder, options):
 
 def fill(store, values):
     """Enter small values as `add` would, but in one transaction, which takes seconds instead of minutes."""
-    with store._backend.vault.database.writing() as db:
+    with store._backend.storage.database.writing() as db:
         db.execute("PRAGMA cache_size = -1000000")  # until it is closed below
         for value in values:
             encoder = Encoder(value, allow_pickle=False)
@@ -211,7 +211,7 @@ def fill(store, values):
             head, rows = len(encoder.manifest), records.pack_table((d, p.size) for d, p in places.items())
             record = records.Record(records.value_sha1(head, rows), "value", "", head, rows)
             index.add_object(db, record, places, None)
-    store._backend.vault.database.close()
+    store._backend.storage.database.close()
 
 
 async def scale(folder, options):

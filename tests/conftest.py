@@ -116,7 +116,7 @@ def _serves_a_fixture(task):
     owner = task.get_coro().__qualname__.partition(".")[0]
     return owner in (
         "Worker",
-        "Roster",
+        "Hosting",
         "MasterStore",
         "StoreServer",
         "Listener",
@@ -125,7 +125,7 @@ def _serves_a_fixture(task):
         "Inspector",
         "Observer",
         "HttpPort",
-        "_Door",
+        "_Acceptor",
         "RequestHandler",
     )
 

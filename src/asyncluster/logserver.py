@@ -162,8 +162,8 @@ async def _write(response: web.StreamResponse, data: bytes) -> None:
 
 async def serve_routes(sock: socket.socket, token: str, routes: list[web.RouteDef]) -> None:
     """Serve on a listening socket until cancelled, with HTTPS if ``token`` comes with TLS."""
-    door = _Door(tls_of(token))
-    app = web.Application(middlewares=[door.attend])
+    acceptor = _Acceptor(tls_of(token))
+    app = web.Application(middlewares=[acceptor.attend])
     app.add_routes(routes)
     app.on_response_prepare.append(_add_headers)
     runner = web.AppRunner(
@@ -177,11 +177,11 @@ async def serve_routes(sock: socket.socket, token: str, routes: list[web.RouteDe
     await runner.setup()
     assert runner.server
     try:
-        await door.admit_forever(sock, runner.server)
+        await acceptor.admit_forever(sock, runner.server)
     finally:
         if sock.fileno() >= 0:  # else this is a forked child, and the connections are its parent's
-            await door.handshakes.close()
-            door.dismiss_all(runner.server)
+            await acceptor.handshakes.close()
+            acceptor.dismiss_all(runner.server)
             await runner.cleanup()
 
 
@@ -189,7 +189,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     response.headers.update(_HEADERS)
 
 
-class _Door:
+class _Acceptor:
     """Accepts connections itself, so that forked children close them, and silent ones cannot pile up."""
 
     def __init__(self, tls_folder: str | None) -> None:

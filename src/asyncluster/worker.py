@@ -24,9 +24,9 @@ from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.tokens import TlsFolder, find_token
 from asyncluster._wire.uplink import Uplink
 from asyncluster._worker import hardware, logs
+from asyncluster._worker.hosting import Hosting
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.pool import Pool
-from asyncluster._worker.roster import Roster
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
 A = TypeVar("A", bound=m.Answer)
@@ -148,8 +148,8 @@ class Worker(Service):
         cleanup.push_async_callback(self._pool.close)
         await self._pool.start()
         cleanup.push_async_callback(self._tasks.close)
-        self._roster = Roster(self._pool, self._code, self._inspector, self._assignment, self._report)
-        self._roster.drain_seconds = self._drain_seconds
+        self._hosting = Hosting(self._pool, self._code, self._inspector, self._assignment, self._report)
+        self._hosting.drain_seconds = self._drain_seconds
         cleanup.push_async_callback(self._drain)
         public = self._public_address(listener.address, own_ip)
         log_host = public.host or http.public_host(listener.address.host)
@@ -184,11 +184,11 @@ class Worker(Service):
     def _stop_for_good(self) -> None:
         """The whole cluster is about to end, so there will be nowhere for actors to move to."""
         if self.worker_id:
-            self._roster.drain_seconds = 0.0
+            self._hosting.drain_seconds = 0.0
 
     async def _drain(self) -> None:
         self._uplink.send(m.Leave())
-        await self._roster.drain()
+        await self._hosting.drain()
 
     def _dismiss_callers(self) -> None:
         for caller in self._callers:
@@ -197,7 +197,7 @@ class Worker(Service):
     # The master
 
     def _introduce(self, master: Peer, previous_master: str) -> asyncio.Future[m.Welcome]:
-        holdings = self._roster.holdings()
+        holdings = self._hosting.holdings()
         hello = replace(
             self._hello,
             previous_master=previous_master,
@@ -211,8 +211,8 @@ class Worker(Service):
         return welcome
 
     def _joined(self) -> None:
-        self._roster.worker_id = self.worker_id
-        self._roster.forget_told()
+        self._hosting.worker_id = self.worker_id
+        self._hosting.forget_told()
         self._inspector.start_over()
         self._tasks.spawn(self._return_bundles())
 
@@ -228,11 +228,11 @@ class Worker(Service):
     def _receive(self, message: m.Message) -> None:
         match message:
             case m.Start():
-                self._roster.start(message)
+                self._hosting.start(message)
             case m.End():
-                self._roster.end(message)
+                self._hosting.end(message)
             case m.Forget(job_id):
-                self._roster.forget(job_id)
+                self._hosting.forget(job_id)
             case _:
                 raise ProtocolError(f"the master sent {type(message).__name__}")
 
@@ -272,8 +272,8 @@ class Worker(Service):
 
     # Callers
 
-    async def _greet(self, sock: socket.socket, door: str | None) -> None:
-        if door is None:
+    async def _greet(self, sock: socket.socket, route: str | None) -> None:
+        if route is None:
             await sockets.authenticate(sock, self._token)
             caller: Peer = Peer(
                 sock,
@@ -282,7 +282,7 @@ class Worker(Service):
                 on_cargo=self._relay,
             )
             self._callers.add(caller)
-        elif self.worker_id and (job := self._roster.job_behind(door)):
+        elif self.worker_id and (job := self._hosting.job_at_route(route)):
             await job.hand_over(sock)
         else:
             raise handshake.no_such_job()
@@ -293,13 +293,13 @@ class Worker(Service):
 
     def _hear(self, caller: Peer, message: m.Message) -> None:
         if isinstance(message, m.End):  # from a creator that is leaving while the master is away
-            self._roster.end(message)
+            self._hosting.end(message)
         elif not isinstance(message, m.Cancel):
             self._inspector.receive(caller, message)
-        elif job := self._roster.job(message.job_id):
+        elif job := self._hosting.job(message.job_id):
             job.control.send(message)
 
     def _relay(self, message: m.Message, buffers: Sequence[Any]) -> None:
         if not isinstance(message, m.Relay):
             raise ProtocolError(f"a caller sent {type(message).__name__} with buffers")
-        self._roster.relay(message, buffers)
+        self._hosting.relay(message, buffers)

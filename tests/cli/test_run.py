@@ -133,7 +133,7 @@ async def test_a_signal_that_the_loop_reports_twice_reaches_the_script_once(tmp_
     heard = write(tmp_path / "heard", "")
     script = Script([str(write(tmp_path / "main.py", source)), str(heard)], {})
     await soon(heard.read_text)
-    for pid in script.pid, script._witness.pid:  # as a terminal does
+    for pid in script.pid, script._sentinel.pid:  # as a terminal does
         os.kill(pid, signal.SIGINT)
     await soon(lambda: "interrupted" in heard.read_text())
     for number in signal.SIGINT, signal.SIGINT, signal.SIGUSR1:

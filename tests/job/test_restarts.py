@@ -385,9 +385,9 @@ async def test_sigterm_moves_an_actor_and_a_stop_meanwhile_still_runs_the_calls_
 
 async def test_results_that_have_arrived_leave_the_checkpoints_and_a_huge_one_fails_alone(cluster):
     def kept_bytes(self):
-        from asyncluster._job.ledger import Book
+        from asyncluster._job.saved_replies import CallerReplies
 
-        books = [each for each in gc.get_objects() if type(each) is Book]
+        books = [each for each in gc.get_objects() if type(each) is CallerReplies]
         return sum(len(frame) for book in books for frame in book.replies.values())
 
     diary, idle = await ExactDiary(), Probe()

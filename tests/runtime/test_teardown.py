@@ -17,7 +17,7 @@ from asyncluster import ActorDiedError, NotConnectedError, SHA1Store, _private_c
 from asyncluster._code import bundle, local
 from asyncluster._worker import logs
 from asyncluster.store import packs
-from asyncluster.store.desk import Desk
+from asyncluster.store.operations import Operations
 
 
 class Stall:
@@ -59,7 +59,7 @@ def open_files(folder):
 
 async def test_a_cancelled_call_does_not_reopen_a_closed_store(tmp_path, monkeypatch):
     store = await SHA1Store(tmp_path).__aenter__()
-    stall = Stall(monkeypatch, Desk, "do_usage")
+    stall = Stall(monkeypatch, Operations, "do_usage")
     call = asyncio.ensure_future(store.usage())
     await soon(stall.reached.is_set)
     call.cancel()
@@ -68,7 +68,7 @@ async def test_a_cancelled_call_does_not_reopen_a_closed_store(tmp_path, monkeyp
 
 
 async def test_a_cancelled_opening_leaves_the_store_closed(tmp_path, monkeypatch):
-    store, stall = SHA1Store(tmp_path), Stall(monkeypatch, Desk, "do_open")
+    store, stall = SHA1Store(tmp_path), Stall(monkeypatch, Operations, "do_open")
     opening = asyncio.ensure_future(store.__aenter__())
     await soon(stall.reached.is_set)
     await cancel_twice(opening)
@@ -91,7 +91,7 @@ async def test_an_export_that_is_cancelled_twice_has_left_no_draft_when_it_ends(
 
 async def test_a_forked_child_closes_a_store_without_waiting_for_its_parents_calls(tmp_path, monkeypatch):
     async with SHA1Store(tmp_path) as store:
-        stall = Stall(monkeypatch, Desk, "do_usage")
+        stall = Stall(monkeypatch, Operations, "do_usage")
         call = asyncio.ensure_future(store.usage())
         await soon(stall.reached.is_set)
         if not (pid := os.fork()):
@@ -107,7 +107,7 @@ async def test_a_forked_child_closes_a_store_without_waiting_for_its_parents_cal
 async def test_a_cluster_that_stops_during_a_sweep_leaves_no_store_behind(monkeypatch):
     cluster = await asyncluster.LocalCluster(cpu_num=1).__aenter__()
     await cluster.client.store.usage()
-    stall = Stall(monkeypatch, Desk, "do_open_fences")
+    stall = Stall(monkeypatch, Operations, "do_open_fences")
     await soon(stall.reached.is_set)
     await stall.race(cluster.__aexit__())
     assert not os.path.exists(cluster._master._store._folder)

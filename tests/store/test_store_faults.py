@@ -23,7 +23,7 @@ from stores import (
 from support import soon
 
 from asyncluster import CorruptObjectError, SHA1Store, StoreError, UnknownObjectError
-from asyncluster.store import codec, database, desk, index, transfers, vault
+from asyncluster.store import codec, database, index, operations, storage, transfers
 
 DAMAGES = {
     "flipped": lambda pack: flip_a_bit(pack, 5000),
@@ -149,8 +149,8 @@ def before_first(monkeypatch, owner, name, action):
 @pytest.fixture
 def rival(folder):
     """The back end of another user of the folder."""
-    other = vault.Vault(folder)
-    yield desk.Desk(other, trusted=True)
+    other = storage.Storage(folder)
+    yield operations.Operations(other, trusted=True)
     other.database.close()
 
 
@@ -161,7 +161,7 @@ async def test_an_add_survives_the_deletion_of_blocks_it_counted_on(
 ):
     shared = noise(0, size)
     old = await store.add([shared])
-    before_first(monkeypatch, vault.Staging, "commit", lambda: rival.do_delete(old))
+    before_first(monkeypatch, storage.Staging, "commit", lambda: rival.do_delete(old))
     new = await store.add(file_of(tmp_path, shared) if as_file else shared)
     assert await store.get(new) == shared
     assert [each.sha1 for each in await store.list()] == [new]
@@ -171,17 +171,17 @@ async def test_an_add_survives_the_deletion_of_blocks_it_counted_on(
 async def test_a_read_follows_blocks_that_are_moved_under_it(store, monkeypatch, rival):
     old = await store.add([weights(0), weights(1)])
     kept = await store.add(weights(0).tobytes())
-    original = vault.Vault.read_at
+    original = storage.Storage.read_at
 
     def read_at(self, digest, where, only_cached=False):
         if only_cached:
             return None
         if where.pack:
-            monkeypatch.setattr(vault.Vault, "read_at", original)
+            monkeypatch.setattr(storage.Storage, "read_at", original)
             rival.do_delete(old)
         return original(self, digest, where)
 
-    monkeypatch.setattr(vault.Vault, "read_at", read_at)
+    monkeypatch.setattr(storage.Storage, "read_at", read_at)
     assert await store.get(kept) == weights(0).tobytes()
     assert not await store.exists(old)
 
@@ -231,7 +231,7 @@ async def test_a_read_of_what_is_deleted_under_it_is_not_damage(store, monkeypat
 
 async def test_gc_leaves_an_add_in_progress_alone(store, monkeypatch, rival):
     freed = []
-    before_first(monkeypatch, vault.Staging, "commit", lambda: freed.append(rival.do_gc()))
+    before_first(monkeypatch, storage.Staging, "commit", lambda: freed.append(rival.do_gc()))
     assert_same(await store.get(await store.add(weights(0))), weights(0))
     assert freed == [0]
 

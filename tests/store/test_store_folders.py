@@ -138,7 +138,7 @@ async def test_the_journal_suits_the_file_system(folder, monkeypatch):
 async def test_no_step_of_an_add_or_a_delete_scans_a_table(local):
     """So their cost does not grow with the store."""
     statements = []
-    connection = local._backend.vault.database._connection
+    connection = local._backend.storage.database._connection
     connection.set_trace_callback(statements.append)
     old = await local.add([weights(0), weights(1)], name="a")
     await local._commit([weights(0)], name="a", keep=2, fence=("a", 1))

@@ -19,7 +19,7 @@ from stores import (
 )
 
 from asyncluster import StoreError, UnknownObjectError
-from asyncluster.store import front, index
+from asyncluster.store import api, index
 
 both_ways = pytest.mark.parametrize("compress", [True, False])
 
@@ -72,7 +72,7 @@ async def test_adding_again_with_another_compress_is_harmless(store):
 
 async def test_a_name_keeps_its_history(store, monkeypatch):
     monkeypatch.setattr(index, "PAGE_ROWS", 2)
-    monkeypatch.setattr(front, "PAGE_ROWS", 2)
+    monkeypatch.setattr(api, "PAGE_ROWS", 2)
     before = datetime.now(UTC)
     sha1s = [await store.add([step], name="a/b ü") for step in (0, 1, 2, 0, 3)]
     history = await store.history("a/b ü")

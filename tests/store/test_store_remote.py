@@ -24,7 +24,7 @@ from support import soon
 from asyncluster import NotConnectedError, StoreError, sync
 from asyncluster._runtime import io_thread
 from asyncluster._wire import frames
-from asyncluster.store import codec, desk, protocol, server
+from asyncluster.store import codec, operations, protocol, server
 from asyncluster.store.records import Record, digest_of, pack_table, value_sha1
 
 
@@ -78,13 +78,13 @@ async def test_a_restarted_server_is_found_again(folder):
 
 async def test_closing_the_server_ends_calls_and_uploads(folder):
     async with serving(folder) as served:
-        link = await (store := connect_to(served.address))._backend.link()
-        await link.call("begin", 1)
-        await link.call("put", 1, blocks=codec.encode({digest_of(data := noise(0, MIB)): data}, True))
+        session = await (store := connect_to(served.address))._backend.session()
+        await session.call("begin", 1)
+        await session.call("put", 1, blocks=codec.encode({digest_of(data := noise(0, MIB)): data}, True))
         assert pack_files(folder)
     assert_books_balance(folder)
     with pytest.raises(NotConnectedError):
-        await link.call("open")
+        await session.call("open")
     with pytest.raises(TypeError, match=r"client\.store"):
         pickle.dumps(store)
 
@@ -95,12 +95,12 @@ async def test_the_server_checks_what_it_receives(folder):
     table = pack_table([(block.digest, block.size)])
     misfit = pack_table([(block.digest, 5)])
     async with serving(folder) as served, connect_to(served.address) as store:
-        link = await store._backend.link()
-        await link.call("begin", 1)
+        session = await store._backend.session()
+        await session.call("begin", 1)
         for wrong in ({"digest": bytes(32)}, {"size": 1 << 40}, {"codec": 99}, {"data": block.data[:-1]}):
             with pytest.raises(StoreError, match="damaged on its way"):
-                await link.call("put", 1, blocks=[block._replace(**wrong)])
-        await link.call("put", 1, blocks=[block])
+                await session.call("put", 1, blocks=[block._replace(**wrong)])
+        await session.call("put", 1, blocks=[block])
         for record, reason in [
             (Record("0" * 40, "file", "", 0, table), "does not have the SHA-1"),
             (Record("0" * 40, "value", "", 0, table), "does not have the SHA-1"),
@@ -108,10 +108,10 @@ async def test_the_server_checks_what_it_receives(folder):
             (Record("0" * 40, "folder", "", 0, table), "kind"),
         ]:
             with pytest.raises(StoreError, match=reason):
-                await link.call("commit", 1, record, None, None, None)
+                await session.call("commit", 1, record, None, None, None)
         for operation, reason in [("fly", "upgrade asyncluster"), ("stat", "TypeError")]:
             with pytest.raises(StoreError, match=reason):
-                await link.call(operation)
+                await session.call(operation)
         assert await store.list() == []
     assert_books_balance(folder)
 
@@ -156,7 +156,7 @@ async def test_the_servers_loop_goes_on_while_its_disk_is_busy(folder, monkeypat
         entered.set()
         return int(proceed.wait(20))
 
-    monkeypatch.setattr(desk.Desk, "do_gc", slow_gc)
+    monkeypatch.setattr(operations.Operations, "do_gc", slow_gc)
     async with serving(folder) as served, connect_to(served.address) as store:
         collecting = asyncio.ensure_future(store.gc())
         await soon(entered.is_set)
@@ -166,11 +166,13 @@ async def test_the_servers_loop_goes_on_while_its_disk_is_busy(folder, monkeypat
 
 
 async def test_a_small_commit_is_one_request_and_writes_no_pack(folder, monkeypatch):
-    operations, serve = [], desk.Desk.serve
+    served_operations, serve = [], operations.Operations.serve
     async with serving(folder) as served, connect_to(served.address) as store:
-        monkeypatch.setattr(desk.Desk, "serve", lambda *args: operations.append(args[1]) or serve(*args))
+        monkeypatch.setattr(
+            operations.Operations, "serve", lambda *args: served_operations.append(args[1]) or serve(*args)
+        )
         await store._commit({"w": weights(0, 8000)}, name="a", keep=2, fence=("a", 0))
-    assert operations == ["commit"]
+    assert served_operations == ["commit"]
     assert not (folder / "store.packs").exists()
 
 

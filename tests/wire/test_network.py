@@ -183,7 +183,7 @@ async def test_bad_input_on_any_port_costs_that_connection_alone(cluster, monkey
         parse_address((await cluster.client.status()).workers[0].address),
     )
     noise = random.Random(0).randbytes(100_000)
-    for address, job in (master, None), (worker, None), (worker, handshake.door_of(job_id)):
+    for address, job in (master, None), (worker, None), (worker, handshake.route_of(job_id)):
         route = handshake.make_route(job)
         strangers = [
             b"",
@@ -215,7 +215,7 @@ async def test_a_job_decodes_nothing_for_a_wrong_token(cluster):
     actor = await Probe()
     worker = parse_address((await cluster.client.status()).workers[0].address)
     with pytest.raises(AuthenticationError):
-        await sockets.dial(worker, "wrong", job_id=handshake.door_of((await asyncluster.info(actor)).job_id))
+        await sockets.dial(worker, "wrong", job_id=handshake.route_of((await asyncluster.info(actor)).job_id))
 
 
 async def test_silent_connections_cannot_crowd_out_callers(cluster, monkeypatch):

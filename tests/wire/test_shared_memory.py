@@ -107,11 +107,11 @@ async def test_a_result_outlives_its_actor_even_if_it_is_read_after_the_death(ac
 
 async def test_idle_slots_and_those_of_dead_receivers_go_back_to_the_system(cluster, monkeypatch):
     monkeypatch.setattr(sender, "IDLE_SECONDS", 0.05)
-    survivor, keeper = await Probe(), await Probe()
-    for each in survivor, keeper, keeper:
+    survivor, durability = await Probe(), await Probe()
+    for each in survivor, durability, durability:
         await each.note(filled(1))
     assert arena_bytes() >= SIZE
-    await asyncluster.kill(keeper)
+    await asyncluster.kill(durability)
     await soon(lambda: arena_bytes() == 0)
 
 
@@ -135,7 +135,7 @@ async def test_bytes_go_over_tcp_where_the_system_refuses_the_memory(actor):
 
 
 def test_an_offer_that_names_another_file_is_passed_over(tmp_path):
-    offered = receiver.Inlet()
+    offered = receiver.ShmReceiver()
     with open(tmp_path / "other", "w") as other:
         offered.accept(files.OFFER.pack(os.getpid(), other.fileno(), 1 << 62, b"0" * 16))
     with pytest.raises(frames.ProtocolError):
@@ -176,14 +176,14 @@ def test_nothing_is_left_after_kill_9(tmp_path):
         from asyncluster import sync
 
         @sync.remote_class
-        class Keeper:
+        class Durability:
             def keep(self, value):
                 self.value = value
 
         sync.connect()
-        keeper = Keeper()
+        durability = Durability()
         for _ in range(2):
-            keeper.keep(np.ones(1 << 20))
+            durability.keep(np.ones(1 << 20))
         print(open("/proc/self/maps").read())
         sys.stdin.read()
     """

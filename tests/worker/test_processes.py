@@ -29,7 +29,7 @@ import asyncluster
 from asyncluster import ActorDiedError, LocalCluster, ResourceError
 from asyncluster._wire import http
 from asyncluster._worker import hardware, logs, memory, meter
-from asyncluster._worker.roster import MEMORY_CHECK_SECONDS
+from asyncluster._worker.hosting import MEMORY_CHECK_SECONDS
 
 # Starts a child, a daemon with its own session and no environment, and a forked daemon.
 SPAWN_FAMILY = """
@@ -228,7 +228,7 @@ def test_a_jobs_rehearsal_leaves_nothing_behind(tmp_path):
     source = """
         import asyncio, os, sys, threading
         import psutil
-        from asyncluster._job.rehearsal import rehearse
+        from asyncluster._job.dry_run import dry_run
 
         def state():
             counts = psutil.Process().num_fds(), threading.active_count(), len(asyncio.all_tasks())
@@ -236,7 +236,7 @@ def test_a_jobs_rehearsal_leaves_nothing_behind(tmp_path):
 
         async def main():
             before = state()
-            await rehearse()
+            await dry_run()
             print(state() == before)
 
         asyncio.run(main())

@@ -25,8 +25,8 @@ from asyncluster._wire import calls
 from asyncluster._wire.buffers import snapshot
 from asyncluster._wire.connection import READ_BYTES, Connection
 from asyncluster._wire.frames import encode
-from asyncluster._wire.linger import Linger
 from asyncluster._wire.messages import ActorRef
+from asyncluster._wire.polling import Polling
 from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.errors import ResourceError
 
@@ -77,7 +77,7 @@ class Channel(ABC):
         self._pending_bytes = 0
         self._exempt_id = -1  # the one call that may be of any size
         self._largest = 0
-        self._linger = Linger()
+        self._polling = Polling()
         self._constructor_id = -1
 
     @abstractmethod
@@ -115,7 +115,7 @@ class Channel(ABC):
                     self._choose_reader(connection, home)
                 pending[call_id], waiter._size = waiter, 0
                 if isinstance(home, asyncio.AbstractEventLoop):
-                    self._linger.keep_turning(home, pending, call_id)
+                    self._polling.keep_turning(home, pending, call_id)
                 return None
             size = len(head) + sum(map(len, buffers)) if buffers else len(head)
             if (
@@ -210,7 +210,7 @@ class Channel(ABC):
                         raise refusal
                     while self._reader is waiter and waiter.reply is None and waiter.reading:
                         connection, poller = waiter.reading
-                        if not self._linger.spin(poller.poll):
+                        if not self._polling.spin(poller.poll):
                             guard.wait(poller.poll, _RECHECK_MILLISECONDS)
                         self._on_readable(connection, waiter)
                 finally:

@@ -176,7 +176,7 @@ class Link(Channel):
     async def _dial(self, session: Session, address: Address) -> None:
         try:
             sock, self._caller_name = await sockets.dial(
-                address, session.membership.token, job_id=handshake.door_of(self.ref.job_id)
+                address, session.membership.token, job_id=handshake.route_of(self.ref.job_id)
             )
         except ClusterError as error:
             await self._await_cause(session, str(error))

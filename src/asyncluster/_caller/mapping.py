@@ -114,7 +114,7 @@ class _Run:
                         self._end_without_actors(self._last_death)
                     else:
                         yield _WAIT
-                        self._relieve_absent()
+                        self._move_from_absent()
         finally:
             for call in self._running:
                 discard(call)
@@ -177,7 +177,7 @@ class _Run:
     def _is_absent(self, member: Handle) -> bool:
         return handles.link_of(member).is_long_away
 
-    def _relieve_absent(self) -> None:
+    def _move_from_absent(self) -> None:
         """Move items away from actors that are waiting for somewhere to restart."""
         if self.may_move:
             for call, (member, item) in list(self._running.items()):

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from asyncluster._job.generators import Source
-from asyncluster._job.ledger import Book
+from asyncluster._job.saved_replies import CallerReplies
 from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
-from asyncluster._wire.linger import Linger
+from asyncluster._wire.polling import Polling
 
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, this caller's calls wait until it has read its replies
 
@@ -37,7 +37,7 @@ class Caller:
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.parked: deque[Request] = deque()
         self.streams: dict[int, Source] = {}
-        self.book: Book | None = None  # if it sends calls again after a restart
+        self.book: CallerReplies | None = None  # if it sends calls again after a restart
         self.has_paused = False
         self.direct = ORDINARY  # the operations that may join the actor's queue without a further look
         self._behind: deque[Request] = (
@@ -47,7 +47,7 @@ class Caller:
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         self._poll = poller.poll
-        self.linger = functools.partial(Linger().spin, poller.poll)
+        self.linger = functools.partial(Polling().spin, poller.poll)
 
     def has_news(self) -> bool:
         return not self.connection.lost and bool(self._poll(0))

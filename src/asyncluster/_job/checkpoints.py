@@ -17,7 +17,7 @@ import msgpack
 
 from asyncluster._caller.membership import Membership
 from asyncluster._job import state
-from asyncluster._job.ledger import Ledger
+from asyncluster._job.saved_replies import SavedReplies
 from asyncluster._runtime import io_thread
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError, StoreError, UnknownObjectError
@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 KEPT_CHECKPOINTS = 2
-MAX_LEDGER_BYTES = 96 << 20
+MAX_SAVED_REPLY_BYTES = 96 << 20
 _RETRY_SECONDS = 0.1
 
 
 class Checkpoints:
-    def __init__(self, start: m.Start, membership: Membership, ledger: Ledger) -> None:
-        self._start, self._membership, self._ledger = start, membership, ledger
+    def __init__(self, start: m.Start, membership: Membership, saved: SavedReplies) -> None:
+        self._start, self._membership, self._saved_replies = start, membership, saved
         self._name = start.request.name or m.CHECKPOINT_PREFIX + start.job_id
         self._epoch = start.incarnation.epoch
         self._lock = threading.Lock()
@@ -59,7 +59,7 @@ class Checkpoints:
             job_id, books = msgpack.unpackb(note) if note else (None, ())
             if job_id == self._start.job_id:  # and not another's that had the name before
                 ref = sha1
-                self._ledger.load(books)
+                self._saved_replies.load(books)
         if ref is not None:
             try:
                 with state.standing_for(instance, self.children):
@@ -79,11 +79,11 @@ class Checkpoints:
         store, captured = self._store(), state.capture(instance)
         with state.standing_for(instance, self.children):
             copy = store._snapshot(captured)
-        note = msgpack.packb((self._start.job_id, self._ledger.dump()))
-        if len(note) > MAX_LEDGER_BYTES:
+        note = msgpack.packb((self._start.job_id, self._saved_replies.dump()))
+        if len(note) > MAX_SAVED_REPLY_BYTES:
             raise StoreError(
                 f"with retry_calls, results that are on their way are saved too, and may take "
-                f"{MAX_LEDGER_BYTES >> 20} MiB; return less, or have fewer calls in flight"
+                f"{MAX_SAVED_REPLY_BYTES >> 20} MiB; return less, or have fewer calls in flight"
             )
         promise: concurrent.futures.Future[str] = concurrent.futures.Future()
         promise.set_running_or_notify_cancel()

@@ -34,11 +34,11 @@ def main(descriptor: int) -> None:
     gc.freeze()  # or each job's collector would write to, and so copy, all the pages that it shares
     children: dict[int, int] = {}  # tags, by pid
     try:
-        tag, control, door = _serve(worker, children)
+        tag, control, handover = _serve(worker, children)
     except (EOFError, ConnectionError):
         _clean_up(children, range(*settings["tags"]), settings["scratch"])
     worker.close()
-    lifecycle.run_job(tag, control, door)
+    lifecycle.run_job(tag, control, handover)
 
 
 def _preload(modules: list[str], import_paths: list[str]) -> None:
@@ -56,19 +56,19 @@ def _preload(modules: list[str], import_paths: list[str]) -> None:
 
 
 def _serve(worker: socket.socket, children: dict[int, int]) -> tuple[int, int, int]:
-    """Serve until the worker goes. Returns only in a new job: its tag, control socket and door."""
-    alarm, bell = socket.socketpair()
-    bell.setblocking(False)
-    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+    """Serve until the worker goes. Returns only in a new job: its tag, control socket and handover."""
+    wakeups, wakeup_writer = socket.socketpair()
+    wakeup_writer.setblocking(False)
+    signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     poller = select.poll()
     poller.register(worker, select.POLLIN)
-    poller.register(alarm, select.POLLIN)
+    poller.register(wakeups, select.POLLIN)
     worker.sendall(forking.REPORT.pack(0, 0))
     while True:
         for descriptor, _ in poller.poll():
-            if descriptor == alarm.fileno():
-                alarm.recv(4096)
+            if descriptor == wakeups.fileno():
+                wakeups.recv(4096)
                 _report_exits(worker, children)
                 continue
             request, descriptors, _, _ = socket.recv_fds(worker, forking.REQUEST.size, 2)
@@ -83,8 +83,8 @@ def _serve(worker: socket.socket, children: dict[int, int]) -> tuple[int, int, i
                 if pid == 0:
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    alarm.close()
-                    bell.close()
+                    wakeups.close()
+                    wakeup_writer.close()
                     return tag, descriptors[0], descriptors[1]
                 children[pid] = tag
             for each in descriptors:

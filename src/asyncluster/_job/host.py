@@ -18,8 +18,8 @@ from typing import Any, cast
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._job import generators
 from asyncluster._job.caller import ORDINARY, Caller, Request
+from asyncluster._job.durability import Durability
 from asyncluster._job.endings import Ending
-from asyncluster._job.keeper import Keeper
 from asyncluster._runtime.tasks import Tasks
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
@@ -46,15 +46,15 @@ def _is_bound_method(value: Any) -> bool:
 class Host:
     """``creation`` gets the request to construct the actor, and ``ending`` the first reason to end it."""
 
-    def __init__(self, class_name: str, worker_id: str, actor: HostedActor, keeper: Keeper) -> None:
+    def __init__(self, class_name: str, worker_id: str, actor: HostedActor, durability: Durability) -> None:
         self._loop = asyncio.get_running_loop()
         self.creation: asyncio.Future[Request] = self._loop.create_future()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
         self.instance: Any = None
         self.actor = actor
         self.activity = Activity()
-        self.keeper = keeper
-        keeper.wake, keeper.give_up = self._pause, lambda cause: self.end(Ending(cause, 1, m.CRASHED))
+        self.durability = durability
+        durability.wake, durability.give_up = self._pause, lambda cause: self.end(Ending(cause, 1, m.CRASHED))
         self._move: Ending | None = None
         self.place = f"on worker {worker_id}"
         self.context = contextvars.Context()  # one for all calls, as for a local object
@@ -121,7 +121,7 @@ class Host:
                 if not self._purge_timer:
                     self._purge_timer = self._loop.call_later(_PURGE_SECONDS, self._purge_cancelled)
             elif message[0] == calls.RECEIPT:
-                caller.book = caller.book or self.keeper.ledger.open(message[2])
+                caller.book = caller.book or self.durability.ledger.open(message[2])
                 caller.book.acknowledge(message[1], message[3])
             else:
                 for request in caller.in_order((caller, message, buffers)):
@@ -129,7 +129,7 @@ class Host:
         if connection.lost and self._callers.pop(caller.name, None):  # what it has already sent still runs
             connection.close()
             if caller.book:
-                self.keeper.ledger.close(caller.book)
+                self.durability.ledger.close(caller.book)
             for stream_id in caller.streams:
                 self._queue.append((caller, (calls.CLOSE, -stream_id, "close", (stream_id,), ()), ()))
                 self._pause()
@@ -170,7 +170,7 @@ class Host:
         begun = previous = monotonic()
         finished = 0
         heard: set[Caller] | None = None  # since the last method that took more than an instant
-        keeper = self.keeper if self.keeper.is_active else None
+        durability = self.durability if self.durability.is_active else None
         _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
         try:
             while queue and self._open and len(actor.tasks) < actor.max_concurrency:
@@ -178,10 +178,10 @@ class Host:
                 caller, (operation, call_id, name, payload, blocked), buffers = request
                 if (caller.parked or caller.connection.unsent) and caller.park(request, self._unpark):
                     continue
-                if (self._holding or keeper) and not quick.get(name):
+                if (self._holding or durability) and not quick.get(name):
                     self._flush()  # or finished calls' replies would wait for this one
-                    if keeper:
-                        keeper.between_calls(self.instance, may_wait=False)
+                    if durability:
+                        durability.between_calls(self.instance, may_wait=False)
                         previous, heard = monotonic(), set()
                 if heard is not None and caller not in heard:
                     heard.add(caller)
@@ -190,8 +190,8 @@ class Host:
                 caller.last_started = call_id
                 if caller.cancelled and caller.take_cancelled(call_id):
                     continue
-                if keeper:
-                    if keeper.replay(request):
+                if durability:
+                    if durability.replay(request):
                         continue
                     self._blame(request)
                 actor.blocked_callers = blocked
@@ -209,7 +209,7 @@ class Host:
                 except BaseException as error:
                     self.fail(request, error)
                 else:
-                    if keeper or not _is_plain(result):
+                    if durability or not _is_plain(result):
                         if self._return_object(request, result):
                             break
                     elif not queue:
@@ -225,12 +225,12 @@ class Host:
                 if now - begun > SLICE_SECONDS:
                     self._pause()
                     break
-            if keeper and self._open:
+            if durability and self._open:
                 self._blame(
                     next(iter(self._task_starts.values()))[0] if len(self._task_starts) == 1 else None
                 )
                 if not (actor.tasks and actor.max_concurrency == 1):  # then there is a moment between calls
-                    keeper.between_calls(self.instance, may_wait=True)
+                    durability.between_calls(self.instance, may_wait=True)
         finally:
             _set_running_loop(self._loop)
             actor.blocked_callers = None
@@ -276,7 +276,7 @@ class Host:
         if operation == calls.PING:
             return None
         if operation == calls.CHECKPOINT:
-            return self.keeper.checkpoint_on_request(self.instance)
+            return self.durability.checkpoint_on_request(self.instance)
         if operation == calls.NEXT:
             return caller.streams[payload[0]].next() if payload[0] in caller.streams else generators.LOST
         if operation == calls.CLOSE:
@@ -368,8 +368,8 @@ class Host:
     def _reply(
         self, request: Request, outcome: int, payload: object, buffers: Sequence[memoryview] = ()
     ) -> None:
-        if self.keeper.is_active:
-            self.keeper.reply(request, outcome, payload, buffers)
+        if self.durability.is_active:
+            self.durability.reply(request, outcome, payload, buffers)
         else:
             request[0].reply(request[1][1], outcome, payload, buffers)
 
@@ -384,7 +384,7 @@ class Host:
         """Begin to run calls on ``instance``."""
         del self.creation  # and with it the constructor's arguments
         self._open = not self.ending.done()
-        self.keeper.start_clock()
+        self.durability.start_clock()
         self._pause()
 
     def _begin_stop(self, request: Request) -> None:

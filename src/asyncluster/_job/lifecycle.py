@@ -20,10 +20,10 @@ from typing import Any, NoReturn
 import uvloop
 
 from asyncluster._job import environment, signals
+from asyncluster._job.control import WorkerControl
+from asyncluster._job.dry_run import dry_run
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
-from asyncluster._job.orders import Orders
-from asyncluster._job.rehearsal import rehearse
 from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import wake
 from asyncluster._serialization import failures, values
@@ -37,22 +37,22 @@ _POLL_SECONDS = 0.001
 def warm_up() -> None:
     """Do once in the fork server what each job would otherwise do for itself."""
     with contextlib.closing(uvloop.new_event_loop()) as loop:
-        loop.run_until_complete(rehearse())
+        loop.run_until_complete(dry_run())
     atexit.register(_flush_open_files)
 
 
-def run_job(tag: int, control: int, door: int) -> NoReturn:
+def run_job(tag: int, control: int, handover: int) -> NoReturn:
     """Host one actor. Ends by raising `SystemExit`, so that the interpreter shuts down as usual."""
     processes.tag_self(tag)
     signals.reset()
     signals.exempt_children()
     environment.reseed()
     loop = uvloop.new_event_loop()
-    loop.run_until_complete(rehearse())
-    orders = Orders(loop, tag, control, door)
-    life = _Life(loop, loop.run_until_complete(orders.host), orders)
+    loop.run_until_complete(dry_run())
+    worker = WorkerControl(loop, tag, control, handover)
+    life = _Life(loop, loop.run_until_complete(worker.host), worker)
     ending = life.live()
-    orders.announce_exit(ending)
+    worker.announce_exit(ending)
     life.clear_loop()
     sys.exit(ending.code or 0)
 
@@ -66,8 +66,8 @@ def _flush_open_files() -> None:
 
 
 class _Life:
-    def __init__(self, loop: asyncio.AbstractEventLoop, host: Host, orders: Orders) -> None:
-        self._orders = orders
+    def __init__(self, loop: asyncio.AbstractEventLoop, host: Host, worker: WorkerControl) -> None:
+        self._worker = worker
         self._loop = loop
         self._host = host
         self._is_whole = False  # constructed and restored
@@ -76,7 +76,7 @@ class _Life:
     def live(self) -> Ending:
         host = self._host
         # Only until it has once been constructed is its creator sure to be there, to hear how that goes.
-        host.is_created = self._orders.start.incarnation.was_constructed
+        host.is_created = self._worker.start.incarnation.was_constructed
         if not host.is_created:
             self._run_until(host.creation, host.ending)
         if not host.ending.done():
@@ -108,7 +108,7 @@ class _Life:
         blocked = request[1][4] if request else ()
 
         def build() -> None:
-            if kept := self._orders.start.request.spec.constructor:
+            if kept := self._worker.start.request.spec.constructor:
                 payload, buffers = values.unpack(kept)
             elif request:
                 payload, buffers = request[1][3], request[2]
@@ -117,11 +117,11 @@ class _Life:
 
         host.activity.begin("__init__")
         try:
-            host.actor.children = host.keeper.checkpoints.children
+            host.actor.children = host.durability.checkpoints.children
             self._call(build, blocked)
             host.actor.children = None
             # Before entering, or what that opens would be replaced by what a dead process had open.
-            self._call(lambda: host.keeper.checkpoints.restore(host.instance), blocked)
+            self._call(lambda: host.durability.checkpoints.restore(host.instance), blocked)
             kind = type(host.instance)
             for enter, leave in ("__aenter__", "__aexit__"), ("__enter__", "__exit__"):
                 if hasattr(kind, enter) and hasattr(kind, leave):
@@ -135,14 +135,14 @@ class _Life:
                 host.end(Ending(f"failed in its constructor:\n{failures.format_failure(error)}", code=1))
         else:
             self._is_whole = True
-            self._orders.announce_construction()
+            self._worker.announce_construction()
             if request:
                 request[0].reply(request[1][1], calls.PLAIN, None)
             host.open()
 
     def _save(self, *, is_moving: bool) -> None:
         host = self._host
-        if loss := host.keeper.finish(host.instance, is_moving=is_moving):
+        if loss := host.durability.finish(host.instance, is_moving=is_moving):
             for request in host.stop_requests:
                 host.fail(request, loss)
 

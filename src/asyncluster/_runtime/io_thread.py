@@ -24,7 +24,7 @@ from asyncluster._runtime.tasks import logger
 T = TypeVar("T")
 
 _NESTING_CHECK_SECONDS = 0.25
-_STIR_SECONDS = 0.001
+_WAKE_SECONDS = 0.001
 
 _shared_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -134,11 +134,11 @@ def check_may_block() -> None:
 def _meet_finalisation() -> None:
     """Keep waking, so that finalisation ends this thread. Woken by a timer after it, uvloop would crash."""
 
-    def stir() -> None:
-        loop().call_later(_STIR_SECONDS, stir)
+    def wake_again() -> None:
+        loop().call_later(_WAKE_SECONDS, wake_again)
 
     if _loop:
-        call_soon(stir)
+        call_soon(wake_again)
 
 
 def _forget_in_child() -> None:

@@ -27,8 +27,8 @@ from asyncluster._runtime import io_thread
 from asyncluster._wire import tls
 from asyncluster._wire.buffers import consume, snapshot
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError
-from asyncluster._wire.shm.receiver import Inlet
-from asyncluster._wire.shm.sender import Broadcast, Outlet
+from asyncluster._wire.shm.receiver import ShmReceiver
+from asyncluster._wire.shm.sender import Broadcast, ShmSender
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
@@ -58,8 +58,8 @@ class Connection:
         self._lock = lock or io_thread.shared_lock()
         self._cipher = tls.ciphers.pop(sock, None)
         self.is_encrypted = self._cipher is not None
-        self._inlet, self._outlet = Inlet(), Outlet()
-        self._parser = Parser(max_buffer_bytes, self._inlet if max_buffer_bytes else None)
+        self._shm_receiver, self._shm_sender = ShmReceiver(), ShmSender()
+        self._parser = Parser(max_buffer_bytes, self._shm_receiver if max_buffer_bytes else None)
         self._held: list[bytes] = []
         self._outbox: deque[memoryview] = deque()
         self._timer_set = False
@@ -82,7 +82,7 @@ class Connection:
         with self._lock:
             data = head
             if buffers:
-                note, buffers = self._outlet.divert(buffers)
+                note, buffers = self._shm_sender.divert(buffers)
                 data = note + head
             sent: list[int] = []
             if self._held:
@@ -146,9 +146,9 @@ class Connection:
     def shares_memory(self) -> bool:
         """Whether large buffers go through shared memory. Asking also offers it to the peer."""
         with self._lock:
-            if offer := self._outlet.offer():
+            if offer := self._shm_sender.offer():
                 self.send(offer)
-            return self._outlet.is_open
+            return self._shm_sender.is_open
 
     def hold(self, head: bytes) -> bool:
         """Keep a frame back to share a write with the next ones. True if it is the first held.
@@ -322,7 +322,7 @@ class Connection:
             self._closed = True
             self.lost = self.lost or "the connection was closed"
             self._abort()
-            self._outlet.close()
+            self._shm_sender.close()
             for watcher in list(self._watchers):
                 if watcher is asyncio._get_running_loop():
                     self.unwatch(watcher)
@@ -340,4 +340,4 @@ class Connection:
     def _release(self) -> None:
         if self._closed and not self._watchers and not self._writing:
             self.socket.close()
-            self._inlet.close()
+            self._shm_receiver.close()

@@ -4,7 +4,7 @@ import struct
 
 SETTINGS_VARIABLE = "ASYNCLUSTER_FORK_SERVER"  # JSON: tags, preload, import_paths, scratch
 
-# To the fork server: a new job's tag, with two descriptors: its control socket and its door.
+# To the fork server: a new job's tag, with two descriptors: its control socket and its handover.
 REQUEST = struct.Struct("<Q")
 
 # From it: a job's tag and return code, once it has ended. The first says that preloading is done.

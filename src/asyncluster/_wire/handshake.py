@@ -2,7 +2,7 @@
 
 ::
 
-    caller  ROUTE      magic, protocol version, the job's door (zeros for the server itself)
+    caller  ROUTE      magic, protocol version, the job's route (zeros for the server itself)
     caller  nonce
     server  CHALLENGE  magic, protocol version, verdict, nonce
     caller  proof
@@ -54,7 +54,7 @@ class TlsMismatch(ProtocolError):
     """Its text goes on from the name of the other end."""
 
 
-def door_of(job_id: str) -> str:
+def route_of(job_id: str) -> str:
     """Return what stands for a job in a route. That is never encrypted, and the id is the key to its log."""
     return hashlib.sha256(job_id.encode()).hexdigest()[:32]
 

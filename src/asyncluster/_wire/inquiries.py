@@ -67,7 +67,7 @@ class Inquirer:
         return await self._ask(o.JobsQuery(client_id, job), o.Jobs)
 
     @contextlib.asynccontextmanager
-    async def visiting(self, actor: ActorInfo, jobs: o.Jobs) -> AsyncIterator["Visit"]:
+    async def at_worker_of(self, actor: ActorInfo, jobs: o.Jobs) -> AsyncIterator["ActorQueries"]:
         """Connect to the worker of ``actor``, which is one of ``jobs``."""
         if actor.worker not in jobs.addresses:
             raise NotConnectedError(f"its worker, {actor.worker}, has left the cluster")
@@ -81,7 +81,7 @@ class Inquirer:
             raise NotConnectedError(f"cannot reach the worker {actor.worker} at {address}: {error}") from None
         worker = Peer(sock)
         try:
-            yield Visit(actor, worker)
+            yield ActorQueries(actor, worker)
         finally:
             worker.close()
 
@@ -93,7 +93,7 @@ class Inquirer:
 
 
 @dataclass(frozen=True)
-class Visit:
+class ActorQueries:
     """A connection to the worker of one actor."""
 
     actor: ActorInfo

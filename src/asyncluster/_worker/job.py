@@ -15,7 +15,7 @@ from asyncluster._wire.observing import Output
 from asyncluster._wire.peer import Peer
 
 BUSY_GRACE_SECONDS = 1.0  # for a job that is asked to end to finish its running method
-_DOOR_RETRY_SECONDS = 0.05
+_HANDOVER_RETRY_SECONDS = 0.05
 _LOG_TAIL_BYTES = 2000
 _LOG_TAIL_LINES = 10
 
@@ -24,7 +24,7 @@ class Job:
     """``cause`` is the first reason that anyone gave for ending it; ``kind`` is as in `Ended`."""
 
     def __init__(
-        self, tag: int, control: socket.socket, door: socket.socket, on_change: Callable[[], object]
+        self, tag: int, control: socket.socket, handover: socket.socket, on_change: Callable[[], object]
     ):
         self.tag = tag
         self.pid: int | None = None
@@ -36,7 +36,7 @@ class Job:
         self.ended = asyncio.Event()
         self.control = Peer(control, self._receive, self._hung_up)
         self.on_output: Callable[[Output], object] = lambda _: None  # from the actors that it created
-        self._door = door
+        self._handover = handover
         self._on_change = on_change
         self._orphaned = False
         self._move_deadline: FairTimer | None = None
@@ -46,9 +46,9 @@ class Job:
         """Give the job a caller's socket, and close our copy."""
         while True:
             try:
-                socket.send_fds(self._door, [b"."], [sock.fileno()])
+                socket.send_fds(self._handover, [b"."], [sock.fileno()])
             except BlockingIOError:  # hundreds of callers are waiting for one method to end
-                await asyncio.sleep(_DOOR_RETRY_SECONDS)
+                await asyncio.sleep(_HANDOVER_RETRY_SECONDS)
             else:
                 sock.close()
                 return
@@ -91,7 +91,7 @@ class Job:
             with contextlib.suppress(OSError):  # no descriptor to spare; it sweeps when the worker ends
                 processes.kill_tagged(self.tag.__eq__)
         self.control.close()
-        self._door.close()
+        self._handover.close()
         for timer in filter(None, (self._deadline, self._move_deadline)):
             timer.cancel()
         self.ended.set()

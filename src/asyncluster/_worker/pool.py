@@ -125,14 +125,14 @@ class Pool:
             control, their_control = forks.socket_pair()
             ours.enter_context(control)
             theirs.enter_context(their_control)
-            door, their_door = forks.socket_pair()
-            ours.enter_context(door)
-            theirs.enter_context(their_door)
+            handover, their_handover = forks.socket_pair()
+            ours.enter_context(handover)
+            theirs.enter_context(their_handover)
             socket.send_fds(
-                server, [forking.REQUEST.pack(tag)], [their_control.fileno(), their_door.fileno()]
+                server, [forking.REQUEST.pack(tag)], [their_control.fileno(), their_handover.fileno()]
             )
             ours.pop_all()
-        job = self._jobs[tag] = Job(tag, control, door, lambda: self._job_changed(tag))
+        job = self._jobs[tag] = Job(tag, control, handover, lambda: self._job_changed(tag))
         self._spare.append(job)
 
     async def _serve_forever(self) -> None:

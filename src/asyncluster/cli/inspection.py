@@ -11,7 +11,7 @@ import asyncluster
 from asyncluster._wire import observing as o
 from asyncluster._wire import tokens
 from asyncluster._wire.addresses import parse_address
-from asyncluster._wire.inquiries import Inquirer, Visit, find_tail, read_range
+from asyncluster._wire.inquiries import ActorQueries, Inquirer, find_tail, read_range
 from asyncluster.cli import options
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ActorInfo
@@ -36,11 +36,11 @@ def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Pa
         while True:
             try:
                 if actor.log_path:
-                    async with inquirer.visiting(actor, jobs) as visit:
+                    async with inquirer.at_worker_of(actor, jobs) as queries:
                         if actor.worker not in offsets:
-                            offsets[actor.worker] = await _print_kept(visit, None if offsets else lines)
+                            offsets[actor.worker] = await _print_kept(queries, None if offsets else lines)
                         while (
-                            follow and (piece := await visit.read(offsets[actor.worker], sys.maxsize)).known
+                            follow and (piece := await queries.read(offsets[actor.worker], sys.maxsize)).known
                         ):
                             if missed := max(0, piece.offset - offsets[actor.worker]):
                                 _report_gap(missed)
@@ -67,18 +67,20 @@ def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Pa
         asyncluster.run(show())
 
 
-async def _print_kept(visit: Visit, lines: int | None) -> int:
+async def _print_kept(queries: ActorQueries, lines: int | None) -> int:
     """Print the log as it is now, and return where it ends."""
-    state = await visit.read(0, 0)
+    state = await queries.read(0, 0)
     if not state.known:
         raise click.ClickException(
-            f"the log of {_title(visit.actor)} was dropped to make room; see --max-total-log-bytes"
+            f"the log of {_title(queries.actor)} was dropped to make room; see --max-total-log-bytes"
         )
-    start, end = (state.start, state.end) if lines is None else await find_tail(visit.read, lines, state.end)
+    start, end = (
+        (state.start, state.end) if lines is None else await find_tail(queries.read, lines, state.end)
+    )
     if start == state.start > 0:
         click.echo(f"The first {start:,} bytes were dropped; see --max-log-bytes.", err=True)
     missed = end - start
-    async for data in read_range(visit.read, start, end):
+    async for data in read_range(queries.read, start, end):
         _write(data)
         missed -= len(data)
     if missed:
@@ -107,8 +109,8 @@ def stack(job: str, address: str, token_file: Path | None) -> None:
         actor, jobs = await _find(inquirer, job)
         if actor.state not in ("starting", "alive"):
             raise click.ClickException(f"{_title(actor)} has no stack: it {_condition(actor)}")
-        async with inquirer.visiting(actor, jobs) as visit:
-            text = await visit.stack()
+        async with inquirer.at_worker_of(actor, jobs) as queries:
+            text = await queries.stack()
         if not text:
             raise click.ClickException(
                 f"{_title(actor)} wrote no stack: it is starting, ending, suspended or stuck in the kernel"

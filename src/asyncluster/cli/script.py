@@ -2,7 +2,7 @@
 
 ``kill`` signals us alone, and the script must be told. A terminal, Slurm and systemd signal the script
 as well, and a second signal would interrupt its handling of the first. An idle process beside the
-script, the *witness*, tells the two cases apart.
+script, the *sentinel*, tells the two cases apart.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ _SPREAD_SECONDS = 0.1  # for a sender to work through its list of processes
 _PR_SET_PDEATHSIG = 1
 
 # It keeps the signals blocked, and answers each number with whether that one has come.
-_WITNESS = """
+_SENTINEL = """
 import os, signal
 while asked := os.read(0, 1):
     if has_come := asked[0] in signal.sigpending():
@@ -38,8 +38,8 @@ class Script:
         self._process = subprocess.Popen(
             [sys.executable, *arguments], env={**os.environ, **variables}, preexec_fn=_die_with(os.getpid())
         )
-        self._witness = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _WITNESS],
+        self._sentinel = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _SENTINEL],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -65,15 +65,15 @@ class Script:
 
     async def wait(self) -> int:
         """Return its exit code as a shell would: 128 + N if signal N ended it."""
-        with self._witness:
+        with self._sentinel:
             code = await off_loop(self._process.wait)
         return code if code >= 0 else 128 - code
 
     def _was_witnessed(self, number: int) -> bool:
-        assert self._witness.stdin and self._witness.stdout
+        assert self._sentinel.stdin and self._sentinel.stdout
         with contextlib.suppress(BrokenPipeError):
-            self._witness.stdin.write(bytes([number]))
-            return self._witness.stdout.read(1) == b"\1"
+            self._sentinel.stdin.write(bytes([number]))
+            return self._sentinel.stdout.read(1) == b"\1"
         return False
 
 

@@ -190,8 +190,8 @@ class _Monitor:
         actor = next((actor for actor in jobs.actors if actor.job_id == job_id and actor.worker), None)
         if not actor:
             raise unknown_job()
-        async with self._inquirer.visiting(actor, jobs) as visit:
-            yield visit.read
+        async with self._inquirer.at_worker_of(actor, jobs) as queries:
+            yield queries.read
 
     async def health(self, request: web.Request) -> web.Response:
         return web.json_response({"message": "ok"})

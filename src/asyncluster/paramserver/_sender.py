@@ -36,11 +36,11 @@ async def send(
     the step. With no values it only reads. Given several endpoints, each name goes to the server
     that holds it. Cancelling, or passing ``timeout`` seconds, withdraws what has not been used yet.
     """
-    with Errand(endpoints, values, get, timeout, token, tls) as errand:
-        await io_thread.run(errand.connect())
-        errand.post()
-        await io_thread.run(errand.collect())
-        return errand.result()
+    with Exchange(endpoints, values, get, timeout, token, tls) as exchange:
+        await io_thread.run(exchange.connect())
+        exchange.post()
+        await io_thread.run(exchange.collect())
+        return exchange.result()
 
 
 @dataclass
@@ -66,7 +66,7 @@ class _Part:
             self.link.line.send(WITHDRAW, self.number)
 
 
-class Errand:
+class Exchange:
     """One send, in either face. The coroutines run on the I/O thread.
 
     The rest runs on the sender's thread, which owns the values and their CUDA stream, and where

@@ -2,17 +2,17 @@
 
 ::
 
-    front                      SHA1Store: always on the caller's side
+    api                        SHA1Store: always on the caller's side
       encoding, decoding       values as a manifest and buffers (arrays, pickles)
       files, splitting         files in and out, cut at tensor boundaries
       transfers                buffers as blocks, hashed and compressed on threads (codec, planes)
-    backend                    what the front asks of a back end: blocks and records, never values
-      local                    a desk in this process
-      remote, server           a desk at the other end of a socket
-    desk                       the back end's operations, and the order of their writes
+    backend                    what it asks of a back end: blocks and records, never values
+      local                    the operations, run in this process
+      remote, server           the operations, run at the other end of a socket
+    operations, storage        what a back end does, and the order of its writes
       index, database, packs   SQLite and the files of blocks
 """
 
-from asyncluster.store.front import SHA1Store
+from asyncluster.store.api import SHA1Store
 
 __all__ = ["SHA1Store"]

@@ -48,7 +48,7 @@ _TABLE = {
     "send call": ("asyncluster._caller.handles:send_call", "_caller.handles send_call"),
     "set attributes": ("asyncluster._serialization.pickler:set_attributes",),
     "shipped code": ("asyncluster._wire.messages:ShippedCode", "_wire.messages ShippedCode"),
-    "store": ("asyncluster.store.front:SHA1Store", "store.front SHA1Store"),
+    "store": ("asyncluster.store.api:SHA1Store", "store.front SHA1Store"),
     "usage": ("asyncluster.store.records:Usage", "store.records Usage"),
     "xparl actor count": ("asyncluster.compat.parl._client:_ActorCount", "compat.parl._client _ActorCount"),
     "xparl class": ("asyncluster.compat.parl._classes:_decorated", "compat.parl._classes _decorated"),

@@ -1,4 +1,4 @@
-"""What the front asks of a back end: the operations of a `Desk`, wherever that is."""
+"""What `SHA1Store` asks of a back end: the methods of `Operations`, wherever they run."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,13 +15,13 @@ class Reply(NamedTuple):
     blocks: Sequence[Block]
 
 
-class Link(Protocol):
-    """One desk. An upload lives and dies with it."""
+class Session(Protocol):
+    """One caller's use of a back end. An upload lives and dies with it."""
 
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
         """Nobody may change the memory of ``blocks`` afterwards. A cancelled call may still take effect."""
 
-    async def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
+    async def read_cached(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
         """Yield some of the blocks from the page cache. None where only "fetch" can get any."""
 
     async def abort(self, upload: int) -> None:
@@ -29,7 +29,7 @@ class Link(Protocol):
 
 
 class Backend(Protocol):
-    async def link(self) -> Link: ...
+    async def session(self) -> Session: ...
 
     async def close(self) -> None:
         """Release what is held. The next use takes it again."""

@@ -18,7 +18,7 @@ import numpy
 from asyncluster._wire.buffers import allocate
 from asyncluster.errors import StoreError
 from asyncluster.store import aliases, decoding, safetensors, splitting, threads, transfers
-from asyncluster.store.backend import Link
+from asyncluster.store.backend import Session
 from asyncluster.store.records import FILE, Record
 from asyncluster.store.transfers import Download, Progress, Terms, Upload
 
@@ -59,7 +59,7 @@ def _version(file: IO[bytes]) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-async def add(link: Link, path: Path, terms: Terms, compress: bool, progress: Progress) -> str:
+async def add(session: Session, path: Path, terms: Terms, compress: bool, progress: Progress) -> str:
     async with opened(_source, path) as (plain, file):
         version = await threads.disk.run(_version, plain)
         form, blocks = await threads.disk.run(splitting.split, plain, version[0])
@@ -80,7 +80,7 @@ async def add(link: Link, path: Path, terms: Terms, compress: bool, progress: Pr
                 raise StoreError(changed)
             return Record(sha1.hexdigest(), FILE, form, 0, await upload.table())
 
-        return await transfers.upload(link, version[0], produce, terms, compress, progress)
+        return await transfers.upload(session, version[0], produce, terms, compress, progress)
 
 
 async def load(download: Download, keys: Sequence[Any] | None, allow_pickle: bool) -> Any:

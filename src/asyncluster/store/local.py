@@ -1,4 +1,4 @@
-"""The back end for a folder: a desk in this process, worked by threads."""
+"""The back end for a folder: the operations run on threads of this process."""
 
 import asyncio
 import os
@@ -9,26 +9,26 @@ from typing import Any, Self, TypeVar
 
 from asyncluster.store import threads
 from asyncluster.store.backend import Reply
-from asyncluster.store.desk import Desk
+from asyncluster.store.operations import Operations
 from asyncluster.store.records import Block
-from asyncluster.store.vault import Vault
+from asyncluster.store.storage import Storage
 
 T = TypeVar("T")
 
 
 class LocalBackend:
     def __init__(self, folder: Path) -> None:
-        self.vault = Vault(folder)
-        self._desk = Desk(self.vault, trusted=True)
+        self.storage = Storage(folder)
+        self._operations = Operations(self.storage, trusted=True)
         self._running: dict[Future[Any], int] = {}  # in which process: a fork copies no threads
 
     def __repr__(self) -> str:
-        return repr(str(self.vault.folder))
+        return repr(str(self.storage.folder))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.vault.folder,)
+        return type(self), (self.storage.folder,)
 
-    async def link(self) -> Self:
+    async def session(self) -> Self:
         return self
 
     async def close(self) -> None:
@@ -37,18 +37,18 @@ class LocalBackend:
 
         def close() -> None:
             wait(running)  # they are ahead in the queue, so none of them needs this thread
-            self.vault.database.close()
+            self.storage.database.close()
 
         await threads.to_the_end(close)
 
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
-        return await self._run(self._desk.serve, operation, args, blocks)
+        return await self._run(self._operations.serve, operation, args, blocks)
 
-    async def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
-        return await self._run(self._desk.skim, digests)
+    async def read_cached(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
+        return await self._run(self._operations.read_cached, digests)
 
     async def abort(self, upload: int) -> None:
-        await threads.to_the_end(lambda: self._desk.do_abort(upload))
+        await threads.to_the_end(lambda: self._operations.do_abort(upload))
 
     def _run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         running = threads.disk.submit(function, *args)

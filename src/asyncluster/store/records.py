@@ -1,4 +1,4 @@
-"""What both the front and the back end know: blocks, records, names, and their hashes."""
+"""What both `SHA1Store` and the back end know: blocks, records, names, and their hashes."""
 
 import hashlib
 import re

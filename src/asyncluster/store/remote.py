@@ -1,4 +1,4 @@
-"""The back end for a cluster's store: a desk at the other end of a connection.
+"""The back end for a cluster's store: the operations run at the other end of a connection.
 
 The connection belongs to the I/O thread, which outlives every caller's loop. Callers write their
 requests themselves, and the I/O thread reads the replies.
@@ -20,8 +20,8 @@ from asyncluster._wire.handshake import STORE_ROUTE as STORE_ROUTE
 from asyncluster._wire.sockets import SILENCE_SECONDS
 from asyncluster.errors import NotConnectedError, StoreError
 from asyncluster.store import protocol
+from asyncluster.store.api import SHA1Store
 from asyncluster.store.backend import Reply
-from asyncluster.store.front import SHA1Store
 from asyncluster.store.records import Block
 
 Dial = Callable[[], Awaitable[socket.socket]]
@@ -48,35 +48,35 @@ class RemoteBackend:
 
     def _forget(self) -> None:
         self._pid = os.getpid()
-        self._link: RemoteLink | None = None
+        self._session: RemoteSession | None = None
         self._dialling = asyncio.Lock()
 
-    async def link(self) -> "RemoteLink":
+    async def session(self) -> "RemoteSession":
         if self._pid != os.getpid():
-            forks.leave_alone(self._link, self._dialling)
+            forks.leave_alone(self._session, self._dialling)
             self._forget()
-        link = self._link
-        return link if link and not link.lost else await io_thread.run(self._connect())
+        session = self._session
+        return session if session and not session.lost else await io_thread.run(self._connect())
 
-    async def _connect(self) -> "RemoteLink":
+    async def _connect(self) -> "RemoteSession":
         async with self._dialling:
-            if not self._link or self._link.lost:
+            if not self._session or self._session.lost:
                 try:
-                    self._link = RemoteLink(await self._dial(), self)
+                    self._session = RemoteSession(await self._dial(), self)
                 except OSError as error:
                     raise NotConnectedError(f"cannot reach the cluster's store: {error}") from None
-            return self._link
+            return self._session
 
     async def close(self) -> None:
-        async def hang_up(link: RemoteLink) -> None:
-            link.lose("it was closed in this process")
+        async def hang_up(session: RemoteSession) -> None:
+            session.lose("it was closed in this process")
 
-        if self._link and self._pid == os.getpid():
-            await io_thread.run(hang_up(self._link))
+        if self._session and self._pid == os.getpid():
+            await io_thread.run(hang_up(self._session))
 
 
-class RemoteLink:
-    """One connection. Made on the I/O thread; its `Link` methods are for any loop."""
+class RemoteSession:
+    """One connection. Made on the I/O thread; its `Session` methods are for any loop."""
 
     def __init__(self, sock: socket.socket, owner: RemoteBackend) -> None:
         self.lost: str | None = None
@@ -100,7 +100,7 @@ class RemoteLink:
         finally:
             del self._pending[number]
 
-    async def skim(self, digests: Sequence[bytes]) -> None:
+    async def read_cached(self, digests: Sequence[bytes]) -> None:
         return None
 
     async def abort(self, upload: int) -> None:

@@ -15,9 +15,9 @@ from asyncluster._runtime.tasks import Tasks, logger
 from asyncluster._wire.frames import Frame, ProtocolError
 from asyncluster.errors import StoreError
 from asyncluster.store import protocol, threads
-from asyncluster.store.desk import Desk
-from asyncluster.store.front import SHA1Store
+from asyncluster.store.api import SHA1Store
 from asyncluster.store.local import LocalBackend
+from asyncluster.store.operations import Operations
 from asyncluster.store.records import Block
 
 MAX_REQUESTS = 8
@@ -29,7 +29,7 @@ class StoreServer:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.store = SHA1Store(path)
-        self._vault = cast(LocalBackend, self.store._backend).vault
+        self._storage = cast(LocalBackend, self.store._backend).storage
         self._tasks = Tasks()
         self._callers: set[_Caller] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -63,7 +63,7 @@ class StoreServer:
         if self._loop is None:
             sock.close()
             return
-        caller = _Caller(sock, Desk(self._vault, trusted=False))
+        caller = _Caller(sock, Operations(self._storage, trusted=False))
         self._callers.add(caller)
         self._tasks.spawn(self._serve(caller))
 
@@ -76,9 +76,9 @@ class StoreServer:
 
 
 class _Caller:
-    def __init__(self, sock: socket.socket, desk: Desk) -> None:
+    def __init__(self, sock: socket.socket, operations: Operations) -> None:
         self.ended = asyncio.Event()
-        self._desk = desk
+        self._operations = operations
         self._loop = asyncio.get_running_loop()
         self._connection = protocol.Line(sock)
         self._connection.on_drained = self._drained
@@ -100,11 +100,11 @@ class _Caller:
             self.hang_up()
             if self._running:
                 await asyncio.wait(self._running)
-            await threads.to_the_end(self._desk.close)
+            await threads.to_the_end(self._operations.close)
 
     def hang_up(self) -> None:
         self._hung_up.set()
-        self._desk.is_abandoned = True
+        self._operations.is_abandoned = True
         self._waiting.clear()
         self._connection.on_drained = None
         self._connection.close()
@@ -142,11 +142,11 @@ class _Caller:
     def _answer(self, number: int, operation: str, args: Any, blocks: list[Block]) -> None:
         """Runs on a thread, and replies from there."""
         try:
-            if not hasattr(self._desk, f"do_{operation}"):
+            if not hasattr(self._operations, f"do_{operation}"):
                 raise StoreError(
                     f"the cluster's store cannot {operation!r}; upgrade asyncluster on the master"
                 )
-            result, found = self._desk.serve(operation, args, blocks)
+            result, found = self._operations.serve(operation, args, blocks)
             self._reply(number, None, result, found)
         except StoreError as error:
             self._reply(number, type(error).__name__, str(error), ())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asyncluster.errors import CorruptObjectError
 from asyncluster.store import codec, threads
-from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Link
+from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Session
 from asyncluster.store.records import BLOCK_BYTES, Block, Record, digest_of, pack_table
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Terms(NamedTuple):
 
 
 class Damaged(CorruptObjectError):
-    """The front finds out whether this is damage or a deletion, and whom it touches."""
+    """`SHA1Store` finds out whether this is damage or a deletion, and whom it touches."""
 
     def __init__(self, digest: bytes) -> None:
         super().__init__("a block is missing or damaged")
@@ -61,10 +61,10 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], whole: int) -> Iter
 class Upload:
     """One pass over an object's content: `feed` it the batches in order, then take the `table`."""
 
-    def __init__(self, link: Link, upload: int | None, compress: bool, progress: Progress) -> None:
+    def __init__(self, session: Session, upload: int | None, compress: bool, progress: Progress) -> None:
         self.window = threads.Window()
         self.eager: list[Block] = []
-        self._link, self._upload, self._compress, self._progress = link, upload, compress, progress
+        self._session, self._upload, self._compress, self._progress = session, upload, compress, progress
         self._rows: list[list[tuple[bytes, int]]] = []
         self._seen: set[bytes] = set()
 
@@ -86,11 +86,11 @@ class Upload:
 
     async def _send(self, read: Reader, rows: list[tuple[bytes, int]]) -> None:
         fresh = self._fresh(*await threads.cpu.run(_hash, read), rows)
-        if fresh and (lacking := (await self._link.call("lacking", self._upload, list(fresh))).result):
+        if fresh and (lacking := (await self._session.call("lacking", self._upload, list(fresh))).result):
             fresh = {digest: fresh[digest] for digest in lacking}
             blocks = await threads.cpu.run(self._encode, fresh) if self._compress else self._encode(fresh)
             fresh.clear()
-            await self._link.call("put", self._upload, blocks=blocks)
+            await self._session.call("put", self._upload, blocks=blocks)
         self._progress(sum(size for _, size in rows))
 
     def _fresh(
@@ -111,7 +111,7 @@ def _hash(read: Reader) -> tuple[Sequence[Any], list[bytes]]:
 
 
 async def upload(
-    link: Link,
+    session: Session,
     size: int,
     produce: Callable[[Upload], Awaitable[Record]],
     terms: Terms,
@@ -126,27 +126,27 @@ async def upload(
     number = next(_upload_ids) if size > MAX_EAGER_BYTES else None
     try:
         if number:
-            await link.call("begin", number)
+            await session.call("begin", number)
         while True:
-            attempt = Upload(link, number, compress, progress)
+            attempt = Upload(session, number, compress, progress)
             async with attempt.window:
                 record = await produce(attempt)
-            if (await link.call("commit", number, record, *terms, blocks=attempt.eager)).result:
+            if (await session.call("commit", number, record, *terms, blocks=attempt.eager)).result:
                 return record.sha1
     except GeneratorExit:
         raise  # its loop is gone, and nothing can be awaited
     except BaseException:
         if number:
-            await link.abort(number)
+            await session.abort(number)
         raise
 
 
 class Download:
     """Reads one object. Every byte is checked against its block's digest before it is handed on."""
 
-    def __init__(self, link: Link, record: Record, progress: Progress) -> None:
+    def __init__(self, session: Session, record: Record, progress: Progress) -> None:
         self.record = record
-        self._link, self._progress = link, progress
+        self._session, self._progress = session, progress
         self.rows = record.rows()
         self.starts = [0, *itertools.accumulate(size for _, size in self.rows)]
         self.size = self.starts[-1]
@@ -201,10 +201,12 @@ class Download:
         unfilled: dict[bytes, list[memoryview]] = {}
         for digest, target in slots:
             unfilled.setdefault(digest, []).append(target)
-        if cached := await self._link.skim(list(unfilled)):
+        if cached := await self._session.read_cached(list(unfilled)):
             await threads.cpu.run(_decode, cached, unfilled)
         if unfilled:
-            await threads.cpu.run(_decode, (await self._link.call("fetch", list(unfilled))).blocks, unfilled)
+            await threads.cpu.run(
+                _decode, (await self._session.call("fetch", list(unfilled))).blocks, unfilled
+            )
         if unfilled:
             raise Damaged(next(iter(unfilled)))
         self._progress(sum(len(target) for _, target in slots))

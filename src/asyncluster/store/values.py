@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncluster.errors import CorruptObjectError, StoreError
 from asyncluster.store import codec, threads, transfers
-from asyncluster.store.backend import Link
+from asyncluster.store.backend import Session
 from asyncluster.store.decoding import Manifest
 from asyncluster.store.encoding import Encoder, TakesLong, spell
 from asyncluster.store.records import VALUE, Record, value_sha1
@@ -35,7 +35,7 @@ class ValueToAdd:
         except TakesLong as unfinished:
             self._watched = unfinished.args[0]
 
-    async def add(self, link: Link, terms: Terms, compress: bool, progress: Progress) -> str:
+    async def add(self, session: Session, terms: Terms, compress: bool, progress: Progress) -> str:
         encoder = self._encoder or await threads.cpu.run(self._encode)
         head, size = len(encoder.manifest), encoder.size
         sources = [Source.of_bytes(encoder.manifest), *encoder.sources]
@@ -55,7 +55,7 @@ class ValueToAdd:
                 await self._check_on_thread(encoder.watched, [])
             return Record(value_sha1(head, table), VALUE, "", head, table)
 
-        return await transfers.upload(link, size, produce, terms, compress, progress)
+        return await transfers.upload(session, size, produce, terms, compress, progress)
 
     def _encode(self) -> Encoder:
         encoder = Encoder(self._value, allow_pickle=self._allow_pickle)

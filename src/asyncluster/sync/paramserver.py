@@ -21,7 +21,7 @@ from asyncluster import paramserver
 from asyncluster._runtime import io_thread
 from asyncluster._wire.tokens import TlsFolder
 from asyncluster.paramserver._named import Named
-from asyncluster.paramserver._sender import Errand
+from asyncluster.paramserver._sender import Exchange
 
 __all__ = ["Server", "listen_and_serve", "send"]
 
@@ -43,12 +43,12 @@ def send(
     tls: TlsFolder = None,
 ) -> dict[str, Any]:
     """See `asyncluster.paramserver.send`. Ctrl-C withdraws it."""
-    with Errand(endpoints, values, get, timeout, token, tls) as errand:
-        io_thread.block(errand.connect())
-        errand.check_may_block()
-        errand.post()
-        io_thread.block(errand.collect())
-        return errand.result()
+    with Exchange(endpoints, values, get, timeout, token, tls) as exchange:
+        io_thread.block(exchange.connect())
+        exchange.check_may_block()
+        exchange.post()
+        io_thread.block(exchange.collect())
+        return exchange.result()
 
 
 class Server:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from asyncluster import store
 from asyncluster._runtime.io_thread import block
-from asyncluster.store.front import StrPath
+from asyncluster.store.api import StrPath
 from asyncluster.store.records import ObjectInfo, Usage
 
 

@@ -203,7 +203,7 @@ class Scheduler(Recovery):
             case m.Leave():
                 self._end_owned(client, "was ended because its creator disconnected")
                 client.leaving = True
-                self._see_off(client)
+                self._disconnect_if_done(client)
             case _:
                 raise ProtocolError(f"a client sent an unexpected {type(message).__name__}")
 

@@ -50,7 +50,7 @@ class Waiting:
                 ranking.reset()
 
     def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
-        """Book each actor that can be placed now on a worker, and yield the two."""
+        """CallerReplies each actor that can be placed now on a worker, and yield the two."""
         if not self.has_news:
             return
         claimed: dict[WorkerRecord, set[str]] = {}

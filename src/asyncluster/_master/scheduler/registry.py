@@ -100,7 +100,7 @@ class Registry:
 
     def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
         actor.started = started
-        self._relieve_last_host(actor)
+        self._release_last_host(actor)
         self._tell_watchers(actor, actor.placed())
 
     def _mark_constructed(self, actor: ActorRecord) -> None:
@@ -123,7 +123,7 @@ class Registry:
 
     def _incarnation_ended(self, actor: ActorRecord, news: m.Ended, host: WorkerRecord | None) -> None:
         """Restart the actor if it may be, and else finish it. ``host`` is a worker that remembers it."""
-        self._relieve_last_host(actor)
+        self._release_last_host(actor)
         actor.last_host = host if actor.request.ref.max_restarts else None
         limit, cause = actor.request.ref.max_restarts, news.cause
         is_worth_it = news.kind in (m.LOST, m.MOVED) or (news.kind == m.CRASHED and actor.was_constructed)
@@ -173,7 +173,7 @@ class Registry:
         job_id = actor.job_id
         actor.ended, actor.ended_at = m.Ended(job_id, cause, kind), self._now
         self._take_out(actor)
-        self._relieve_last_host(actor)
+        self._release_last_host(actor)
         actor.request = actor.request.without_constructor()
         if self._names.get(name := actor.request.name or "") is actor:
             del self._names[name]
@@ -182,9 +182,9 @@ class Registry:
             self.ended.popitem(last=False)
         self._tell_last(job_id, actor.ended)
         actor.creator.owned.pop(job_id, None)
-        self._see_off(actor.creator)
+        self._disconnect_if_done(actor.creator)
 
-    def _relieve_last_host(self, actor: ActorRecord) -> None:
+    def _release_last_host(self, actor: ActorRecord) -> None:
         host, actor.last_host = actor.last_host, None
         if host and self.workers.get(host.peer) is host:
             self._send(host.peer, m.Forget(actor.job_id))
@@ -195,7 +195,7 @@ class Registry:
         for actor in list(client.owned.values()):
             self._end(actor, cause, graceful=True)
 
-    def _see_off(self, client: ClientRecord) -> None:
+    def _disconnect_if_done(self, client: ClientRecord) -> None:
         if client.leaving and not client.owned and client.peer is not None:
             self._send(client.peer, m.Goodbye("this process disconnected", deliberate=True))
             self._forget_client(client)

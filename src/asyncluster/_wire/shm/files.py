@@ -1,4 +1,4 @@
-"""What the two sides of shared memory agree on. `shared` explains it."""
+"""What the two sides of shared memory agree on. `sender` explains it."""
 
 import fcntl
 import functools

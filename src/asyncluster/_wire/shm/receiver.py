@@ -26,10 +26,10 @@ _COPIES_AFTER_A_WRITE = 100
 _SWAPPED, _OF_A_FILE = 1 << 62, 1 << 61
 
 _leases: set[io.FileIO] = set()  # a forked child keeps these, as it keeps the values
-_inlets: weakref.WeakSet["Inlet"] = weakref.WeakSet()
+_receivers: weakref.WeakSet["ShmReceiver"] = weakref.WeakSet()
 
 
-class Inlet:
+class ShmReceiver:
     """One connection's view of its peer's arena."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Inlet:
                     track(os.open(f"/proc/self/fd/{found}", os.O_RDONLY)),
                     first_ticket,
                 )
-                _inlets.add(self)
+                _receivers.add(self)
                 set_lock(self._file, fcntl.F_RDLCK, first_ticket, TICKETS)
 
     def take(self, place: bytes, sizes: Sequence[int]) -> list[Any]:
@@ -135,8 +135,8 @@ def _copy(file: io.FileIO, offset: int, size: int) -> Any:
 
 
 def _forget_in_child() -> None:
-    for inlet in list(_inlets):
-        inlet.close()
+    for receiver in list(_receivers):
+        receiver.close()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

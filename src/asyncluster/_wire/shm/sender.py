@@ -2,7 +2,7 @@
 
 A sender owns one *arena*: a file in memory that has no name, so it goes with its last user. It
 offers the arena in-band, and a peer that can open it through ``/proc`` does so. From then on the
-sender copies buffers into a *slot*, and the frame says where. The peer's side is in `inlet`.
+sender copies buffers into a *slot*, and the frame says where. The peer's side is in `receiver`.
 
 A slot is reused, since fresh pages cost several times more than the copy. All that the sender needs
 to know for that is in the peers' locks on the file, which the kernel keeps true through death and fork:
@@ -80,7 +80,7 @@ class _Arena:
         with forks.lock:
             self.file = track(os.memfd_create(f"asyncluster-{self.name}"))
         # Peers' mappings keep the whole file, so what they do not use must go now.
-        weakref.finalize(self, _dismantle, self.file, self._slots)
+        weakref.finalize(self, _close_arena, self.file, self._slots)
         os.fchmod(self.file.fileno(), 0o400)
         self._check_locks()
 
@@ -169,13 +169,13 @@ def _trim_later(known: "weakref.ref[_Arena]") -> None:
     io_thread.loop().call_later(IDLE_SECONDS, trim)
 
 
-def _dismantle(file: io.FileIO, slots: list[_Slot]) -> None:
+def _close_arena(file: io.FileIO, slots: list[_Slot]) -> None:
     if not file.closed:  # else this is a forked child
         with file:
             _trim(file, slots, 0.0)
 
 
-class Outlet:
+class ShmSender:
     """One connection's use of this process's arena. For one thread at a time."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 MAX_INLINE_BYTES = 64 << 10  # an add that brings no more than this keeps its blocks in the index
 
 
-class Vault:
+class Storage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.database = Database(folder)
@@ -42,7 +42,7 @@ class Vault:
                     moved = index.place(db, digest)
                 where = moved if moved != where else None
 
-    def skim(self, digests: Iterable[bytes]) -> Iterator[Block] | None:
+    def read_cached(self, digests: Iterable[bytes]) -> Iterator[Block] | None:
         """Yield the leading blocks that are in memory, and leave the rest, and every fault, to `read`.
 
         Iterating waits for no lock and no disk, so the thread that decodes a block can read it too, which
@@ -185,9 +185,9 @@ class Retry(Exception):
 class Staging:
     """Blocks on their way in, from any threads. Nothing is left of them unless `commit` succeeds."""
 
-    def __init__(self, vault: Vault, inline_bytes: int = MAX_INLINE_BYTES) -> None:
+    def __init__(self, storage: Storage, inline_bytes: int = MAX_INLINE_BYTES) -> None:
         self.places: dict[bytes, Place] = {}
-        self._vault = vault
+        self._storage = storage
         self._room = inline_bytes
         self._draft: Draft | None = None
         self._lock = threading.RLock()
@@ -207,8 +207,8 @@ class Staging:
                     self.places[block.digest] = Place(*head, None, None, bytes(block.data))
                 return
             if not self._draft:
-                self._vault.sweep()
-                self._draft = Draft(self._vault.packs)
+                self._storage.sweep()
+                self._draft = Draft(self._storage.packs)
             try:
                 spots = self._draft.append([block.data for block in blocks])
             except OSError as error:
@@ -222,10 +222,10 @@ class Staging:
         """Return a block that is staged or stored."""
         self._check_open()
         if where := self.places.get(digest):
-            if block := self._vault.read_at(digest, where):
+            if block := self._storage.read_at(digest, where):
                 return block
             raise StoreError("a block that was just written cannot be read back; check the disk")
-        for block in self._vault.read([digest]):
+        for block in self._storage.read([digest]):
             return block
         raise Retry
 
@@ -235,8 +235,8 @@ class Staging:
             self._check_open()
             if self._draft:
                 self._draft.seal()
-                self._vault.packs.keep_reserve()
-            with self._vault.database.writing() as db:
+                self._storage.packs.keep_reserve()
+            with self._storage.database.writing() as db:
                 index.add_packs(db, self._draft.sizes if self._draft else {})
                 change(db)
                 self._in_doubt = True
@@ -255,10 +255,10 @@ class Staging:
             with contextlib.suppress(OSError, sqlite3.Error, StoreError):
                 try:
                     for pack in [] if self._in_doubt else reversed(draft.sizes):
-                        self._vault.packs.remove(pack)
+                        self._storage.packs.remove(pack)
                 finally:
                     draft.close(settled=False)
-                self._vault.sweep()
+                self._storage.sweep()
 
     def _check_open(self) -> None:
         if self._closed:

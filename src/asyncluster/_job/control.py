@@ -1,4 +1,4 @@
-"""A job's link to its worker: the orders that it gets, and the callers at its door."""
+"""A job's link to its worker: the orders that it gets, and the callers at its handover."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,9 @@ from typing import Any
 from asyncluster._caller import deadlock, echo
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script, signals
+from asyncluster._job.durability import Durability
 from asyncluster._job.endings import Ending
 from asyncluster._job.host import Host
-from asyncluster._job.keeper import Keeper
 from asyncluster._runtime import forks, io_thread, processes
 from asyncluster._runtime.tasks import Tasks
 from asyncluster._wire import handshake, observing, sockets
@@ -27,22 +27,22 @@ EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is
 FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
 
 
-class Orders:
+class WorkerControl:
     """``host`` gets its result once the job has been assigned an actor, and ``start`` says which."""
 
     start: m.Start
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, tag: int, control: int, door: int) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, tag: int, control: int, handover: int) -> None:
         self.host: asyncio.Future[Host] = loop.create_future()
         self._loop = loop
         self._tag = tag
-        self._door = _adopt(door)
+        self._handover = _adopt(handover)
         self._tasks = Tasks()
         inspection.ignore_stack_signal()
         loop.call_soon(self._report, _adopt(control))
 
     def announce_exit(self, ending: Ending) -> None:
-        self._loop.remove_reader(self._door.fileno())
+        self._loop.remove_reader(self._handover.fileno())
         seconds = EXIT_GRACE_SECONDS if ending.code is None else FAILURE_GRACE_SECONDS
         self._worker.send(m.Exiting(ending.cause, seconds, ending.kind))
 
@@ -90,8 +90,10 @@ class Orders:
             master, self._token, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
         deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency)
-        keeper = Keeper(start, membership, lambda text: self._worker.send(m.Trouble(start.job_id, text)))
-        host = Host(start.request.ref.class_name, assignment.worker_id, deadlock.hosted, keeper)
+        durability = Durability(
+            start, membership, lambda text: self._worker.send(m.Trouble(start.job_id, text))
+        )
+        host = Host(start.request.ref.class_name, assignment.worker_id, deadlock.hosted, durability)
         host.activity = inspection.expose(assignment.stem)
         self.host.set_result(host)
         try:
@@ -104,16 +106,16 @@ class Orders:
         inherit(membership)
         if start.request.ref.max_restarts:
             signals.on_sigterm(lambda: io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))
-        self._loop.add_reader(self._door.fileno(), self._open_door, host, assignment)
+        self._loop.add_reader(self._handover.fileno(), self._take_callers, host, assignment)
 
-    def _open_door(self, host: Host, assignment: m.Assignment) -> None:
+    def _take_callers(self, host: Host, assignment: m.Assignment) -> None:
         with contextlib.suppress(BlockingIOError), forks.lock:
-            for descriptor in socket.recv_fds(self._door, 1, 1)[1]:
+            for descriptor in socket.recv_fds(self._handover, 1, 1)[1]:
                 sock = _adopt(descriptor)
                 self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
 
     async def _greet(self, sock: socket.socket, host: Host, assignment: m.Assignment) -> None:
-        name = await sockets.authenticate(sock, self._token, handshake.door_of(assignment.start.job_id))
+        name = await sockets.authenticate(sock, self._token, handshake.route_of(assignment.start.job_id))
         sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
         host.add_caller(name, sock)
 

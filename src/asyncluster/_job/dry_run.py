@@ -1,7 +1,7 @@
 """A dry run of what a job does between its assignment and its first reply.
 
 A forked process pays a page fault for each page that it first touches, which is most of the time
-that an actor takes to start. Rehearsing pays that while the job is still waiting in the buffer.
+that an actor takes to start. The dry run pays that while the job is still waiting in the buffer.
 It leaves no file, descriptor, thread or setting behind.
 """
 
@@ -12,8 +12,8 @@ from importlib.machinery import PathFinder
 
 from asyncluster._caller.deadlock import HostedActor
 from asyncluster._caller.membership import Membership
+from asyncluster._job.durability import Durability
 from asyncluster._job.host import Host
-from asyncluster._job.keeper import Keeper
 from asyncluster._runtime import forks
 from asyncluster._runtime.tasks import Tasks, patiently
 from asyncluster._serialization import values
@@ -24,14 +24,14 @@ from asyncluster._wire.tokens import Token
 from asyncluster.status import ClientInfo
 
 
-async def rehearse() -> None:
+async def dry_run() -> None:
     class StandIn:
         def method(self) -> None:
             pass
 
     start, token = _receive_assignment().start, Token().with_tls(None)
-    keeper = Keeper(start, Membership(parse_address("127.0.0.1:1"), token), lambda text: None)
-    host = Host("", "", HostedActor("", 1), keeper)
+    durability = Durability(start, Membership(parse_address("127.0.0.1:1"), token), lambda text: None)
+    host = Host("", "", HostedActor("", 1), durability)
     _look_for_modules()
     host.instance = values.loads(*values.dumps(StandIn))()
     host.open()

@@ -2,18 +2,18 @@
 
 Going to sleep and being woken, at both ends, is about a third of a small call's round trip. Each
 wait in vain doubles the number of chances that are then passed up. So a peer that is slower than
-`LINGER_SECONDS`, or that needs this very core, hardly pays for it, and an idle one not at all.
+`POLLING_SECONDS`, or that needs this very core, hardly pays for it, and an idle one not at all.
 """
 
 import asyncio
 from collections.abc import Callable, Container
 from time import monotonic
 
-LINGER_SECONDS = 0.00015
+POLLING_SECONDS = 0.00015
 _MAX_BACK_OFF = 256
 
 
-class Linger:
+class Polling:
     def __init__(self) -> None:
         self._to_skip = 1
         self._back_off = 1
@@ -23,7 +23,7 @@ class Linger:
         if self._to_skip:
             self._to_skip -= 1
             return False
-        deadline = monotonic() + LINGER_SECONDS
+        deadline = monotonic() + POLLING_SECONDS
         while not poll(0):
             if monotonic() > deadline:
                 self._missed()
@@ -36,7 +36,7 @@ class Linger:
         if self._to_skip:
             self._to_skip -= 1
         else:
-            loop.call_soon(self._turn, loop, pending, key, monotonic() + LINGER_SECONDS, 0)
+            loop.call_soon(self._turn, loop, pending, key, monotonic() + POLLING_SECONDS, 0)
 
     def _turn(
         self, loop: asyncio.AbstractEventLoop, pending: Container[int], key: int, deadline: float, polls: int

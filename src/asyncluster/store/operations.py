@@ -23,18 +23,18 @@ from asyncluster.store.records import (
     check_name,
     value_sha1,
 )
-from asyncluster.store.vault import Retry, Staging, Vault
+from asyncluster.store.storage import Retry, Staging, Storage
 
 _VERIFY_BYTES = 8 << 20
 
 
-class Desk:
+class Operations:
     """Serves one caller: each ``do_`` method is an operation. Unless ``trusted``, all input is checked."""
 
-    def __init__(self, vault: Vault, *, trusted: bool) -> None:
+    def __init__(self, storage: Storage, *, trusted: bool) -> None:
         self.is_abandoned = False  # the caller has gone, so long work may stop
-        self._vault = vault
-        self._database = vault.database
+        self._storage = storage
+        self._database = storage.database
         self._trusted = trusted
         self._uploads: dict[int, Staging] = {}
 
@@ -43,9 +43,9 @@ class Desk:
             result = getattr(self, f"do_{operation}")(*args, *blocks)
         return result if isinstance(result, Reply) else Reply(result, [])
 
-    def skim(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
+    def read_cached(self, digests: Sequence[bytes]) -> Iterator[Block] | None:
         with self._explained():
-            return self._vault.skim(digests)
+            return self._storage.read_cached(digests)
 
     def close(self) -> None:
         """Abandon every upload. No operation may be running."""
@@ -54,7 +54,7 @@ class Desk:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        folder = self._vault.folder
+        folder = self._storage.folder
         try:
             yield
         except (OSError, sqlite3.Error) as error:
@@ -76,7 +76,7 @@ class Desk:
     # Adding
 
     def do_begin(self, upload: int) -> None:
-        self._uploads.setdefault(upload, Staging(self._vault))
+        self._uploads.setdefault(upload, Staging(self._storage))
 
     def do_abort(self, upload: int) -> None:
         if staging := self._uploads.pop(upload, None):
@@ -99,7 +99,7 @@ class Desk:
     ) -> bool:
         """Make one reference. False means that blocks are missing, and the upload is still open."""
         new = Record(*fields)
-        staging = Staging(self._vault) if upload is None else self._staging(upload)
+        staging = Staging(self._storage) if upload is None else self._staging(upload)
 
         def change(db: sqlite3.Connection) -> None:
             if fence:
@@ -126,7 +126,7 @@ class Desk:
             if upload is None:
                 staging.close()
         self._uploads.pop(upload or 0, None)
-        self._vault.tidy()
+        self._storage.tidy()
         return True
 
     def _staging(self, upload: int) -> Staging:
@@ -137,7 +137,7 @@ class Desk:
     def _lacking(self, staging: Staging, digests: Sequence[bytes]) -> list[bytes]:
         """A stored block is read before it is counted on, so that nothing new is built on damage."""
         asked = [digest for digest in digests if digest not in staging.places]
-        sound = {block.digest for block in self._vault.read(asked)}
+        sound = {block.digest for block in self._storage.read(asked)}
         return [digest for digest in asked if digest not in sound]
 
     def _put(self, staging: Staging, blocks: Sequence[Block]) -> None:
@@ -187,7 +187,7 @@ class Desk:
     def do_fetch(self, digests: Sequence[bytes]) -> Reply:
         """Damaged and missing blocks are left out."""
         blocks, total = [], 0
-        for block in self._vault.read(digests[:BATCH_BLOCKS]):
+        for block in self._storage.read(digests[:BATCH_BLOCKS]):
             if total >= BATCH_BYTES:
                 raise StoreError("too many blocks were asked for at once")
             blocks.append(block)
@@ -215,19 +215,19 @@ class Desk:
     # Freeing
 
     def do_delete(self, ref: str) -> None:
-        self._vault.free(lambda db: index.delete(db, ref))
-        self._vault.tidy()
+        self._storage.free(lambda db: index.delete(db, ref))
+        self._storage.tidy()
 
     def do_prune(self, name: str, keep: int) -> int:
-        dropped = self._vault.free(lambda db: index.prune(db, name, keep))
-        self._vault.tidy()
+        dropped = self._storage.free(lambda db: index.prune(db, name, keep))
+        self._storage.tidy()
         return dropped
 
     def do_sweep(self) -> None:
-        self._vault.sweep()
+        self._storage.sweep()
 
     def do_gc(self) -> int:
-        return self._vault.collect()
+        return self._storage.collect()
 
     # Fences
 
@@ -246,8 +246,8 @@ class Desk:
             if name is not None:
                 index.prune(db, name, 0, only_fenced=True)
 
-        self._vault.free(change)
-        self._vault.tidy()
+        self._storage.free(change)
+        self._storage.tidy()
 
     # Verifying
 
@@ -279,7 +279,7 @@ class Desk:
 
     def do_check_blocks(self, digests: Sequence[bytes]) -> list[tuple[Any, ...]]:
         """Describe the objects that use those of the blocks that are damaged."""
-        unsound = set(digests) - {block.digest for block in self._vault.read(digests) if _is_sound(block)}
+        unsound = set(digests) - {block.digest for block in self._storage.read(digests) if _is_sound(block)}
         self._condemn(unsound)
         with self._database.reading() as db:
             touched = {object_id for digest in unsound for object_id in index.objects_with(db, digest)}
@@ -287,7 +287,7 @@ class Desk:
 
     def _condemn(self, unsound: set[bytes]) -> None:
         """An add trusts the checksum, so spoil that of any block whose damage only the hash could find."""
-        for block in self._vault.read(unsound):
+        for block in self._storage.read(unsound):
             if not _is_sound(block):
                 with contextlib.suppress(sqlite3.OperationalError), self._database.writing() as db:
                     query = "UPDATE blocks SET crc = -1 WHERE digest = ? AND crc = ?"

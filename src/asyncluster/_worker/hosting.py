@@ -11,7 +11,7 @@ from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import Tasks, one_round
 from asyncluster._wire import activity
 from asyncluster._wire import messages as m
-from asyncluster._wire.handshake import door_of
+from asyncluster._wire.handshake import route_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
 from asyncluster._wire.shm.sender import Broadcast
 from asyncluster._worker import memory
@@ -39,7 +39,7 @@ class _Hosted:
         return m.Holding(self.start, self.started, self.constructed, self.ended if has_ended else None)
 
 
-class Roster:
+class Hosting:
     """``report`` sends to the master, and says whether there is one just now."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Roster:
         self._pool, self._code, self._inspector = pool, code, inspector
         self._assign, self._report = assign, report
         self._hosted: dict[str, _Hosted] = {}
-        self._doors: dict[str, str] = {}  # their ids
+        self._routes: dict[str, str] = {}  # their ids
         self._remembered: dict[str, m.Holding] = {}  # ended, where the master may die before it has acted
         self._is_draining = False
         self._tasks = Tasks()
@@ -65,8 +65,8 @@ class Roster:
         hosted = self._hosted.get(job_id)
         return hosted.job if hosted else None
 
-    def job_behind(self, door: str) -> Job | None:
-        return self.job(self._doors.get(door, ""))
+    def job_at_route(self, route: str) -> Job | None:
+        return self.job(self._routes.get(route, ""))
 
     def holdings(self) -> list[m.Holding]:
         """Return what a new master must be told."""
@@ -90,7 +90,7 @@ class Roster:
         task = self._tasks.spawn(self._host(job_id))
         cause = f"was ended with its worker, {self.worker_id}"
         self._hosted[job_id] = _Hosted(start, task, m.Ended(job_id, cause, m.MOVED))
-        self._doors[door_of(job_id)] = job_id
+        self._routes[route_of(job_id)] = job_id
         task.add_done_callback(lambda _: self._retire(self._hosted.pop(job_id)))
         if self._is_draining:  # the master had not heard yet
             task.cancel()
@@ -163,7 +163,7 @@ class Roster:
         job.move(m.Move(cause, time.monotonic() + self.drain_seconds))
 
     def _retire(self, hosted: _Hosted) -> None:
-        del self._doors[door_of(hosted.start.job_id)]
+        del self._routes[route_of(hosted.start.job_id)]
         if not self._report(hosted.ended) or hosted.start.request.ref.max_restarts:
             self._remembered[hosted.start.job_id] = hosted.holding(has_ended=True)
 

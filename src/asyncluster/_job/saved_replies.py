@@ -12,7 +12,7 @@ FORGET_SECONDS = 3600.0  # after a caller has gone without a word; none waits th
 
 
 @dataclass
-class Book:
+class CallerReplies:
     """One caller's replies, as whole frames by call id."""
 
     caller_id: str
@@ -26,16 +26,16 @@ class Book:
             del self.replies[oldest]
 
 
-class Ledger:
+class SavedReplies:
     def __init__(self) -> None:
-        self._books: dict[str, Book] = {}
+        self._books: dict[str, CallerReplies] = {}
 
-    def open(self, caller_id: str) -> Book:
-        book = self._books.setdefault(caller_id, Book(caller_id))
+    def open(self, caller_id: str) -> CallerReplies:
+        book = self._books.setdefault(caller_id, CallerReplies(caller_id))
         book.gone_since = None
         return book
 
-    def close(self, book: Book) -> None:
+    def close(self, book: CallerReplies) -> None:
         now = book.gone_since = time.monotonic()
         for each in list(self._books.values()):
             if each.gone_since is not None and now - each.gone_since > FORGET_SECONDS:
@@ -48,5 +48,5 @@ class Ledger:
 
     def load(self, dumped: Iterable[tuple[str, Iterable[tuple[int, bytes]]]]) -> None:
         for caller_id, replies in dumped:
-            book = self._books.setdefault(caller_id, Book(caller_id, gone_since=time.monotonic()))
+            book = self._books.setdefault(caller_id, CallerReplies(caller_id, gone_since=time.monotonic()))
             book.replies.update(replies)

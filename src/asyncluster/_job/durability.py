@@ -14,7 +14,7 @@ from typing import Any
 from asyncluster._caller.membership import Membership
 from asyncluster._job.caller import Caller, Request
 from asyncluster._job.checkpoints import Checkpoints
-from asyncluster._job.ledger import Ledger
+from asyncluster._job.saved_replies import SavedReplies
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -30,7 +30,7 @@ def _describe(error: BaseException) -> str:
     return f"could not save a checkpoint: {values.describe(error)}"
 
 
-class Keeper:
+class Durability:
     """``is_active`` says that it has to see every call. The callbacks are for the job's loop.
 
     ``wake`` asks for a call of `between_calls`; ``warn`` tells the actor's users; ``give_up`` ends the job.
@@ -41,7 +41,7 @@ class Keeper:
 
     def __init__(self, start: m.Start, membership: Membership, warn: Callable[[str], object]) -> None:
         ref, spec = start.request.ref, start.request.spec
-        self.ledger = Ledger()
+        self.ledger = SavedReplies()
         self.checkpoints = Checkpoints(start, membership, self.ledger)
         self.is_active = bool(ref.resends or spec.checkpoint_calls or spec.checkpoint_seconds)
         self.has_store = start.has_store

@@ -102,10 +102,10 @@ class SHA1Store:
 
     async def _add_file(self, path: Path, terms: Terms, compress: bool) -> str:
         files = await threads.module("files")
-        return str(await files.add(await self._backend.link(), path, terms, compress, self._progress))
+        return str(await files.add(await self._backend.session(), path, terms, compress, self._progress))
 
     async def _add_value(self, value: values.ValueToAdd, terms: Terms, compress: bool) -> str:
-        return await value.add(await self._backend.link(), terms, compress, self._progress)
+        return await value.add(await self._backend.session(), terms, compress, self._progress)
 
     async def get(self, ref: str, *, keys: Iterable[Any] | None = None, allow_pickle: bool = False) -> Any:
         """Return a value, a checkpoint file's loaded content, or any other file's bytes.
@@ -246,7 +246,7 @@ class SHA1Store:
         return [*await self._call("complete", check_ref(prefix).lower())]
 
     async def _call(self, operation: str, *args: Any) -> Any:
-        return (await (await self._backend.link()).call(operation, *args)).result
+        return (await (await self._backend.session()).call(operation, *args)).result
 
     async def _pages(self, name: str | None) -> builtins.list[ObjectInfo]:
         found, before = [], (1 << 63) - 1
@@ -259,16 +259,16 @@ class SHA1Store:
 
     async def _read(self, ref: str, use: Callable[[Download], Awaitable[T]]) -> T:
         """Readers pin nothing. If the object goes meanwhile, ``ref`` is looked up again."""
-        ref, link = check_ref(ref), await self._backend.link()
-        found = (await link.call("find", ref)).result
+        ref, session = check_ref(ref), await self._backend.session()
+        found = (await session.call("find", ref)).result
         while True:
             record = Record(*found[0])
             try:
-                return await use(Download(link, record, self._progress))
+                return await use(Download(session, record, self._progress))
             except Damaged as damage:
-                before, found = found, (await link.call("find", ref)).result
+                before, found = found, (await session.call("find", ref)).result
                 if found == before:
-                    touched = (await link.call("check_blocks", [damage.digest])).result
+                    touched = (await session.call("check_blocks", [damage.digest])).result
                     raise _damage_error(record, [_info(*row) for row in touched]) from None
 
 
