@@ -27,6 +27,7 @@ from asyncluster._runtime import processes
 from asyncluster._wire import http, message_codec, observing
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
+from asyncluster._wire.tokens import Credentials
 from asyncluster._wire.uplink import Uplink
 
 ACTORS_PER_WORKER = 50
@@ -59,7 +60,10 @@ class Simulated:
     """A peer that joins again whenever it loses the master."""
 
     def __init__(self, address, token):
-        self.uplink, self.losses = Uplink(address, token, 120, self.receive, lambda text: None), 0
+        self.uplink, self.losses = (
+            Uplink(address, Credentials(token), 120, self.receive, lambda text: None),
+            0,
+        )
 
     async def run(self):
         def joined_again():
@@ -79,7 +83,7 @@ class SimulatedWorker(Simulated):
     def introduce(self, master, previous_master):
         known = {"previous_master": previous_master, "previous_id": self.uplink.welcome.peer_id}
         welcome = master.ask(replace(self.hello, holdings=len(self.holdings), **known), m.Welcome)
-        master._connection.send(self.report)
+        master.connection.send(self.report)
         return welcome
 
     def receive(self, start):

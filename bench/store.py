@@ -25,7 +25,7 @@ import asyncluster
 from asyncluster import SHA1Store
 from asyncluster.store import index, records
 from asyncluster.store.encoding import Encoder
-from asyncluster.store.remote import remote_store
+from asyncluster.store.remote import RemoteBackend
 from asyncluster.store.server import StoreServer
 
 MODEL = "distilbert/distilbert-base-uncased"
@@ -290,10 +290,11 @@ async def remote(folder, options):
     theirs.close()
 
     async def dial():
+        ours.setblocking(False)
         return ours
 
     random, rows = numpy.random.default_rng(0), []
-    async with SHA1Store(folder / "local") as near, remote_store(dial) as far:
+    async with SHA1Store(folder / "local") as near, SHA1Store._over(RemoteBackend(dial)) as far:
         for label, count, repeats in (("4 kB", 1000, 300), ("10 MB", 2_500_000, 11)):
             commits, gets = ([], []), ([], [])
             for step in range(repeats):

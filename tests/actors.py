@@ -54,6 +54,9 @@ class Probe:
         self.notes.append("held")
         return "released"
 
+    def count_to(self, end):
+        yield from range(end)
+
     def fail(self, error):
         raise error
 

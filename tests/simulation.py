@@ -15,6 +15,7 @@ from scheduler_events import client_hello, create, worker_hello
 from asyncluster._master.scheduler import Disconnected, Scheduler, Tick
 from asyncluster._master.scheduler.capacity import UNIT, make_demand
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 
 HANG_UP = Disconnected("the connection was closed")
 
@@ -76,7 +77,7 @@ class Worker(Node):
                 self.jobs[message.job_id] = Job(message)
                 self.check_room()
                 if self.leaving:
-                    self.finish(m.Ended(message.job_id, "moved", m.MOVED))
+                    self.finish(m.Ended(message.job_id, because(Code.TERMINATED)))
             case m.End(job_id, cause) if job := self.jobs.get(job_id):
                 job.ending = job.ending or m.Ended(job_id, cause)
             case m.Forget(job_id):
@@ -105,7 +106,7 @@ class Worker(Node):
                 job.constructed = True
                 self.send(m.Constructed(job_id))
             else:
-                self.finish(m.Ended(job_id, "failed in its constructor"))
+                self.finish(m.Ended(job_id, because(Code.CONSTRUCTOR_FAILED, "")))
 
     def finish(self, ended):
         job = self.jobs.pop(ended.job_id)
@@ -117,7 +118,7 @@ class Worker(Node):
         self.leaving = True
         self.send(m.Leave())
         for job_id, job in self.jobs.items():
-            job.ending = job.ending or m.Ended(job_id, "moved", m.MOVED)
+            job.ending = job.ending or m.Ended(job_id, because(Code.TERMINATED))
 
 
 @dataclasses.dataclass
@@ -182,7 +183,9 @@ class Client(Node):
             self.send(m.ActorQuery(None, "a"))
         elif self.interests:
             job_id = rng.choice([*self.interests])
-            order = rng.choice([m.End(job_id, "killed", False), m.Withdraw(job_id), m.Retire(job_id)])
+            order = rng.choice(
+                [m.End(job_id, because(Code.KILLED), False), m.Withdraw(job_id), m.Retire(job_id)]
+            )
             self.interests[job_id].orders += (order,)
             self.send(order)
 
@@ -272,7 +275,7 @@ class World:
             if rng.random() < 0.5:
                 worker.advance(job)
             else:
-                worker.finish(job.ending or m.Ended(job.start.job_id, "crashed", m.CRASHED))
+                worker.finish(job.ending or m.Ended(job.start.job_id, because(Code.EXITED, "crashed")))
         elif roll < 0.88:
             self.pass_time(rng.choice([0.1, 0.1, 1, 1, 4, 11]))
         elif roll < 0.91:

@@ -18,7 +18,7 @@ from asyncluster._master.store import TEMPORARY
 from asyncluster._runtime import forks, processes
 from asyncluster._runtime.tasks import wait_out
 from asyncluster._wire import sockets
-from asyncluster._wire.tokens import Token
+from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import ClusterError, ResourceError
 from asyncluster.master import Master
 from asyncluster.worker import Worker
@@ -30,10 +30,10 @@ class PrivateCluster:
         with theirs, sockets.closed_on_error(self._channel):
             self._process = processes.start_module(__name__, theirs)
 
-    async def start(self, cpu_num: float | None, store: str | None, token: Token) -> str:
+    async def start(self, cpu_num: float | None, store: str | None, credentials: Credentials) -> str:
         """Return the master's address."""
         try:
-            _write(self._channel, {"cpu_num": cpu_num, "store": store, "token": token, "tls": token.tls})
+            _write(self._channel, {"cpu_num": cpu_num, "store": store, **vars(credentials)})
             answer = await _read(self._channel)
         except (EOFError, ConnectionError):
             answer = {"error": f"its process {processes.describe_exit(self._process.wait())}"}
@@ -53,8 +53,7 @@ class PrivateCluster:
 
 
 def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    channel = forks.track(socket.socket(fileno=descriptor))
+    channel = forks.adopt(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         uvloop.run(_serve(channel))
     os._exit(0)  # the parent is waiting, and finalising the interpreter would do nothing for it
@@ -66,11 +65,11 @@ async def _serve(channel: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGINT, lambda: None)
     loop.add_signal_handler(signal.SIGTERM, channel.shutdown, socket.SHUT_RD)
     try:
-        token = Token(settings["token"]).with_tls(settings["tls"])
+        access = {"token": settings["token"], "tls": settings["tls"]}
         store = settings["store"] or TEMPORARY
-        async with Master(0, monitor_port=0, store=store, master_timeout=0, token=token) as master:
+        async with Master(0, monitor_port=0, store=store, master_timeout=0, **access) as master:
             master._scheduler.fixed = True
-            worker = Worker(master.address, settings["cpu_num"], token=token)
+            worker = Worker(master.address, settings["cpu_num"], **access)
             worker._ration_cpus = settings["cpu_num"] is not None
             async with worker:
                 _write(channel, {"address": master.address})

@@ -4,18 +4,23 @@ Control is by function rather than by method, so that no name of the user's is s
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
 from asyncluster._caller import deadlock, handles, options, session
 from asyncluster._caller.classes import RemoteClass, decorate, plain_class
+from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import ActorHandle, Handle
 from asyncluster._caller.link import Link
-from asyncluster._caller.waiters import ASYNC, CallFuture, died
+from asyncluster._caller.outcomes import died
+from asyncluster._caller.waiters import ASYNC, CallFromActor
 from asyncluster._runtime import checks, io_thread
 from asyncluster._wire import calls as operations
 from asyncluster._wire import messages as m
-from asyncluster.group import Group, all_of, call_all, members_of
+from asyncluster._wire.causes import Code, because
+from asyncluster.group import Group, call_all, members_of
 from asyncluster.status import ActorInfo
 
 C = TypeVar("C")
@@ -75,15 +80,12 @@ async def stop(actor: Handle | Group) -> None:
     links = _links_of(actor)
     for link in links:
         deadlock.check_stopping(link.ref.job_id)
-    await io_thread.run(all_of(link.end(None) for link in links))
+    await handles.await_endings(link.end(None) for link in links)
 
 
 async def kill(actor: Handle | Group) -> None:
     """End the actor, or a group's, at once, failing pending calls. Returns when the resources are free."""
-    orders = {
-        link: m.End(link.ref.job_id, "was killed by kill()", graceful=False) for link in _links_of(actor)
-    }
-    await io_thread.run(all_of(link.end(order) for link, order in orders.items()))
+    await handles.await_endings(link.end(because(Code.KILLED), graceful=False) for link in _links_of(actor))
 
 
 async def checkpoint(actor: Handle) -> str:
@@ -99,9 +101,7 @@ async def info(actor: Handle) -> ActorInfo:
     link = handles.link_of(actor)
     report = await io_thread.run(session.current().find_actor(m.ActorQuery(link.ref.job_id, None)))
     if report.info is None:
-        raise died(
-            link.ref, link.death.cause if link.death else "is unknown to this cluster, or ended long ago"
-        )
+        raise died(link.ref, link.death or "is unknown to this cluster, or ended long ago")
     return report.info
 
 
@@ -125,43 +125,45 @@ async def wait(
     if isinstance(calls, asyncio.Future | CallFuture):
         raise TypeError("wait takes a list of calls; await a single one directly")
     given: list[Any] = list(calls)
-    missing = min(checks.count("count", count, minimum=0), len(given))
-    seconds = checks.seconds("timeout", timeout)
     for call in given:
         if not isinstance(call, asyncio.Future | CallFuture):
             raise TypeError(f"wait takes calls, such as actor.method(), and tasks, not {type(call).__name__}")
-    unfinished = [call for call in given if not call.done()]
-    missing -= len(given) - len(unfinished)
-    if missing > 0:
-        await _until_enough_end(unfinished, missing, seconds)
-    done: list[C] = []
-    pending: list[C] = []
-    for call in given:
+    enough, seconds = asyncio.get_running_loop().create_future(), checks.seconds("timeout", timeout)
+    with counting(given, count, functools.partial(io_thread.wake_from_any_thread, enough)) as must_wait:
+        if must_wait:
+            for call in given:
+                if isinstance(call, CallFromActor):
+                    call._check_awaiting()
+            await asyncio.wait([enough], timeout=seconds)
+    return split_done(given)
+
+
+@contextlib.contextmanager
+def counting(calls: list[Any], count: int, on_enough: Callable[[object], object]) -> Iterator[bool]:
+    """Call back, on any thread, once ``count`` of the calls have ended. Gives whether that is yet to come."""
+    wanted = min(checks.count("count", count, minimum=0), len(calls))
+    unfinished = [call for call in calls if not call.done()]
+    missing = wanted - (len(calls) - len(unfinished))
+    ended: set[int] = set()  # positions, since a call may be listed twice, and may report twice
+
+    def note(position: int, call: object) -> None:
+        ended.add(position)
+        if len(ended) >= missing:
+            on_enough(call)
+
+    watched = [(call, functools.partial(note, n)) for n, call in enumerate(unfinished) if missing > 0]
+    try:
+        for call, watcher in watched:
+            (call._watch if isinstance(call, CallFuture) else call.add_done_callback)(watcher)
+        yield missing > 0
+    finally:
+        for call, watcher in watched:
+            (call._unwatch if isinstance(call, CallFuture) else call.remove_done_callback)(watcher)
+
+
+def split_done(calls: list[Any]) -> tuple[list[Any], list[Any]]:
+    done: list[Any] = []
+    pending: list[Any] = []
+    for call in calls:
         (done if call.done() else pending).append(call)
     return done, pending
-
-
-async def _until_enough_end(calls: list[Any], missing: int, seconds: float | None) -> None:
-    loop = asyncio.get_running_loop()
-    enough = asyncio.Event()
-
-    def count(_: object = None) -> None:
-        nonlocal missing
-        missing -= 1
-        if missing == 0:
-            enough.set()
-
-    def count_from_any_thread(_: object) -> None:
-        loop.call_soon_threadsafe(count)
-
-    callbacks = [count_from_any_thread if isinstance(call, CallFuture) else count for call in calls]
-    timer = None if seconds is None else loop.call_later(seconds, enough.set)
-    try:
-        for call, callback in zip(calls, callbacks, strict=True):
-            call.add_done_callback(callback)
-        await enough.wait()
-    finally:
-        if timer:
-            timer.cancel()
-        for call, callback in zip(calls, callbacks, strict=True):
-            call.remove_done_callback(callback)

@@ -10,6 +10,7 @@ from asyncluster._runtime import io_thread
 from asyncluster._wire import http
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ClusterStatus
 
@@ -44,13 +45,15 @@ class Client:
         """``http://host:port`` of the master's monitor, or None if it has none."""
         port = self._session().welcome.monitor_port
         return (
-            http.url(self._membership.address._replace(port=port), self._membership.token) if port else None
+            http.url(self._membership.address._replace(port=port), self._membership.credentials)
+            if port
+            else None
         )
 
     @property
     def dashboard_url(self) -> str | None:
         """`monitor_url` with the view token, for a browser."""
-        return http.dashboard_url(self.monitor_url, self._membership.token)
+        return http.dashboard_url(self.monitor_url, self._membership.credentials)
 
     @property
     def store(self) -> SHA1Store | None:
@@ -73,4 +76,4 @@ class Client:
 
 def own_client(address: str) -> Client:
     """Return what a pickled client becomes: this process's own, or else one that has disconnected."""
-    return Client(inherited() or Membership(parse_address(address), ""))
+    return Client(inherited() or Membership(parse_address(address), Credentials("")))

@@ -5,7 +5,7 @@ import atexit
 import contextlib
 import os
 from collections.abc import Coroutine, Generator, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, TypeVar
 
 import uvloop
@@ -21,6 +21,7 @@ from asyncluster._runtime.service import Service
 from asyncluster._runtime.tasks import logger, off_loop
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster._wire import messages as m
+from asyncluster._wire.tokens import Credentials
 from asyncluster._worker import hardware
 from asyncluster.client import Client
 from asyncluster.errors import AuthenticationError
@@ -176,13 +177,13 @@ class LocalCluster(Service):
         self._resources = checks.resources(resources)
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         self._echo = echoing.is_wanted(echo)
-        self._token = _token_for_own_cluster(token, tls)
+        self._credentials = credentials_for_own_cluster(token, tls)
         self._master = Master(
             0,
             monitor_port=monitor_port or 0,
             store=TEMPORARY if store is None else store,
             master_timeout=0,
-            token=self._token,
+            **vars(self._credentials),
         )
         self._workers: list[Worker] = []
         self._cleanup = contextlib.AsyncExitStack()
@@ -199,7 +200,7 @@ class LocalCluster(Service):
                 gpus=self._gpus[index :: self._count],
                 resources=self._resources,
                 preload=self._preload,
-                token=self._token,
+                **vars(self._credentials),
             )
             for index in range(self._count)
         ]
@@ -207,9 +208,8 @@ class LocalCluster(Service):
         for outcome in await asyncio.gather(*starts, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
-        request = _Request(
-            addresses.parse_address(self.address), [], None, self._token, self._echo, embedded=True
-        )
+        address, token, tls = addresses.parse_address(self.address), *astuple(self._credentials)
+        request = _Request(address, [], None, token, self._echo, embedded=True, tls=tls)
         self.client = await self._cleanup.enter_async_context(Connecting(request))
 
     async def _stop(self) -> None:
@@ -245,7 +245,7 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 await _stop_private_cluster()  # of a connection that was lost
                 membership = await _new_membership(request)
                 session.start(membership, sockets.HANDSHAKE_SECONDS)
-            elif request.tls is not None and tokens.find_tls(request.tls) != tokens.tls_of(membership.token):
+            elif request.tls is not None and tokens.find_tls(request.tls) != membership.credentials.tls:
                 raise ValueError(
                     "this process is connected already, without that tls; call disconnect() first"
                 )
@@ -305,22 +305,24 @@ async def _new_membership(request: _Request) -> Membership:
     if address is not None:
         if request.store:  # cpu_num is ignored quietly: a laptop's script loses nothing by that
             logger.warning("asyncluster: store is ignored, as the cluster at %s has its own or none", address)
-        token = tokens.find_token(request.token, request.tls)
-        return Membership(address, token, ships=not request.embedded, master_timeout=request.master_timeout)
-    token = _token_for_own_cluster(request.token, request.tls)
+        credentials = tokens.find_credentials(request.token, request.tls)
+        return Membership(
+            address, credentials, ships=not request.embedded, master_timeout=request.master_timeout
+        )
+    credentials = credentials_for_own_cluster(request.token, request.tls)
     _state.private = PrivateCluster()
-    address = addresses.parse_address(await _state.private.start(request.cpu_num, request.store, token))
-    return Membership(address, token, ships=False)
+    address = addresses.parse_address(await _state.private.start(request.cpu_num, request.store, credentials))
+    return Membership(address, credentials, ships=False)
 
 
-def _token_for_own_cluster(given: str | None, tls: tokens.TlsFolder = None) -> tokens.Token:
+def credentials_for_own_cluster(given: str | None, tls: tokens.TlsFolder = None) -> Credentials:
     """The user's usual token lets `asyncluster status` in, but is not worth failing for."""
     try:
-        return tokens.find_token(given, tls)
+        return tokens.find_credentials(given, tls)
     except AuthenticationError:
         if given is not None:
             raise
-        return tokens.find_token(tokens.new_token(), tls)
+        return tokens.find_credentials(tokens.new_token(), tls)
 
 
 async def _ship(current: session.Session, given: list[str | os.PathLike[str]] | None) -> None:
@@ -363,10 +365,8 @@ def _leave_nothing_behind() -> None:
         io_thread.block(current.workers.flush_output())
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     global _state
     forks.leave_alone(_state)
     _state = _State()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

@@ -49,6 +49,8 @@ class ResourceError(ClusterError):
 class SerializationError(ClusterError):
     """A value could not be sent, or could not be rebuilt where it arrived."""
 
+    _is_from_rebuilding = False
+
 
 class AuthenticationError(ClusterError):
     """The cluster token is missing, or differs between the two ends."""

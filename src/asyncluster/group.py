@@ -1,19 +1,17 @@
 """Groups: several actors that are called as one."""
 
-import asyncio
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
-from asyncluster._caller import fanout, handles
+from asyncluster._caller import handles
+from asyncluster._caller.fanout import Gathering
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.mapping import Results
-from asyncluster._caller.streams import discard
-from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, IS_METHOD
+from asyncluster._caller.outcomes import IS_METHOD
+from asyncluster._caller.waiters import ASYNC, BLOCKING
 from asyncluster._runtime import checks, io_thread
-from asyncluster._serialization import values
 from asyncluster._wire import calls
-from asyncluster.errors import SerializationError
 
 
 class Group:
@@ -91,7 +89,7 @@ class Group:
         except Exception:
             for link in links:  # where one constructor has failed, the same news from the others is noise
                 if link.constructed:
-                    link.constructed.add_done_callback(lambda call: call.exception())
+                    link.constructed._mark_seen()
             raise
         return self
 
@@ -103,8 +101,7 @@ class Group:
             raise
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        ends = [handles.link_of(each).end(handles.leaving_block(each, error)) for each in self]
-        await io_thread.run(all_of(ends))
+        await handles.await_endings(handles.leave_block(each, error) for each in self)
 
     def __enter__(self) -> Self:
         if self._asyncluster_face is ASYNC and len(self):
@@ -112,7 +109,7 @@ class Group:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        io_thread.block(self.__aexit__(kind, error, traceback))
+        handles.wait_for_endings(handles.leave_block(each, error) for each in self)
 
 
 class _Method:
@@ -139,16 +136,11 @@ class _Method:
         members = self._group._asyncluster_members
         positional = [self._column(f"argument {n}", column) for n, column in enumerate(columns, 1)]
         named = {key: self._column(repr(key), column) for key, column in keyword_columns.items()}
-        parts: list[Any] = []
-        try:
-            for i, member in enumerate(members):
-                args, kwargs = tuple([column[i] for column in positional]), {k: named[k][i] for k in named}
-                parts.append(handles.send_call(member, calls.CALL, self._name, args, kwargs))
-        except BaseException:
-            for part in parts:
-                discard(part)
-            raise
-        return self._give(_gather(self._group, parts))
+        arguments = (
+            (tuple([column[i] for column in positional]), {key: named[key][i] for key in named})
+            for i in range(len(members))
+        )
+        return self._give(_gathering(self._group).call_each(self._name, arguments))
 
     def map(
         self,
@@ -211,24 +203,7 @@ def members_of(target: object) -> Sequence[Any]:
 
 def call_all(group: Group, operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Send the same call to every member, and return one future."""
-    if group._asyncluster_face is BLOCKING:
-        io_thread.check_may_block()
-    try:
-        encoded = values.encode_arguments(args, kwargs)
-    except SerializationError as error:
-        call = fanout.Gathering(group, group._asyncluster_face, group._asyncluster_members, []).call
-        call._deliver(FAILED, error, (), asyncio._get_running_loop())
-        return call
-    return _gather(group, fanout.broadcast(group._asyncluster_members, operation, name, encoded))
-
-
-async def all_of(coroutines: Iterable[Any]) -> list[Any]:
-    """Run them together, and raise the first failure only when all have ended."""
-    outcomes = await asyncio.gather(*coroutines, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes
+    return _gathering(group).call_all(operation, name, (args, kwargs))
 
 
 def _fill(group: Group, members: tuple[Handle, ...], face: str) -> None:
@@ -236,8 +211,10 @@ def _fill(group: Group, members: tuple[Handle, ...], face: str) -> None:
     object.__setattr__(group, "_asyncluster_face", face)
 
 
-def _gather(group: Group, parts: list[Any]) -> Any:
-    return fanout.Gathering(group, group._asyncluster_face, group._asyncluster_members, parts).start()
+def _gathering(group: Group) -> Gathering:
+    if group._asyncluster_face is BLOCKING:
+        io_thread.check_may_block()
+    return Gathering(group, group._asyncluster_face, group._asyncluster_members)
 
 
 def _wait_for(call: Any) -> Any:

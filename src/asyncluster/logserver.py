@@ -19,7 +19,7 @@ from asyncluster._runtime import forks
 from asyncluster._runtime.tasks import FairTimer, Tasks, logger, off_loop
 from asyncluster._wire import sockets, tls
 from asyncluster._wire.inquiries import ReadLog, find_tail, read_range
-from asyncluster._wire.tokens import tls_of
+from asyncluster._wire.tokens import Credentials
 from asyncluster._worker.logs import Logs
 from asyncluster.errors import ClusterError
 
@@ -48,11 +48,11 @@ _logger.addFilter(
 )
 
 
-async def serve(sock: socket.socket, token: str, logs: Logs) -> None:
+async def serve(sock: socket.socket, credentials: Credentials, logs: Logs) -> None:
     routes = LogRoutes(lambda job_id: contextlib.nullcontext(functools.partial(logs.read, job_id)))
     await serve_routes(
         sock,
-        token,
+        credentials,
         [
             web.get("/get-log", routes.tail),
             web.get("/download-log", routes.download, allow_head=False),
@@ -160,9 +160,9 @@ async def _write(response: web.StreamResponse, data: bytes) -> None:
         await response.write(data)
 
 
-async def serve_routes(sock: socket.socket, token: str, routes: list[web.RouteDef]) -> None:
-    """Serve on a listening socket until cancelled, with HTTPS if ``token`` comes with TLS."""
-    acceptor = _Acceptor(tls_of(token))
+async def serve_routes(sock: socket.socket, credentials: Credentials, routes: list[web.RouteDef]) -> None:
+    """Serve on a listening socket until cancelled, with HTTPS if the credentials have TLS."""
+    acceptor = _Acceptor(credentials.tls)
     app = web.Application(middlewares=[acceptor.attend])
     app.add_routes(routes)
     app.on_response_prepare.append(_add_headers)
@@ -203,8 +203,7 @@ class _Acceptor:
         while True:
             await sockets.wait_until_ready(listener)
             try:
-                with forks.lock:
-                    sock = forks.track(listener.accept()[0])
+                sock = forks.new_socket(lambda: listener.accept()[0])
                 sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
                 if len(server.connections) >= MAX_CONNECTIONS:
                     if not self._silent:

@@ -20,8 +20,8 @@ from asyncluster._runtime.tasks import Tasks, logger, patiently
 from asyncluster._wire import handshake, http, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
-from asyncluster._wire.peer import Peer
-from asyncluster._wire.tokens import TlsFolder, find_token
+from asyncluster._wire.peer import Peer, Received
+from asyncluster._wire.tokens import TlsFolder, find_credentials
 from asyncluster._wire.uplink import MASTER_TIMEOUT
 
 TICK_SECONDS = 0.25
@@ -56,7 +56,7 @@ class Master(Service):
         self._bind_address = parse_listen_address(host, port)
         self._monitor_address = None if monitor_port is None else parse_listen_address(host, monitor_port)
         self._monitor: http.HttpPort | None = None
-        self._token = find_token(token, tls)
+        self._credentials = find_credentials(token, tls)
         self._master_timeout = checks.master_timeout(master_timeout) or 0.0
         self._scheduler = Scheduler(
             m.PYTHON_VERSION,
@@ -87,23 +87,23 @@ class Master(Service):
     @property
     def monitor_url(self) -> str | None:
         """``http://host:port`` at which this machine reaches the monitor, if one is running."""
-        return http.url(reachable_here(self._monitor.address), self._token) if self._monitor else None
+        return http.url(reachable_here(self._monitor.address), self._credentials) if self._monitor else None
 
     @property
     def dashboard_url(self) -> str | None:
         """`monitor_url` with the view token, for a browser."""
-        return http.dashboard_url(self.monitor_url, self._token)
+        return http.dashboard_url(self.monitor_url, self._credentials)
 
     async def _start(self) -> None:
         processes.raise_descriptor_limit()
         if self._store:
             self._scheduler.go_on_from(await self._store.start())  # this machine's clock may be behind
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
-        sockets.warn_if_exposed(self._listener.address, self._token)
+        sockets.warn_if_exposed(self._listener.address, self._credentials)
         if self._monitor_address:
             here = reachable_here(self._listener.address)
             self._monitor = await http.HttpPort.open(
-                self._monitor_address, "asyncluster.monitor", self._token, here
+                self._monitor_address, "asyncluster.monitor", self._credentials, here
             )
         self._tasks.spawn(self._tick_forever())
 
@@ -144,43 +144,42 @@ class Master(Service):
         with contextlib.suppress(TimeoutError):
             await patiently(SHUTDOWN_SECONDS, wait())
 
-    async def _greet(self, sock: socket.socket, job_id: str | None) -> None:
-        if job_id == handshake.STORE_ROUTE and self._store:
-            await sockets.authenticate(sock, self._token, job_id)
+    async def _greet(self, sock: socket.socket, route: str | None) -> None:
+        if route == handshake.STORE_ROUTE and self._store:
+            await sockets.authenticate(sock, self._credentials, route)
             self._store.adopt(sock)
             return
-        if job_id is not None:
+        if route is not None:
             raise handshake.no_such_job()
-        await sockets.authenticate(sock, self._token)
+        await sockets.authenticate(sock, self._credentials)
         number = next(self._peer_numbers)
         self._peers[number] = Peer(
             sock, functools.partial(self._receive, number), functools.partial(self._lose, number)
         )
 
-    def _receive(self, number: int, message: m.Message) -> None:
-        peer = self._peers[number]
-        match message:
+    def _receive(self, number: int, received: Received) -> None:
+        match message := received.message:
             case m.AboutJob() | m.Create():
                 self._apply(number, message)
             case m.Heartbeat(usage):
                 self._apply(number, message)
                 self._observer.heard(number, usage)
             case observing.Inquiry():
-                self._tasks.spawn(self._observer.answer(peer, message))
+                self._tasks.spawn(self._observer.answer(received))
             case m.CodeOffer(digest):
                 if number in self._scheduler.clients:
                     self._apply(number, message)
-                peer.send(m.CodeReceipt(held=digest in self._bundles))
+                received.answer(m.CodeReceipt(held=digest in self._bundles))
             case m.CodeUpload(digest, data):
                 self._bundles[digest] = data
-                peer.send(m.CodeReceipt(held=True))
+                received.answer(m.CodeReceipt(held=True))
             case m.CodeQuery(digest):
-                peer.send(m.Bundle(self._bundles.get(digest)))
+                received.answer(m.Bundle(self._bundles.get(digest)))
             case m.Shutdown():
                 self._leaves_cluster_running = False
                 self._end()
             case _:
-                self._apply(number, message)
+                self._apply(number, message, received.number)
 
     def _lose(self, number: int, goodbye: m.Goodbye) -> None:
         if (worker := self._scheduler.workers.get(number)) and not self._scheduler.stopping:
@@ -188,7 +187,8 @@ class Master(Service):
         del self._peers[number]
         self._apply(number, Disconnected(goodbye.reason))
 
-    def _apply(self, number: int, event: Event) -> None:
+    def _apply(self, number: int, event: Event, question: int = 0) -> None:
+        """If the event is a ``question``, the `Answer` among the scheduler's messages gets its number."""
         # The scheduler's clock skips the time in which this loop stood still, as nobody could be heard.
         previous, self._clock = self._clock, time.monotonic()
         self._now += min(self._clock - previous, _MAX_COUNTED_PAUSE)
@@ -197,7 +197,7 @@ class Master(Service):
                 if type(message) is m.Welcome:
                     port = self._monitor.address.port if self._monitor else None
                     message = replace(message, monitor_port=port, master_timeout=self._master_timeout)
-                peer.send_soon(message)
+                peer.send_soon(message, -question if question and isinstance(message, m.Answer) else 0)
                 if type(message) is m.Goodbye:
                     self._peers.pop(target).close()
                 elif type(message) is m.Welcome and isinstance(event, m.WorkerHello):

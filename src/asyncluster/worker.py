@@ -7,9 +7,9 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,9 +19,9 @@ from asyncluster._runtime.service import Service
 from asyncluster._runtime.tasks import Tasks, logger, off_loop, one_round
 from asyncluster._wire import addresses, handshake, http, sockets
 from asyncluster._wire import messages as m
-from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer, ask_master_once
-from asyncluster._wire.tokens import TlsFolder, find_token
+from asyncluster._wire.frames import MAX_BUFFER_BYTES, ProtocolError
+from asyncluster._wire.peer import Peer, Received, ask_master_once
+from asyncluster._wire.tokens import TlsFolder, find_credentials
 from asyncluster._wire.uplink import Uplink
 from asyncluster._worker import hardware, logs
 from asyncluster._worker.hosting import Hosting
@@ -92,10 +92,10 @@ class Worker(Service):
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         if not all(isinstance(name, str) for name in self._preload):
             raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
-        self._token = find_token(token, tls)
+        self._credentials = find_credentials(token, tls)
         self._drain_seconds = checks.amount("drain_seconds", drain_seconds)
         timeout = checks.master_timeout(master_timeout)
-        self._uplink = Uplink(self._master_address, self._token, timeout, self._receive, logger.warning)
+        self._uplink = Uplink(self._master_address, self._credentials, timeout, self._receive, logger.warning)
         self._callers: set[Peer] = set()
         self._tasks = Tasks()
         self._cleanup = contextlib.AsyncExitStack()
@@ -125,7 +125,7 @@ class Worker(Service):
             self._bind_address if self._host_given else self._bind_address._replace(host=own_ip)
         )
         listener = sockets.Listener(bound, self._greet)
-        sockets.warn_if_exposed(listener.address, self._token)
+        sockets.warn_if_exposed(listener.address, self._credentials)
         cleanup.callback(self._dismiss_callers)
         cleanup.push_async_callback(listener.close)
         self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
@@ -139,7 +139,7 @@ class Worker(Service):
         log_server = await http.HttpPort.open(
             listener.address._replace(port=self._log_server_port),
             "asyncluster.logserver",
-            self._token,
+            self._credentials,
             self._inspector.logs,
         )
         cleanup.push_async_callback(log_server.close)
@@ -163,7 +163,7 @@ class Worker(Service):
             ration_cpus=self._ration_cpus,
             gpus=self._gpus,
             resources=self._resources,
-            log_server_url=http.url(log_server.address._replace(host=log_host), self._token),
+            log_server_url=http.url(log_server.address._replace(host=log_host), self._credentials),
         )
         await self._uplink.join(self._introduce, seconds=self._uplink.timeout)
         self._joined()
@@ -196,7 +196,7 @@ class Worker(Service):
 
     # The master
 
-    def _introduce(self, master: Peer, previous_master: str) -> asyncio.Future[m.Welcome]:
+    def _introduce(self, master: Peer, previous_master: str) -> Awaitable[m.Welcome]:
         holdings = self._hosting.holdings()
         hello = replace(
             self._hello,
@@ -245,9 +245,9 @@ class Worker(Service):
     def _assignment(
         self, start: m.Start, cwd: str, paths: tuple[str, ...], log_path: str, stem: str
     ) -> m.Assignment:
-        master, token, timeout = str(self._master_address), str(self._token), self._uplink.timeout
+        master, timeout = str(self._master_address), self._uplink.timeout
         return m.Assignment(
-            start, self.worker_id, master, token, cwd, paths, log_path, stem, timeout, self._token.tls
+            start, self.worker_id, master, self._credentials, cwd, paths, log_path, stem, timeout
         )
 
     async def _fetch_bundle(self, digest: str) -> bytes:
@@ -268,18 +268,15 @@ class Worker(Service):
                     await self._ask(m.CodeUpload(digest, await self._code.read(digest)), m.CodeReceipt)
 
     async def _ask(self, question: m.Message, kind: type[A]) -> A:
-        return await ask_master_once(self._master_address, self._token, question, kind)
+        return await ask_master_once(self._master_address, self._credentials, question, kind)
 
     # Callers
 
     async def _greet(self, sock: socket.socket, route: str | None) -> None:
         if route is None:
-            await sockets.authenticate(sock, self._token)
+            await sockets.authenticate(sock, self._credentials)
             caller: Peer = Peer(
-                sock,
-                lambda message: self._hear(caller, message),
-                lambda _: self._forget(caller),
-                on_cargo=self._relay,
+                sock, self._hear, lambda _: self._forget(caller), max_buffer_bytes=MAX_BUFFER_BYTES
             )
             self._callers.add(caller)
         elif self.worker_id and (job := self._hosting.job_at_route(route)):
@@ -291,15 +288,14 @@ class Worker(Service):
         self._callers.discard(caller)
         self._inspector.forget(caller)
 
-    def _hear(self, caller: Peer, message: m.Message) -> None:
-        if isinstance(message, m.End):  # from a creator that is leaving while the master is away
-            self._hosting.end(message)
-        elif not isinstance(message, m.Cancel):
-            self._inspector.receive(caller, message)
-        elif job := self._hosting.job(message.job_id):
-            job.control.send(message)
-
-    def _relay(self, message: m.Message, buffers: Sequence[Any]) -> None:
-        if not isinstance(message, m.Relay):
-            raise ProtocolError(f"a caller sent {type(message).__name__} with buffers")
-        self._hosting.relay(message, buffers)
+    def _hear(self, received: Received) -> None:
+        match message := received.message:
+            case m.Relay():
+                self._hosting.relay(message, received.buffers)
+            case m.End():  # from a creator that is leaving while the master is away
+                self._hosting.end(message)
+            case m.Cancel(job_id):
+                if job := self._hosting.job(job_id):
+                    job.control.send(message)
+            case _:
+                self._inspector.receive(received)

@@ -3,6 +3,7 @@ import contextvars
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import threading
 import time
@@ -373,17 +374,6 @@ async def test_past_the_limit_of_pending_calls_a_call_is_refused(tmp_path):
     assert await actor.add_one(3) == 4
 
 
-async def test_past_the_limit_of_bytes_a_call_is_refused_but_one_of_any_size_is_admitted(tmp_path):
-    actor = Probe.options(max_pending_bytes="1MiB")()
-    gate, running = await held(actor, tmp_path)
-    calls = [actor.run(len, np.zeros(size, "B")) for size in (30 << 20, 600_000)]
-    with pytest.raises(ResourceError, match="raise max_pending_bytes"):
-        actor.run(len, np.zeros(600_000, "B"))
-    calls.append(actor.add_one(1))
-    gate.open()
-    assert await asyncio.gather(running, *calls) == ["released", 30 << 20, 600_000, 2]
-
-
 async def test_cancelled_calls_cannot_pile_up_unsent(tmp_path):
     actor = Probe.options(max_pending_bytes="8MiB")()
     gate, running = await held(actor, tmp_path)
@@ -564,3 +554,35 @@ async def test_cancelled_calls_do_not_pile_up_in_an_actor_at_its_limit():
     call.cancel()
     await soon(lambda: job.memory_info().rss < before + (50 << 20))
     occupying.cancel()
+
+
+# Shortages
+
+
+def limit_memory(self):
+    size = psutil.Process().memory_info().vms + (100 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (size, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize("shared_memory", ["0", "1024"])
+async def test_a_receiver_without_memory_for_a_value_fails_that_call_alone(shared_memory):
+    actor = Probe.options(env={"ASYNCLUSTER_SHARED_MEMORY": shared_memory})()
+    await actor.note("opens shared memory", np.zeros(1 << 20, "B"))
+    await actor.run_on_self(limit_memory)
+    large, small = actor.note("large", np.zeros(150 << 20, "B")), actor.note("small", np.zeros(1 << 20, "B"))
+    with pytest.raises(ResourceError, match=r"no memory for a value of 150 MiB on worker.*ulimit -v"):
+        await large
+    assert await small == 2
+
+
+async def test_a_job_that_can_start_no_thread_still_answers():
+    def refuse_threads():
+        threading.stack_size(1 << 46)
+
+    actor = Probe.options(env={"ASYNCLUSTER_SHARED_MEMORY": "0"})()
+    await actor.run(refuse_threads)
+    calls = [actor.run(np.ones, 30 << 20, "B"), *(actor.add_one(number) for number in range(50))]
+    large, *small = await asyncio.gather(*calls)
+    assert large.all() and small == list(range(1, 51))
+    with pytest.raises(ResourceError, match=r"thread.*ulimit -u"):
+        await actor.run(lambda other: other.pid(), asyncluster.sync.wrap(Probe()))

@@ -93,3 +93,17 @@ def test_importing_stays_light_and_every_public_name_exists():
     assert not loaded_by("import asyncluster") & {*heavy, "numpy", "sqlite3"}
     assert not loaded_by("from asyncluster import *; from asyncluster.sync import *") & heavy
     assert asyncluster.ClusterError in asyncluster.ActorDiedError.__mro__
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("env", lambda: {"A": "x" * (8 << 20)}),
+        ("env", lambda: dict.fromkeys(map(str, range(100_001)), "")),
+        ("resources", lambda: {"x" * (8 << 20): 1}),
+        ("restore", lambda: "x" * (8 << 20)),
+    ],
+)
+def test_an_option_too_large_for_a_message_is_refused_at_once(name, make):
+    with pytest.raises(ValueError, match=f"{name} may hold .* pass large data as an argument"):
+        Probe.options(**{name: make()})

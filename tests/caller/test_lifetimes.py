@@ -1,6 +1,7 @@
 import asyncio
 import atexit
 import os
+import re
 import sys
 
 import numpy as np
@@ -260,3 +261,24 @@ async def test_a_task_started_on_entering_runs_between_calls_and_a_hung_entry_ca
     await asyncluster.disconnect()
     with pytest.raises(ActorDiedError, match="its creator disconnected"):
         await hung
+
+
+@pytest.mark.parametrize("method", ["hold", "__exit__"])
+async def test_a_slow_end_says_which_method_it_waits_for(cluster, tmp_path, monkeypatch, caplog, method):
+    class Slow(asyncluster.original(Probe)):
+        def __enter__(self): ...
+        def __exit__(self, *exc_info):
+            self.hold(gate)
+
+    async def use():
+        async with asyncluster.remote_class(Slow)() as actor:
+            if method == "hold":
+                actor.hold(gate)
+
+    monkeypatch.setattr("asyncluster._caller.session.SLOW_ENDING_SECONDS", 0)
+    gate, using = Gate(tmp_path), asyncio.create_task(use())
+    await soon(lambda: caplog.messages)
+    gate.open()
+    await using
+    (message,) = caplog.messages
+    assert re.search(rf"waiting for actor Slow .* running `{method}` for .*asyncluster stack.*kill", message)

@@ -372,7 +372,7 @@ async def test_sigterm_moves_an_actor_and_a_stop_meanwhile_still_runs_the_calls_
     held = diary.write_and_hold("kept", gate)
     await soon(gate.is_reached)
     os.kill((await asyncluster.info(diary)).pid, signal.SIGTERM)
-    await soon(lambda: diary._asyncluster_link._open is None)
+    await soon(lambda: diary._asyncluster_link.channel.pending.phase.name == "PAUSED")
     last, stopping = diary.write("last"), asyncio.ensure_future(asyncluster.stop(diary))
     await asyncluster.info(diary)
     gate.open()
@@ -388,7 +388,7 @@ async def test_results_that_have_arrived_leave_the_checkpoints_and_a_huge_one_fa
         from asyncluster._job.saved_replies import CallerReplies
 
         books = [each for each in gc.get_objects() if type(each) is CallerReplies]
-        return sum(len(frame) for book in books for frame in book.replies.values())
+        return sum(len(frame) for book in books for frame in book.frames.values())
 
     diary, idle = await ExactDiary(), Probe()
     assert await idle.run_on_self(
@@ -435,7 +435,7 @@ async def test_a_call_whose_reply_was_lost_is_answered_from_the_checkpoint(clust
 
         send = Connection.send
         Connection.send = lambda line, data, *rest: (
-            os._exit(1) if type(line) is Connection and b"the reply" in data else send(line, data, *rest)
+            os._exit(1) if data.startswith(b"\x94\0") and b"the reply" in data else send(line, data, *rest)
         )
         self.entries.append("once")
         return "the reply"

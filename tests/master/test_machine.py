@@ -6,13 +6,14 @@ from scheduler_events import client_hello, create, worker_hello
 from asyncluster._master.scheduler import Scheduler, Tick
 from asyncluster._master.scheduler.capacity import Capacity
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster._wire.frames import ProtocolError
 
 CLIENT, WORKER = 1, 2
 
 
-def sent(instructions, kind):
-    return [message for _, message in instructions if isinstance(message, kind)]
+def sent(instructions, code):
+    return [message for _, message in instructions if isinstance(message, code)]
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_a_waiting_actor_is_explained_after_five_seconds_and_fails_after_its_tim
         for _, message in scheduler.handle(0, Tick(), now):
             news[now] = message
     assert list(news) == [5, 65, 125, 185, 245, 300]
-    assert "held by 1 x A" in news[5].text and news[300].kind == "unplaced"
+    assert "held by 1 x A" in news[5].text and news[300].cause.code is Code.UNPLACED
 
 
 def test_a_worker_is_lost_after_ten_silent_seconds(scheduler):
@@ -45,7 +46,7 @@ def test_a_worker_is_lost_after_ten_silent_seconds(scheduler):
     assert scheduler.handle(0, Tick(), 10) == []
     (to_worker, goodbye), (to_client, ended) = scheduler.handle(0, Tick(), 10.1)
     assert (to_worker, goodbye.deliberate, to_client) == (WORKER, False, CLIENT)
-    assert "no heartbeat for 10 s" in ended.cause
+    assert "no heartbeat for 10 s" in str(ended.cause)
 
 
 def test_a_handle_may_arrive_before_its_actor_but_an_unknown_one_fails(scheduler):
@@ -74,10 +75,10 @@ def test_a_message_out_of_place_changes_nothing(scheduler, peer, message):
     assert scheduler.status() == before
 
 
-def crash(scheduler, job_id, now, kind=m.CRASHED):
+def crash(scheduler, job_id, now, code=Code.EXITED):
     scheduler.handle(WORKER, m.Started(job_id, 1, ""), now)
     scheduler.handle(WORKER, m.Constructed(job_id), now)
-    return scheduler.handle(WORKER, m.Ended(job_id, "crashed", kind), now)
+    return scheduler.handle(WORKER, m.Ended(job_id, because(code, "crashed")), now)
 
 
 def test_quick_crashes_are_restarted_after_ever_longer_pauses(scheduler):
@@ -93,7 +94,7 @@ def test_quick_crashes_are_restarted_after_ever_longer_pauses(scheduler):
     assert pauses == pytest.approx([0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10], abs=0.011)
     scheduler.handle(WORKER, m.Started("a", 1, ""), 100)
     scheduler.handle(WORKER, m.Constructed("a"), 100)
-    assert sent(scheduler.handle(WORKER, m.Ended("a", "crashed", m.CRASHED), 101), m.Start)
+    assert sent(scheduler.handle(WORKER, m.Ended("a", because(Code.EXITED, "crashed")), 101), m.Start)
 
 
 def test_a_restart_goes_before_the_actors_that_are_waiting(scheduler):
@@ -104,10 +105,10 @@ def test_a_restart_goes_before_the_actors_that_are_waiting(scheduler):
 
 def test_moves_do_not_count_against_max_restarts(scheduler):
     scheduler.handle(CLIENT, create("a", restarts=1), 0)
-    for kind in m.MOVED, m.CRASHED, m.MOVED:
-        assert sent(crash(scheduler, "a", 0, kind), m.Start)
+    for code in Code.TERMINATED, Code.EXITED, Code.TERMINATED:
+        assert sent(crash(scheduler, "a", 0, code), m.Start)
     (ended,) = sent(crash(scheduler, "a", 0), m.Ended)
-    assert ended.cause == "crashed, and has used up its max_restarts=1"
+    assert str(ended.cause) == "crashed, and has used up its max_restarts=1"
 
 
 def test_an_actor_that_keeps_crashing_as_it_restarts_ends(scheduler):
@@ -116,8 +117,8 @@ def test_an_actor_that_keeps_crashing_as_it_restarts_ends(scheduler):
     for now in range(0, 80, 10):
         scheduler.handle(WORKER, m.Heartbeat(), now)
         scheduler.handle(0, Tick(), now)
-        news = scheduler.handle(WORKER, m.Ended("a", "ran out of memory", m.CRASHED), now)
-    assert sent(news, m.Ended)[0].cause == "ran out of memory while restarting, 8 times in a row"
+        news = scheduler.handle(WORKER, m.Ended("a", because(Code.EXITED, "ran out of memory")), now)
+    assert str(sent(news, m.Ended)[0].cause) == "ran out of memory while restarting, 8 times in a row"
 
 
 def test_a_watcher_that_has_missed_a_death_is_told_of_it(scheduler):

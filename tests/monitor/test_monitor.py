@@ -18,6 +18,7 @@ from asyncluster._master.scheduler import Scheduler
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing
 from asyncluster._wire.activity import CALLS, Activity
+from asyncluster._wire.peer import Received
 from asyncluster._worker.meter import Gauge, Meter
 
 
@@ -63,7 +64,7 @@ def test_the_view_token_opens_the_cluster_wide_routes_and_nothing_else(client):
     assert re.fullmatch(r"http://127.0.0.1:\d+", url)
     cookies = requests.get(client.dashboard_url).cookies
     for route in ("/", "/cluster", "/metrics"):
-        for wrong in ({}, {"token": ""}, {"token": "é"}, {"token": client._membership.token}):
+        for wrong in ({}, {"token": ""}, {"token": "é"}, {"token": client._membership.credentials.token}):
             assert requests.get(url + route, params=wrong).status_code == 401
         for way in (
             {"params": {"token": token}},
@@ -152,7 +153,10 @@ def test_a_heartbeat_carries_only_what_changed_and_totals_survive_a_restart(tmp_
 
 
 class Asker(list):
-    send, goodbye = list.append, None
+    goodbye = None
+
+    def send(self, answer, *_, **__):
+        self.append(answer)
 
 
 async def test_a_large_overview_is_bounded_shared_and_made_in_slices(monkeypatch):
@@ -168,7 +172,9 @@ async def test_a_large_overview_is_bounded_shared_and_made_in_slices(monkeypatch
         if number < 2000:
             scheduler.handle(1, m.Withdraw(ref.job_id), 0)
     observer, answers = overview.Observer(scheduler, time.monotonic), Asker()
-    asking = asyncio.gather(*(observer.answer(answers, observing.OverviewQuery()) for _ in range(5)))
+    asking = asyncio.gather(
+        *(observer.answer(Received(answers, 1, observing.OverviewQuery())) for _ in range(5))
+    )
     turns = 0
     while not asking.done():
         turns += 1

@@ -16,10 +16,11 @@ from support import eventually, read_until, run_script, soon, started, write
 
 import asyncluster
 from asyncluster._runtime import io_thread
-from asyncluster._wire import frames, sockets
+from asyncluster._wire import frames, peer, sockets
 from asyncluster._wire.addresses import parse_address
-from asyncluster._wire.tokens import find_token
-from asyncluster.paramserver import _handlers, _links, _protocol, _sender, listen_and_serve, send
+from asyncluster._wire.dialling import Target, dial
+from asyncluster._wire.tokens import find_credentials
+from asyncluster.paramserver import _connections, _handlers, _protocol, _sender, listen_and_serve, send
 from asyncluster.sync import paramserver as blocking
 
 ANY = "127.0.0.1:0"
@@ -388,18 +389,18 @@ def test_a_server_restarted_at_the_same_address_is_found_with_its_new_names():
 
 async def test_a_frozen_server_is_a_timeout_and_a_vanished_one_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(_sender, "CONFIRM_SECONDS", 0.05)
-    monkeypatch.setattr(_protocol, "_CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(peer, "_CHECK_SECONDS", 0.02)
     with server_process(tmp_path, "train") as process:
         await send(process.address)
         process.send_signal(signal.SIGSTOP)
         await soon(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
         with pytest.raises(TimeoutError, match=r"did not answer.*may have been applied"):
             await send(process.address, {"far": ONES}, timeout=0.05)
-        link = await io_thread.run(_links.link_to(parse_address(process.address), find_token()))
-        await soon(lambda: not link._expected)
+        link = await io_thread.run(_connections.connect(parse_address(process.address), find_credentials()))
+        await soon(lambda: not link.peer.expected)
         sending = asyncio.create_task(send(process.address, {"far": ONES}))
-        await soon(lambda: link._expected)
-        monkeypatch.setattr(_protocol, "has_vanished", lambda sock: True)
+        await soon(lambda: link.peer.expected)
+        monkeypatch.setattr(peer, "has_vanished", lambda sock: True)
         with pytest.raises(asyncluster.NotConnectedError, match="its host has not answered"):
             await sending
 
@@ -423,7 +424,7 @@ def test_threads_and_short_lived_loops_share_one_connection():
 
 
 async def test_an_idle_connection_is_closed_but_not_one_that_waits(monkeypatch):
-    monkeypatch.setattr(_links, "IDLE_SECONDS", 0.5)  # a server's greeting must come within twice this
+    monkeypatch.setattr(_connections, "IDLE_SECONDS", 0.5)  # a server's greeting must come within twice this
     async with training("w", fan_in=2) as busy, training("w") as idle:
         sending = await waiting_send(busy, busy.address, {"w": ONES})
         await send(idle.address)
@@ -508,7 +509,7 @@ async def test_a_silent_port_is_an_error(monkeypatch):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(TimeoutError, match="nothing was sent"):
             await send(address, timeout=0.05)
-        monkeypatch.setattr(_links, "GREETING_SECONDS", 0.05)
+        monkeypatch.setattr(_connections, "GREETING_SECONDS", 0.05)
         with pytest.raises(asyncluster.NotConnectedError, match="no answer came"):
             await send(address)
 
@@ -526,8 +527,8 @@ def test_garbage_and_silence_cost_that_connection_alone(monkeypatch):
         address = parse_address(server.address)
         blocking.send(server.address)
         huge = frames.encode((b"\xff" * 8,))[1:]
-        for data in [b"\xc1", huge, frames.encode((99, 1)), frames.encode((_protocol.REQUEST, "x"))]:
-            dialling = sockets.dial(address, find_token(), job_id=_protocol.ROUTE)
+        for data in [b"\xc1", huge, frames.encode((99, 1)), frames.encode(("Send", ("x",), 1))]:
+            dialling = dial(address, find_credentials(), Target(_protocol.ROUTE), None)
             assert is_dropped(io_thread.block(dialling)[0], data)
         monkeypatch.setattr(sockets, "HANDSHAKE_SECONDS", 0.05)
         for data in [b"", b"ASYNC", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"]:

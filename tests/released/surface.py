@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 import asyncluster
+from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.mapping import Results
 from asyncluster._caller.options import Options
 from asyncluster._caller.streams import Stream
-from asyncluster._caller.waiters import CallFuture
 from asyncluster.cli import main
 from asyncluster.store.records import ObjectInfo, Usage
 

@@ -12,11 +12,13 @@ from blake3 import blake3
 
 from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address
-from asyncluster.store.remote import STORE_ROUTE, remote_store
+from asyncluster._wire.handshake import STORE_ROUTE
+from asyncluster._wire.tokens import Credentials
+from asyncluster.store.remote import cluster_store
 from asyncluster.store.server import StoreServer
 
 MIB = 1 << 20
-TOKEN = "the-token"
+CREDENTIALS = Credentials("the-token")
 
 
 @contextlib.asynccontextmanager
@@ -25,7 +27,7 @@ async def serving(folder, port=0):
     async with StoreServer(folder) as server:
 
         async def greet(sock, route):
-            await sockets.authenticate(sock, TOKEN, STORE_ROUTE)
+            await sockets.authenticate(sock, CREDENTIALS, STORE_ROUTE)
             server.accepted.append(sock)
             server.adopt(sock)
 
@@ -38,10 +40,7 @@ async def serving(folder, port=0):
 
 
 def connect_to(address):
-    async def dial():
-        return (await sockets.dial(address, TOKEN, job_id=STORE_ROUTE))[0]
-
-    return remote_store(dial)
+    return cluster_store(address, CREDENTIALS, None)
 
 
 def weights(seed, size=MIB):

@@ -8,7 +8,17 @@ import subprocess
 
 import pytest
 from click.testing import CliRunner
-from stores import MIB, TOKEN, file_of, flip_a_bit, noise, pack_files, safetensors_bytes, serving, weights
+from stores import (
+    CREDENTIALS,
+    MIB,
+    file_of,
+    flip_a_bit,
+    noise,
+    pack_files,
+    safetensors_bytes,
+    serving,
+    weights,
+)
 from support import ASYNCLUSTER
 
 from asyncluster import sync
@@ -33,7 +43,7 @@ def where(request, folder, monkeypatch):
     if request.param == "local":
         yield "--store", folder
         return
-    monkeypatch.setenv("ASYNCLUSTER_TOKEN", TOKEN)
+    monkeypatch.setenv("ASYNCLUSTER_TOKEN", CREDENTIALS.token)
     server = serving(folder)
     yield "--address", block(server.__aenter__()).address
     block(server.__aexit__(None, None, None))

@@ -122,7 +122,7 @@ async def test_a_frame_that_breaks_the_rules_ends_only_its_own_connection(folder
         for junk in (
             b"\xc1",
             frames.encode((1, 2)),
-            frames.encode((1, "put", (), ((b"", 1, 0),))),
+            frames.encode(("StoreRequest", ("put", (), ((b"", 1),)), 1)),
             too_large,
         ):
             ours, theirs = socket.socketpair()
@@ -142,10 +142,10 @@ async def test_a_caller_that_reads_no_replies_costs_bounded_memory(folder, monke
         theirs.setblocking(False)
         served.adopt(theirs)
         with ours:
-            ours.sendall(frames.encode((1, "fetch", ([digest_of(content)],), ())) * 40)
+            ours.sendall(frames.encode(("StoreRequest", ("fetch", ([digest_of(content)],)), 1)) * 40)
             (caller,) = served._callers
-            await soon(lambda: caller._connection.unsent and not caller._running)
-            assert caller._connection.unsent < (server.MAX_REQUESTS + 2) * MIB
+            await soon(lambda: caller.peer.connection.unsent and not caller._running)
+            assert caller.peer.connection.unsent < (server.MAX_REQUESTS + 2) * MIB
             assert len(await asyncio.to_thread(ours.recv, 40 * MIB, socket.MSG_WAITALL)) == 40 * MIB
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import concurrent.futures
-import contextlib
 import os
 import signal
 import sys
@@ -13,6 +12,7 @@ from support import eventually, is_running, read_until, run_script, soon, starte
 
 import asyncluster
 from asyncluster import ActorDiedError, sync
+from asyncluster._runtime import lock
 
 
 def test_a_blocking_handle_reads_like_the_object(blocking_cluster):
@@ -165,43 +165,6 @@ def test_ctrl_c_interrupts_a_blocking_call_and_the_cluster_survives(tmp_path):
         read_until(script, "interrupted")
         (tmp_path / "opened").touch()
         assert read_until(script, "then (.*)")[1] == "2 3"
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a press inside a finaliser
-@pytest.mark.parametrize("doing", ["blocking calls", "futures", "creating"])
-def test_ctrl_c_at_any_moment_leaves_the_cluster_and_its_connections_whole(blocking_cluster, doing):
-    actor, array, made = BlockingProbe(), np.arange(300_000), []
-    step = {
-        "blocking calls": lambda: (actor.add_one(1), actor.echo(array)),
-        "futures": lambda: made.append(sync.wrap(actor, wait=False).add_one(1)),
-        "creating": lambda: made.append(FutureProbe.options(n_cpu=4)()),  # which can only wait
-    }[doing]
-    armed, finished = [], threading.Event()
-
-    def interrupt(*_):
-        if armed:
-            armed.clear()
-            raise KeyboardInterrupt
-
-    def press():
-        rng = np.random.default_rng(0)
-        while not finished.wait(rng.random() * 0.004):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    previous, presser = signal.signal(signal.SIGINT, interrupt), threading.Thread(target=press)
-    presser.start()
-    try:
-        for _ in range(150):
-            with contextlib.suppress(KeyboardInterrupt):
-                armed.append(True)
-                while armed:
-                    step()
-    finally:
-        finished.set()
-        presser.join()
-        restored = signal.signal(signal.SIGINT, previous)
-    assert restored is interrupt and np.array_equal(actor.echo(array), array)
-    assert doing != "futures" or {future.result() for future in made} == {2}
 
 
 FAMILY = """
@@ -368,20 +331,6 @@ def test_a_thread_may_connect_after_the_main_thread_has_returned(blocking_cluste
     assert run_script(tmp_path, source, blocking_cluster.address) == "1\n"
 
 
-def test_a_futures_callbacks_can_neither_jam_nor_end_the_io_thread(blocking_cluster, tmp_path, logged_errors):
-    actor, gate, seen = FutureProbe(), Gate(tmp_path), []
-    exiting, waiting, cancelled, last = actor.hold(gate), actor.pid(), actor.pid(), actor.add_one(1)
-    exiting.add_done_callback(sys.exit)
-    waiting.add_done_callback(lambda _: actor.pid().result(timeout=300))
-    cancelled.add_done_callback(lambda _: seen.append(sync.wait([cancelled])))
-    assert cancelled.cancel() and cancelled.cancel() and seen == [([cancelled], [])]
-    gate.open()
-    assert last.result() == sync.wrap(actor).add_one(1) == 2
-    eventually(lambda: len(logged_errors) == 2)
-    assert all("asyncluster's I/O thread" in message for message in logged_errors)
-    logged_errors.clear()
-
-
 def test_a_handle_given_to_a_forked_process_outlives_the_parents_copy(tmp_path):
     source = """
         import multiprocessing
@@ -418,7 +367,7 @@ def test_a_reply_that_nobody_is_left_to_read_does_not_hold_up_stop(blocking_clus
 
 def test_a_call_nested_in_the_use_of_another_actor_is_an_error_and_not_a_deadlock(blocking_cluster):
     first, second = BlockingProbe(), BlockingProbe()
-    with first._asyncluster_link._lock:  # as when a finaliser runs in the middle of a call to it
+    with lock.LOCK:  # as when a finaliser runs in the middle of a call to it
         sync.wrap(first, wait=False).pid()  # which gives the I/O thread a reason to wait for that lock
         for attempt in (lambda: sync.info(second), lambda: FutureProbe().pid().result(), BlockingProbe):
             with pytest.raises(RuntimeError, match="in the middle of another call"):

@@ -29,7 +29,7 @@ def frames(data):
     assert described[0] == described[1]
     for body, _ in whole:
         try:
-            message = message_codec.decode_message(body)
+            message, _ = message_codec.decode_message(body)
         except ProtocolError:
             continue
         assert isinstance(message, messages.Message)

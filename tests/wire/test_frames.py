@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from asyncluster import ClientInfo
 from asyncluster._wire import frames, message_codec, messages
+from asyncluster._wire.causes import Code, because
 from asyncluster._wire.frames import Parser, ProtocolError, encode
 
 scalars = (
@@ -100,7 +101,7 @@ def test_an_endless_body_is_refused_at_the_limit(monkeypatch):
 def decoded(data):
     received = []
     Parser().feed(data, received)
-    return message_codec.decode_message(received[0][0])
+    return message_codec.decode_message(received[0][0])[0]
 
 
 @given(st.text(st.characters()), st.none() | st.integers(0, 2**62), st.dictionaries(st.text(), st.text()))
@@ -114,7 +115,10 @@ def test_control_messages_round_trip(text, number, mapping):
 
 def test_control_messages_take_lone_surrogates_and_subclasses_of_plain_types():
     creator = ClientInfo(client_id="a", hostname=np.str_("host"), pid=1, script="caf\udce9.py")
-    for message in messages.ClientHello("3.11", creator, None), messages.Exiting("cause", np.float64(1.5)):
+    for message in (
+        messages.ClientHello("3.11", creator, None),
+        messages.Exiting(because(Code.STOPPED), np.float64(1.5)),
+    ):
         assert decoded(message_codec.encode_message(message)) == message
 
 

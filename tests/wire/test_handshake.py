@@ -1,8 +1,6 @@
 import pytest
 
-from asyncluster import AuthenticationError
 from asyncluster._wire import handshake
-from asyncluster._wire.frames import ProtocolError
 
 JOB = "ab" * 16
 
@@ -33,7 +31,7 @@ def test_a_proof_holds_for_one_token_and_one_job(difference):
     caller, server, _, proof = begin(**difference)
     with pytest.raises(handshake.Refusal) as refusal:
         server.send(proof)
-    with pytest.raises(AuthenticationError):
+    with pytest.raises(handshake.Rejected, match=f"verdict {handshake.WRONG_TOKEN}"):
         caller.send(refusal.value.reply)
 
 
@@ -48,7 +46,7 @@ def test_a_recorded_proof_cannot_be_replayed():
 
 def test_a_server_cannot_pass_by_reflecting_the_callers_proof():
     caller, _, _, proof = begin()
-    with pytest.raises(AuthenticationError):
+    with pytest.raises(handshake.Rejected, match=f"verdict {handshake.WRONG_TOKEN}"):
         caller.send(handshake.RESULT.pack(handshake.ACCEPTED, proof))
 
 
@@ -59,5 +57,6 @@ def test_another_protocol_version_is_refused_naming_both(monkeypatch):
         handshake.read_route(route)
     caller = handshake.as_caller("secret", None)
     next(caller)
-    with pytest.raises(ProtocolError, match="speaks protocol 7 and this process speaks protocol 1"):
+    with pytest.raises(handshake.Rejected) as rejection:
         caller.send(refusal.value.reply)
+    assert (rejection.value.verdict, rejection.value.version) == (handshake.WRONG_VERSION, 7)

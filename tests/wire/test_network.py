@@ -17,6 +17,7 @@ import asyncluster
 from asyncluster import ActorDiedError, AuthenticationError, Master, NotConnectedError, ResourceError, Worker
 from asyncluster._wire import handshake, messages, sockets, tokens
 from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.dialling import Target, dial
 
 
 async def test_ipv6():
@@ -203,10 +204,12 @@ async def test_bad_input_on_any_port_costs_that_connection_alone(cluster, monkey
             msgpack.packb([1, 2]),
             msgpack.packb([[], 1, "", 0, 0]),
         ):
-            await hangs_up((await sockets.dial(address, tokens.find_token(), job_id=job))[0], data)
+            await hangs_up((await dial(address, tokens.find_credentials(), Target(job), None))[0], data)
         truncated = b"\x95\x00\x01\xc6\x7f\xff\xff\xff"
         await hangs_up(
-            (await sockets.dial(address, tokens.find_token(), job_id=job))[0], truncated, then_close=True
+            (await dial(address, tokens.find_credentials(), Target(job), None))[0],
+            truncated,
+            then_close=True,
         )
     assert await actor.add_one(1) == await Probe().add_one(1) == 2
 
@@ -215,7 +218,12 @@ async def test_a_job_decodes_nothing_for_a_wrong_token(cluster):
     actor = await Probe()
     worker = parse_address((await cluster.client.status()).workers[0].address)
     with pytest.raises(AuthenticationError):
-        await sockets.dial(worker, "wrong", job_id=handshake.route_of((await asyncluster.info(actor)).job_id))
+        await dial(
+            worker,
+            tokens.Credentials("wrong"),
+            Target(handshake.route_of((await asyncluster.info(actor)).job_id)),
+            None,
+        )
 
 
 async def test_silent_connections_cannot_crowd_out_callers(cluster, monkeypatch):

@@ -1,4 +1,6 @@
 import asyncio
+import fcntl
+import mmap
 import os
 import resource
 import signal
@@ -8,7 +10,7 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from actors import Gate, Probe
+from actors import BlockingProbe, Gate, Probe
 from support import eventually, is_running, read_until, run_script, soon, started, write
 
 import asyncluster
@@ -202,3 +204,33 @@ def test_nothing_is_left_after_kill_9(tmp_path):
         assert len(users(name)) == 2 and not [each for each in os.listdir("/dev/shm") if name in each]
         script.kill()
         eventually(lambda: not users(name))
+
+
+def test_a_value_stays_as_it_is_in_a_child_that_closes_its_descriptors(blocking_cluster):
+    actor = BlockingProbe()
+    *_, kept = [actor.run(np.full, 200_000, 1) for _ in range(3)]
+    assert receiver._leases
+    signals = mmap.mmap(-1, 1)
+    if not (pid := os.fork()):
+        os.closerange(3, 1024)
+        signals[0] = 1
+        eventually(lambda: signals[0] == 2)
+        os._exit(int(kept.max()))
+    eventually(lambda: signals[0])
+    del kept, _
+    for _ in range(5):
+        actor.run(np.full, 200_000, 7)
+    signals[0] = 2
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("mmap.MADV_REMOVE", 9999), ("mmap.MADV_REMOVE", mmap.MADV_NORMAL), ("fcntl.F_RDLCK", fcntl.F_UNLCK)],
+    ids=["pages cannot be given back", "that is ignored", "locks are ignored"],
+)
+def test_where_any_part_of_shared_memory_fails_values_go_over_tcp(blocking_cluster, monkeypatch, name, value):
+    monkeypatch.setattr(name, value)
+    actor = BlockingProbe()
+    assert [actor.run(np.sum, np.ones(200_000)) for _ in range(3)] == [200_000] * 3
+    assert not sender._arenas

@@ -19,7 +19,9 @@ import asyncluster
 from asyncluster import AuthenticationError, Group, Master, sync
 from asyncluster._wire import handshake, sockets, tls
 from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.dialling import Target, dial
 from asyncluster._wire.shm import files
+from asyncluster._wire.tokens import Credentials
 from asyncluster.cli.certificates import make_files
 from asyncluster.paramserver import listen_and_serve, send
 from asyncluster.paramserver._protocol import ROUTE
@@ -129,7 +131,7 @@ async def test_tls_is_never_dropped_or_ignored_in_silence(folder):
     async with asyncluster.LocalCluster(1, tls=folder):
         async with listen_and_serve("127.0.0.1:0", lambda values: values, token="its own") as server:
             with pytest.raises(AuthenticationError, match="uses TLS"):
-                await sockets.dial(parse_address(server.address), "its own", job_id=ROUTE)
+                await dial(parse_address(server.address), Credentials("its own"), Target(ROUTE), None)
     async with asyncluster.LocalCluster(1):
         with pytest.raises(ValueError, match="without that tls"):
             await asyncluster.connect(tls=folder)

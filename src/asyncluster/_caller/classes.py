@@ -13,7 +13,9 @@ from asyncluster._caller.waiters import BLOCKING
 from asyncluster._code.local import local_code
 from asyncluster._runtime import io_thread
 from asyncluster._serialization import definitions, values
+from asyncluster._wire import calls
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster.errors import ResourceError
 
 MAX_KEPT_CONSTRUCTOR_BYTES = 32 << 20
@@ -50,10 +52,10 @@ class RemoteClass(Generic[H]):
         cls, options, face = self.__asyncluster_original__, self._asyncluster_options, self._asyncluster_face
         shipped = session.current().membership.shipped
         job_id = secrets.token_hex(16)
-        blocked: tuple[str, ...] = ()
+        extras: calls.Extras = None
         if face == BLOCKING:
             io_thread.check_may_block()
-            blocked = deadlock.check_blocking(job_id)
+            extras = {calls.BLOCKED: deadlock.check_blocking(job_id)}
         constructor = values.dumps(((cls, *args), kwargs))
         limits = options.max_pending_calls, options.max_pending_bytes
         ref = m.ActorRef(
@@ -101,11 +103,12 @@ class RemoteClass(Generic[H]):
         if deadlock.hosted and deadlock.hosted.children is not None and not options.detached:
             deadlock.hosted.children.append(link)
         try:
-            constructed = link.create(request, constructor, blocked)
+            constructed = link.create(request, constructor, extras)
             if face == BLOCKING:
                 constructed.result()
         except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
-            link.abandon("was ended because its creation was interrupted")
+            if link.constructed:
+                link.end(because(Code.INTERRUPTED), graceful=False)
             raise
         return handle
 

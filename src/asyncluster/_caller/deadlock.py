@@ -5,11 +5,12 @@ found by whoever would close it, without asking anybody.
 """
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from asyncluster._runtime import forks
 
 _CONFIRM_SECONDS = 0.25
 
@@ -113,9 +114,7 @@ def _error(job_id: str) -> RuntimeError:
     )
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     global hosted
     hosted = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

@@ -11,9 +11,12 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
+from asyncluster._runtime import forks
+from asyncluster._runtime.lock import locked
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import tidy
 from asyncluster._wire.observing import Output
@@ -49,48 +52,50 @@ def show(output: Output) -> None:
 
 async def shown() -> None:
     """Wait until all that has arrived is written."""
-    while _printer.busy.locked():
+    while _printer.is_busy:
         await asyncio.sleep(_POLL_SECONDS)
 
 
 class _Printer:
     def __init__(self) -> None:
-        self.busy = threading.Lock()  # held for as long as the thread runs
+        self.is_busy = False  # for as long as the thread runs
         self.writing = threading.RLock()
         self.closed = False
-        self._lock = threading.Lock()
         self._queue: deque[str] = deque()
         self._size = self._dropped = 0
 
     def add(self, text: str) -> None:
-        with self._lock:
-            if self.closed:
-                return
-            self._queue.append(text)
-            self._size += len(text)
-            while self._size > MAX_UNWRITTEN_CHARACTERS:
-                oldest = self._queue.popleft()
-                self._size -= len(oldest)
-                self._dropped += oldest.count("\n")
-            if not self.busy.acquire(blocking=False):
-                return
-        try:
-            # Jupyter would tie a `threading.Thread` to the cell that connected, not the one that is running.
-            _thread.start_new_thread(self._drain, ())
-        except RuntimeError:  # the interpreter is shutting down
-            self._drain()
+        if not self.closed and self._append(text):
+            try:
+                # Jupyter would tie a `threading.Thread` to the cell that connected, not the running one.
+                _thread.start_new_thread(self._drain, ())
+            except RuntimeError:  # the interpreter is shutting down
+                self._drain()
+
+    @locked
+    def _append(self, text: str) -> bool:
+        """Returns whether a thread has to be started."""
+        self._queue.append(text)
+        self._size += len(text)
+        while self._size > MAX_UNWRITTEN_CHARACTERS:
+            oldest = self._queue.popleft()
+            self._size -= len(oldest)
+            self._dropped += oldest.count("\n")
+        was_busy, self.is_busy = self.is_busy, True
+        return not was_busy
+
+    @locked
+    def _take(self) -> str:
+        text = "".join(self._queue)
+        if self._dropped:
+            text = f"[{self._dropped:,} lines from actors not shown; see `asyncluster logs`]\n{text}"
+        self._queue.clear()
+        self._size = self._dropped = 0
+        self.is_busy = bool(text)
+        return text
 
     def _drain(self) -> None:
-        while True:
-            with self._lock:
-                if not self._queue:
-                    self.busy.release()
-                    return
-                text = "".join(self._queue)
-                if self._dropped:
-                    text = f"[{self._dropped:,} lines from actors not shown; see `asyncluster logs`]\n{text}"
-                self._queue.clear()
-                self._size = self._dropped = 0
+        while text := self._take():
             with self.writing, contextlib.suppress(Exception):  # it may be closed, None, or anything at all
                 encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
                 sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
@@ -104,8 +109,8 @@ _printer = _Printer()
 def _finish() -> None:
     """A thread that is cut off while it holds the lock of ``sys.stdout`` would abort the interpreter."""
     _printer.closed = True
-    with _printer.busy:
-        pass
+    while _printer.is_busy:
+        time.sleep(_POLL_SECONDS)
 
 
 def _pause_for_fork() -> None:
@@ -114,15 +119,14 @@ def _pause_for_fork() -> None:
 
 
 def _resume_after_fork() -> None:
-    with contextlib.suppress(RuntimeError):  # the pause timed out
+    with contextlib.suppress(RuntimeError):  # the pause timed out, or this is the child
         _printer.writing.release()
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     global _printer, relay
     _printer, relay = _Printer(), None
 
 
-os.register_at_fork(
-    before=_pause_for_fork, after_in_parent=_resume_after_fork, after_in_child=_forget_in_child
-)
+forks.around(_pause_for_fork, _resume_after_fork)

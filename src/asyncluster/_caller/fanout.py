@@ -2,97 +2,121 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from asyncluster._caller import handles
-from asyncluster._caller.channel import Parcel
+from asyncluster._caller.channel import RelayedBuffers
+from asyncluster._caller.futures import new_call
 from asyncluster._caller.handles import Handle
-from asyncluster._caller.interrupts import InterruptGuard
 from asyncluster._caller.link import Link
-from asyncluster._caller.streams import discard
-from asyncluster._caller.waiters import FAILED, new_call
+from asyncluster._caller.outcomes import FAILED, FAILURES, GATHERED, Outcome
+from asyncluster._caller.waiters import Call
+from asyncluster._runtime import steps
+from asyncluster._runtime.interrupts import deferred
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.messages import ActorRef
+from asyncluster.errors import SerializationError
 
 MIN_RELAYED_BYTES = 32 << 10  # less is not worth the way round through the worker
 
-
-def broadcast(members: Sequence[Handle], operation: int, name: str, encoded: values.Encoded) -> list[Any]:
-    """Send the same call to all. Its buffers are copied once for this machine, and once for each other."""
-    payload, buffers = encoded
-    if sum(map(len, buffers)) < MIN_RELAYED_BYTES:
-        return _send_to_each(members, operation, name, encoded)
-    parcel = Parcel(buffers)
-    by_worker: dict[Address | None, list[Link]] = defaultdict(list)
-    for link in map(handles.link_of, members):
-        by_worker[link.relaying_worker()].append(link)
-    relays = [links for address, links in by_worker.items() if address and len(links) > 1]
-    parcel.relayed = {link: [] for links in relays for link in links}
-    with InterruptGuard():  # a job that has been told of a parcel waits for it
-        try:
-            return _send_to_each(members, operation, name, (payload, parcel))
-        finally:
-            for links in relays:
-                Link.relay(links, parcel)
-
-
-def _send_to_each(members: Sequence[Handle], operation: int, name: str, encoded: values.Encoded) -> list[Any]:
-    sent: list[Any] = []
-    try:
-        for member in members:
-            sent.append(handles.send_call(member, operation, name, (), {}, encoded))
-    except BaseException:
-        for call in sent:
-            discard(call)
-        raise
-    return sent
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Gathering:
     """The origin of a group's call. The first failure ends it, and cancels the members' calls."""
 
-    def __init__(self, group: object, face: str, members: Sequence[Handle], parts: list[Any]) -> None:
-        self.refs: Sequence[ActorRef] = [handles.link_of(member).ref for member in members]
-        self._group = group
-        self._parts = parts
-        self._left = set(parts)
-        self._loop = asyncio._get_running_loop()
-        self.call: Any = new_call(self, face, None)
-
-    def start(self) -> Any:
-        call = self.call
-        for part in self._parts:
-            part.add_done_callback(self._part_ended)
-        if not self.refs:
-            self._end(calls.PLAIN, [])
-        return call
+    def __init__(self, group: object, face: str, members: Sequence[Handle]) -> None:
+        self._group, self._members = group, members
+        self._links = [member._asyncluster_link for member in members]
+        self.refs: Sequence[ActorRef] = [link.ref for link in self._links]
+        self._call: Any = new_call(self, face, None)
+        self._parts: list[_Part] = []
+        self._outcomes: list[Any] = [None] * len(members)
+        self._missing = len(members)
 
     def handle(self, face: str) -> Any:
         return self._group
 
-    def cancel(self, waiter: object) -> None:
-        parts, self._parts, self.call = self._parts, [], None
-        self._left.clear()
+    def cancel(self, waiter: object = None) -> None:
+        steps.run(self._cancel)
+
+    def call_all(self, operation: int, name: str, arguments: Arguments) -> Any:
+        """Send the same call to all. Its buffers are copied once for each machine."""
+        return self._start(operation, name, [arguments], len(self._members))
+
+    def call_each(self, name: str, arguments: Iterable[Arguments]) -> Any:
+        return self._start(calls.CALL, name, arguments, 1)
+
+    def _start(self, operation: int, name: str, arguments: Iterable[Arguments], count: int) -> Any:
+        """Send each of the ``arguments`` to the next ``count`` members."""
+        call = self._call
+        try:
+            for args, kwargs in arguments:
+                payload, buffers = values.encode_arguments(args, kwargs)
+                if count > 1 and buffers and sum(map(len, buffers)) >= MIN_RELAYED_BYTES:
+                    deferred(self._broadcast, operation, name, payload, RelayedBuffers(buffers))
+                else:
+                    self._send((operation, name, payload, buffers, None), count)
+        except SerializationError as error:
+            self.cancel()
+            call._settle(FAILED, error, (), asyncio._get_running_loop())
+        except BaseException:
+            self.cancel()
+            raise
+        if not self._members:
+            call._settle(calls.PLAIN, [], (), asyncio._get_running_loop())
+        return call
+
+    def _send(self, request: calls.Outgoing, count: int) -> None:
+        for index in range(len(self._parts), len(self._parts) + count):
+            if (call := self._call) is not None:
+                self._parts.append(part := _Part(self, index, self._members[index], call._home))
+                self._links[index].channel.submit(part, request)
+
+    def _broadcast(self, operation: int, name: str, payload: object, buffers: RelayedBuffers) -> None:
+        by_worker: dict[Address | None, list[Link]] = defaultdict(list)
+        for link in self._links:
+            by_worker[link.relaying_worker()].append(link)
+        relays = [links for address, links in by_worker.items() if address and len(links) > 1]
+        buffers.call_ids = {link.channel: [] for links in relays for link in links}
+        try:
+            self._send((operation, name, payload, buffers, None), len(self._links))
+        finally:
+            for links in relays:  # a job that has been told of the buffers waits for them
+                Link.relay(links, buffers)
+
+    def take(self, index: int, outcome: Outcome, reader: object) -> Call | None:
+        """Under the lock: a member's call has ended."""
+        if (call := self._call) is None:
+            return None
+        if outcome[0] in FAILURES:
+            self._call = None
+            steps.postpone(self._cancel)
+            return call._settle(*outcome, reader)  # type: ignore[no-any-return]
+        self._outcomes[index] = outcome
+        self._missing -= 1
+        if self._missing:
+            return None
+        outcomes, self._call, self._parts, self._outcomes = self._outcomes, None, [], []
+        return call._settle(GATHERED, outcomes, (), reader)  # type: ignore[no-any-return]
+
+    def _cancel(self) -> None:
+        parts, self._call, self._parts, self._outcomes = self._parts, None, [], []
         for part in parts:
-            discard(part)
+            self._links[part.index].channel.withdraw(part)
 
-    def _part_ended(self, part: Any) -> None:
-        if part.cancelled():
-            return
-        if (error := part.exception()) is not None:
-            self._end(FAILED, error)
-            return
-        self._left.discard(part)
-        if not self._left:
-            self._end(calls.PLAIN, [each.result() for each in self._parts])
 
-    def _end(self, outcome: int, payload: object) -> None:
-        call, self.call = self.call, None
-        if call is not None:
-            if outcome == FAILED:
-                self.cancel(call)
-            self._parts = []
-            call._deliver(outcome, payload, (), self._loop)
+class _Part:
+    """The waiter for one member's call."""
+
+    __slots__ = ("_call_id", "_gathering", "_handle", "_home", "_size", "index")
+
+    def __init__(self, gathering: Gathering, index: int, handle: object, home: Any) -> None:
+        self._gathering, self.index, self._handle, self._home = gathering, index, handle, home
+        self._call_id, self._size = -1, 0
+
+    def _settle(self, kind: int, payload: Any, buffers: Sequence[Any], reader: object) -> Call | None:
+        self._handle = None
+        return self._gathering.take(self.index, (kind, payload, buffers), reader)

@@ -7,21 +7,23 @@ gets a handle class with a method for each of its own, which is quicker than ``_
 import functools
 import gc
 import itertools
-import os
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextvars import ContextVar
+from multiprocessing import popen_fork
 from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self
 
-from asyncluster._caller import deadlock, link, waiters
-from asyncluster._caller.interrupts import InterruptGuard
+from asyncluster._caller import deadlock, link
+from asyncluster._caller.futures import CallFuture, new_call
+from asyncluster._caller.outcomes import FAILED, IS_METHOD, decode
 from asyncluster._caller.streams import Stream
-from asyncluster._caller.waiters import ASYNC, BLOCKING, FAILED, FUTURES, CallFuture, new_call
-from asyncluster._runtime import io_thread
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
+from asyncluster._runtime import forks, io_thread
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster.errors import SerializationError
 
 _MAX_SEARCHED = 10_000
@@ -34,7 +36,7 @@ reduce_for_checkpoint: ContextVar[Callable[[link.Link, str], tuple[Any, ...]] | 
 
 
 def handle_for(ref: m.ActorRef, face: str) -> Any:
-    """Checkpoints name this function and `ActorRef`, so both must stay where they are."""
+    """Return this process's one handle that has this face."""
     return link.handle_for(ref, face, _make_handle)
 
 
@@ -60,20 +62,12 @@ def send_call(
     """Send a call, and return a future for it. ``encoded`` stands in for the arguments."""
     origin = handle._asyncluster_link
     call = new_call(origin, handle._asyncluster_face, handle)
-    error: Exception | None
     try:
         payload, buffers = encoded or values.encode_arguments(args, kwargs)
-    except SerializationError as failure:
-        error = failure
+    except SerializationError as error:
+        call._settle(FAILED, error, (), call._home)
     else:
-        # A loop takes Ctrl-C as a cancellation, between calls, and a plain send survives other handlers.
-        if type(call) is not CallFuture and not origin.is_encrypted:
-            error = origin.submit(call, operation, name, payload, buffers)
-        else:
-            with InterruptGuard():
-                error = origin.submit(call, operation, name, payload, buffers)
-    if error is not None:
-        call._deliver(FAILED, error, (), call._home)
+        origin.channel.submit(call, (operation, name, payload, buffers, None))
     return call
 
 
@@ -83,14 +77,14 @@ def make_call(
     """Send a call, block, and return its result."""
     origin = handle._asyncluster_link
     io_thread.check_may_block()
-    blocked = () if deadlock.hosted is None else deadlock.check_blocking(origin.ref.job_id)
+    extras = None if deadlock.hosted is None else {calls.BLOCKED: deadlock.check_blocking(origin.ref.job_id)}
     payload, buffers = values.encode_arguments(args, kwargs)
-    outcome, payload, received = origin.block(operation, name, payload, buffers, blocked)
-    if outcome == calls.PLAIN:
-        return payload
-    result, error = waiters.decode(
-        origin, handle._asyncluster_face, outcome, payload, received, awaited=False
+    kind, payload, received = origin.channel.call_and_wait(
+        handle, (operation, name, payload, buffers, extras)
     )
+    if kind == calls.PLAIN:
+        return payload
+    result, error = decode(kind, payload, received, awaited=False)
     if error is None:
         return result
     try:
@@ -99,10 +93,28 @@ def make_call(
         del error, payload  # or this frame and the exception would keep each other, and the handle
 
 
-def leaving_block(handle: "Handle", error: BaseException | None) -> m.End | None:
-    """How ``with`` ends an actor. After an exception it does not wait: the actor may be what hangs."""
-    cause = "was ended because an exception left its `with` block"
-    return None if error is None else m.End(link_of(handle).ref.job_id, cause, graceful=True)
+def leave_block(handle: "Handle", error: BaseException | None) -> CallFuture:
+    """End an actor as ``with`` does. After an exception it does not wait for calls, which may hang."""
+    return link_of(handle).end(None if error is None else because(Code.BLOCK_FAILED))
+
+
+async def await_endings(endings: Iterable[CallFuture]) -> None:
+    """Wait until all have ended, and then raise the first failure. Cancelling this stops only the waiting."""
+    endings = list(endings)
+    for ending in endings:
+        await ending.signal()
+    for ending in endings:
+        ending.result()
+
+
+def wait_for_endings(endings: Iterable[CallFuture]) -> None:
+    """`await_endings`, blocking. Nothing is taken from ``endings`` if this thread may not block."""
+    io_thread.check_may_block()
+    endings = list(endings)
+    for ending in endings:
+        ending._wait()
+    for ending in endings:
+        ending.result()
 
 
 class Handle:
@@ -112,7 +124,7 @@ class Handle:
     _asyncluster_face: ClassVar[str]
 
     def __repr__(self) -> str:
-        return f"<{waiters.describe(self._asyncluster_link.ref)}>"
+        return f"<{self._asyncluster_link.ref}>"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Handle):
@@ -129,8 +141,7 @@ class Handle:
         return handle_for, (self._asyncluster_link.ref, self._asyncluster_face)
 
     def _asyncluster_stream(self, stream_id: int, name: str) -> Stream:
-        prefetch = self._asyncluster_link.ref.prefetch
-        return Stream(lambda operation: send_call(self, operation, name, (stream_id,), {}), prefetch)
+        return Stream(self, stream_id, name)
 
     def __copy__(self) -> Self:
         return self
@@ -176,7 +187,7 @@ class ActorHandle(Handle):
         return await self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await io_thread.run(self._asyncluster_link.end(leaving_block(self, error)))
+        await await_endings([leave_block(self, error)])
 
 
 class _Member:
@@ -201,7 +212,7 @@ class _Member:
 
     def __await__(self) -> Generator[Any, None, Any]:
         value = yield from send_call(self._handle, calls.GET, self._name, (), {}).__await__()
-        return self if value is waiters.IS_METHOD else value
+        return self if value is IS_METHOD else value
 
 
 class BlockingHandle(Handle):
@@ -214,7 +225,7 @@ class BlockingHandle(Handle):
         if name.startswith(PROBES):
             raise AttributeError(name)
         value = make_call(self, calls.GET, name, (), {})
-        return _method(self._asyncluster_face, name).__get__(self) if value is waiters.IS_METHOD else value
+        return _method(self._asyncluster_face, name).__get__(self) if value is IS_METHOD else value
 
     def __setattr__(self, name: str, value: object) -> None:
         make_call(self, calls.SET, name, (value,), {})
@@ -226,7 +237,7 @@ class BlockingHandle(Handle):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        io_thread.block(self._asyncluster_link.end(leaving_block(self, error)))
+        wait_for_endings(leave_block(each, error) for each in [self])
 
 
 class FutureHandle(BlockingHandle):
@@ -267,7 +278,7 @@ def _keep_process_arguments() -> None:
     `Process.start` drops its arguments, which would end the actor under the child's feet.
     """
     forker = sys._getframe().f_back
-    if forker is None or forker.f_globals.get("__name__") != "multiprocessing.popen_fork":
+    if forker is None or forker.f_code is not popen_fork.Popen._launch.__code__:  # type: ignore[attr-defined]
         return
     process = forker.f_locals.get("process_obj")
     found = [getattr(process, name, None) for name in ("_target", "_args", "_kwargs")]
@@ -281,4 +292,4 @@ def _keep_process_arguments() -> None:
             found += gc.get_referents(each)
 
 
-os.register_at_fork(before=_keep_process_arguments)
+forks.around(_keep_process_arguments)

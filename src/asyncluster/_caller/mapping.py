@@ -11,7 +11,7 @@ from typing import Any
 
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.handles import Handle
-from asyncluster._caller.resends import MAX_KILLS, MAX_UNEXPLAINED_DEATHS
+from asyncluster._caller.pending import MAX_KILLS, MAX_UNEXPLAINED_DEATHS
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC
 from asyncluster._runtime import io_thread
@@ -130,7 +130,7 @@ class _Run:
             member = self._room.popleft()
             call = handles.send_call(member, calls.CALL, self._plan._name, item.args, {}, item.encoded)
             self._running[call] = member, item
-            call.add_done_callback(on_end)
+            call._watch(on_end)
 
     def _next_item(self) -> _Item | None:
         if self._is_drained or (self._max_lead and self._read - self._given >= self._max_lead):
@@ -182,7 +182,8 @@ class _Run:
         if self.may_move:
             for call, (member, item) in list(self._running.items()):
                 suspicion = item.suspicion + max(
-                    handles.link_of(member).suspicion_of(call), 1 / MAX_UNEXPLAINED_DEATHS
+                    handles.link_of(member).channel.pending.suspicion_of(call._call_id),
+                    1 / MAX_UNEXPLAINED_DEATHS,
                 )
                 if self._is_absent(member) and suspicion < 1 and call.cancel():
                     item.suspicion = suspicion

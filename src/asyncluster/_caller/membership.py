@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import multiprocessing
-import socket
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from asyncluster._wire import handshake, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
-from asyncluster.errors import NotConnectedError
+from asyncluster._wire.tokens import Credentials
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
@@ -21,7 +19,7 @@ class Membership:
     """What a process needs to join, and passes on to its children."""
 
     address: Address
-    token: str
+    credentials: Credentials
     shipped: m.ShippedCode | None = None
     files: tuple[str, ...] = ()  # the patterns that went into it
     ships: bool = True  # false for a cluster that a script started, where every worker sees its files
@@ -38,19 +36,9 @@ class Membership:
         return {**vars(self), "store": None}
 
     def open_store(self) -> SHA1Store:
-        from asyncluster.store.remote import remote_store
+        from asyncluster.store.remote import cluster_store
 
-        address, token = self.address, self.token
-
-        async def dial() -> socket.socket:
-            try:
-                return (await sockets.dial(address, token, job_id=handshake.STORE_ROUTE, patience=60.0))[0]
-            except NotConnectedError as error:
-                raise NotConnectedError(
-                    f"cannot reach the store of the cluster at {address}: {error}"
-                ) from None
-
-        self.store = self.store or remote_store(dial)
+        self.store = self.store or cluster_store(self.address, self.credentials, patience=60.0)
         return self.store
 
 

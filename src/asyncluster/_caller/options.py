@@ -64,6 +64,7 @@ def _environment(name: str, value: Any) -> dict[str, str]:
             raise ValueError(
                 f"{key!r} cannot be set: a name is not empty and has no '=', and nothing has a NUL"
             )
+    checks.size(name, [*(value or {}), *(value or {}).values()])
     return dict(value or {})
 
 
@@ -94,6 +95,7 @@ def _interval(name: str, value: Any) -> int | timedelta | None:
 def _reference(name: str, value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and value):
         raise TypeError(f"{name} must be a name or a SHA-1 in the cluster's store, not {value!r}")
+    checks.size(name, [value or ""])
     return value
 
 

@@ -6,20 +6,26 @@ actor, and tells all of that to every master that it joins.
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import socket
 import sys
+import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from asyncluster._caller import echo
 from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._caller.workers import Workers
-from asyncluster._runtime import forks, io_thread, processes
+from asyncluster._runtime import callbacks, forks, io_thread, processes
+from asyncluster._runtime.interrupts import deferred
+from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import Tasks, logger, patiently
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
+from asyncluster._wire.causes import Code, because
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.uplink import Uplink
@@ -31,7 +37,8 @@ Order = m.End | m.Withdraw | m.Retire
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0
-_READER_CHECK_SECONDS = 0.5
+SLOW_ENDING_SECONDS = 5.0
+_CHECK_SECONDS = 0.5
 _ASK_AGAIN_SECONDS = 0.1
 _NEVER_CONNECTED = "this process is not connected to a cluster; call asyncluster.connect() first"
 
@@ -41,9 +48,7 @@ class Watcher(Protocol):
 
     worker_address: Address | None
 
-    @property
-    def pending_calls(self) -> int: ...
-    def check_reader(self) -> None: ...
+    def check(self) -> int: ...
     def placed(self, address: Address, incarnation: m.Incarnation) -> None: ...
     def moving(self) -> None: ...
     def restarting(self, news: m.Restarting) -> None: ...
@@ -61,6 +66,8 @@ class _Interest:
     incarnation: m.Incarnation | None = None  # the latest heard of
     address: Address | None = None  # None once that is over
     orders: tuple[Order, ...] = ()
+    awaited: m.ActorRef | None = None  # once somebody waits for its end
+    explain_at: float = math.inf  # when to tell the user what holds that up
 
     @property
     def lowest_epoch(self) -> int:
@@ -68,7 +75,7 @@ class _Interest:
 
 
 class Session:
-    """`order`, `send` and `watch` are for any thread; the rest runs on the I/O thread."""
+    """The methods that take the lock are for any thread; the rest runs on the I/O thread."""
 
     def __init__(self, membership: Membership, patience: float, *, waits: bool) -> None:
         self.membership = membership
@@ -78,9 +85,12 @@ class Session:
         self.leaving = False
         self.abandoned_calls = 0
         self.failure: ClusterError | None = None
-        self._lock = io_thread.shared_lock()
         self._uplink = Uplink(
-            membership.address, membership.token, membership.master_timeout, self._receive, self._tell_user
+            membership.address,
+            membership.credentials,
+            membership.master_timeout,
+            self._receive,
+            self._tell_user,
         )
         self._master: Peer | None = None  # once it has been told all that came before
         self._interests: dict[str, _Interest] = {}
@@ -96,34 +106,39 @@ class Session:
     def is_without_master(self) -> bool:
         return not self._uplink.is_up
 
+    @locked
     def send(self, message: m.Message) -> None:
         """Send what a later master can do without."""
-        with self._lock:
-            if self._master:
-                self._master.send(message)
+        if self._master:
+            self._master.send(message)
 
+    @locked
     def order(self, order: Order) -> None:
-        with self._lock:
-            if (interest := self._interests.get(order.job_id)) and order not in interest.orders:
-                interest.orders += (order,)
-            self.send(order)
+        if (interest := self._interests.get(order.job_id)) and order not in interest.orders:
+            interest.orders += (order,)
+        self.send(order)
 
+    @locked
     def watch(self, job_id: str, watcher: Watcher, request: m.Create | None = None) -> None:
         """With ``request``, create the actor too."""
-        with self._lock:
-            if self.failure:
-                raise NotConnectedError(str(self.failure))
-            interest = self._interests.setdefault(job_id, _Interest(None, request))
-            interest.watcher = watcher
-            self.send(request or m.Watch(job_id, interest.lowest_epoch))
+        if self.failure:
+            raise NotConnectedError(str(self.failure))
+        interest = self._interests.setdefault(job_id, _Interest(None, request))
+        interest.watcher = watcher
+        self.send(request or m.Watch(job_id, interest.lowest_epoch))
 
+    @locked
     def unwatch(self, job_id: str, watcher: Watcher) -> None:
-        with self._lock:
-            if (interest := self._interests.get(job_id)) and interest.watcher is watcher:
-                interest.watcher = None
-                if not interest.request:
-                    del self._interests[job_id]
-                    self.send(m.Unwatch(job_id))
+        if (interest := self._interests.get(job_id)) and interest.watcher is watcher:
+            interest.watcher = None
+            if not interest.request:
+                del self._interests[job_id]
+                self.send(m.Unwatch(job_id))
+
+    @locked
+    def await_end(self, ref: m.ActorRef) -> None:
+        if (interest := self._interests.get(ref.job_id)) and not interest.awaited:
+            interest.awaited, interest.explain_at = ref, time.monotonic() + SLOW_ENDING_SECONDS
 
     async def joined(self) -> Peer:
         """Wait for as long as the master is waited for."""
@@ -155,7 +170,7 @@ class Session:
     async def ship(self, bundle: m.CodeUpload) -> None:
         self._bundle = bundle
         if not (await self.ask(m.CodeOffer(bundle.digest), m.CodeReceipt)).held:
-            await ask_master_once(self.membership.address, self.membership.token, bundle, m.CodeReceipt)
+            await ask_master_once(self.membership.address, self.membership.credentials, bundle, m.CodeReceipt)
 
     async def leave(self) -> None:
         """End the actors that this process owns, wait for that, and hang up."""
@@ -163,6 +178,8 @@ class Session:
         try:
             if master := self._master:
                 master.send(m.Leave())
+                for request, _ in self._owned():
+                    self.await_end(request.ref)
                 await patiently(LEAVE_SECONDS, master.wait_closed())
                 if not (master.goodbye and master.goodbye.deliberate):
                     self._end_owned_without_master()
@@ -172,6 +189,7 @@ class Session:
         finally:
             self._close(NotConnectedError(_NEVER_CONNECTED))
             await self.tasks.close()
+            await callbacks.catch_up()
             if store := self.membership.store:
                 await store.__aexit__()
         if self.abandoned_calls:
@@ -179,11 +197,18 @@ class Session:
                 "disconnected with %d calls unfinished; await or cancel them first", self.abandoned_calls
             )
 
+    def _owned(self) -> list[tuple[m.Create, Address | None]]:
+        interests = list(self._interests.values())
+        return [
+            (each.request, each.address) for each in interests if each.request and not each.request.detached
+        ]
+
     def _end_owned_without_master(self) -> None:
-        for job_id, interest in list(self._interests.items()):
-            if interest.request and not interest.request.detached and interest.address:
-                order = m.End(job_id, "was ended because its creator disconnected", graceful=True)
-                self.workers.tell(interest.address, order)
+        for request, address in self._owned():
+            if address:
+                self.workers.tell(
+                    address, m.End(request.ref.job_id, because(Code.CREATOR_LEFT), graceful=True)
+                )
 
     def _watchers(self) -> list[tuple[str, Watcher]]:
         return [(job_id, each.watcher) for job_id, each in list(self._interests.items()) if each.watcher]
@@ -193,15 +218,37 @@ class Session:
             if watcher.worker_address == address:
                 watcher.worker_lost(reason)
 
-    async def _check_readers_forever(self) -> None:
+    async def _check_forever(self) -> None:
         while True:
-            await asyncio.sleep(_READER_CHECK_SECONDS)
+            await asyncio.sleep(_CHECK_SECONDS)
             backlogs = {}
             for job_id, watcher in self._watchers():
-                watcher.check_reader()
-                if (count := watcher.pending_calls) and watcher.worker_address:
+                if (count := watcher.check()) and watcher.worker_address:
                     backlogs[watcher.worker_address, job_id] = count
             self.workers.report_backlogs(backlogs)
+            self._notice_slow_endings()
+
+    def _notice_slow_endings(self) -> None:
+        now = time.monotonic()
+        slow = [each for each in list(self._interests.values()) if each.awaited and each.explain_at <= now]
+        if slow:
+            self.tasks.spawn(self._explain_wait(slow[0], len(slow) - 1))
+        for interest in slow:
+            interest.explain_at = math.inf
+
+    async def _explain_wait(self, interest: _Interest, others: int) -> None:
+        ref = interest.awaited
+        assert ref
+        doing = "is waiting for a worker"
+        if interest.address:
+            doing = await self.workers.describe_running(interest.address, ref.job_id)
+        logger.warning(
+            f"asyncluster: after {SLOW_ENDING_SECONDS:g} s, still waiting for %s to end: it %s. "
+            "See where with `asyncluster stack %s`, or end it at once with kill(actor)",
+            f"{ref} and {others} more" if others else ref,
+            doing,
+            ref.job_id[:8],
+        )
 
     # The master
 
@@ -219,25 +266,25 @@ class Session:
             self.welcome.has_store,
         )
         self._changed.set()
-        self.tasks.spawn(self._check_readers_forever())
+        self.tasks.spawn(self._check_forever())
         goodbye = await self._uplink.keep_up(self._introduce, self._joined_again)
         if not self.leaving:  # else `leave` closes the rest, once it has the last output
             self._close(NotConnectedError(goodbye.reason))
 
-    def _introduce(self, master: Peer, previous_master: str) -> asyncio.Future[m.Welcome]:
+    @locked
+    def _introduce(self, master: Peer, previous_master: str) -> Awaitable[m.Welcome]:
         script = getattr(sys.modules["__main__"], "__file__", None) or "<interactive>"
         info = ClientInfo(
             client_id=self.client_id, hostname=socket.gethostname(), pid=os.getpid(), script=str(script)
         )
         digest = self.membership.shipped.digest if self.membership.shipped else None
-        with self._lock:
-            self._master = master
-            welcome = master.ask(m.ClientHello(m.PYTHON_VERSION, info, digest, previous_master), m.Welcome)
-            for job_id, interest in list(self._interests.items()):
-                if interest.request:
-                    master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))
-                for message in (m.Watch(job_id, interest.lowest_epoch), *interest.orders):
-                    master.send(message)
+        self._master = master
+        welcome = master.ask(m.ClientHello(m.PYTHON_VERSION, info, digest, previous_master), m.Welcome)
+        for job_id, interest in list(self._interests.items()):
+            if interest.request:
+                master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))
+            for message in (m.Watch(job_id, interest.lowest_epoch), *interest.orders):
+                master.send(message)
         return welcome
 
     def _joined_again(self) -> None:
@@ -258,10 +305,13 @@ class Session:
             logger.warning("asyncluster: %s", message.text)
         elif not isinstance(message, m.Placed | m.Moving | m.Restarting | m.Ended):
             raise ProtocolError(f"the master sent {type(message).__name__}")
-        elif interest := self._interests.get(message.job_id):
-            self._hear_of(interest, message)
+        else:
+            self._hear_of(message)
 
-    def _hear_of(self, interest: _Interest, news: m.Message) -> None:
+    @locked
+    def _hear_of(self, news: m.AboutJob) -> None:
+        if (interest := self._interests.get(news.job_id)) is None:
+            return
         watcher = interest.watcher
         match news:
             case m.Placed(job_id, host, port, incarnation) if incarnation.epoch >= interest.lowest_epoch:
@@ -280,24 +330,22 @@ class Session:
                 if watcher:
                     watcher.restarting(news)
             case m.Ended(job_id):
-                with self._lock:
-                    watcher = self._interests.pop(job_id, interest).watcher
+                del self._interests[job_id]
                 if watcher:
                     watcher.ended(news)
 
+    @locked
     def _close(self, failure: ClusterError) -> None:
         global _session, _last_failure
-        with self._lock:
-            if self.failure:
-                return
-            self.failure = failure
-            watchers = self._watchers()
-            self._interests.clear()
-        with _lock:
-            if _session is self:
-                _session, _last_failure = None, str(failure)
-                if not self.membership.permanent:
-                    inherit(None)
+        if self.failure:
+            return
+        self.failure = failure
+        watchers = self._watchers()
+        self._interests.clear()
+        if _session is self:
+            _session, _last_failure = None, str(failure)
+            if not self.membership.permanent:
+                inherit(None)
         self._changed.set()
         self.tasks.cancel()
         self._uplink.close(m.Goodbye(str(failure), deliberate=self.leaving))
@@ -306,7 +354,6 @@ class Session:
             watcher.session_closed("this process disconnected" if self.leaving else str(failure))
 
 
-_lock = io_thread.shared_lock()
 _session: Session | None = None
 _last_failure = _NEVER_CONNECTED
 
@@ -315,29 +362,31 @@ def active() -> Session | None:
     return _session
 
 
+@locked
 def start(membership: Membership, patience: float, *, waits: bool = False) -> Session:
     """With ``waits``, a master that is absent now is waited for like one that is lost later."""
     global _session
-    with _lock:
-        inherit(membership)
-        _session = Session(membership, patience, waits=waits)
-        return _session
+    inherit(membership)
+    _session = Session(membership, patience, waits=waits)
+    return _session
 
 
 def current() -> Session:
     """Return this process's session, starting it if the cluster is an inherited one."""
-    with _lock:
-        if _session:
-            return _session
-        if membership := inherited():
-            return start(membership, INHERITED_JOIN_SECONDS, waits=True)
+    return _session or deferred(_start_inherited)
+
+
+@locked
+def _start_inherited() -> Session:
+    if not _session and (membership := inherited()):
+        start(membership, INHERITED_JOIN_SECONDS, waits=True)
+    if not _session:
         raise NotConnectedError(_last_failure)
+    return _session
 
 
+@forks.in_child
 def _forget_in_child() -> None:
-    global _lock, _session
+    global _session
     forks.leave_alone(_session)
-    _lock, _session = io_thread.shared_lock(), None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+    _session = None

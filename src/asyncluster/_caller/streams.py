@@ -3,11 +3,11 @@
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
-from asyncluster._caller.waiters import EXHAUSTED, CallFuture
-from asyncluster._runtime.tasks import logger
+from asyncluster._caller.futures import CallFuture, Unseen, new_call
+from asyncluster._caller.outcomes import EXHAUSTED, Outcome
+from asyncluster._caller.waiters import Listener
 from asyncluster._wire import calls
 from asyncluster.errors import ClusterError
 
@@ -19,9 +19,9 @@ class Stream:
     exception or a cancellation, by `aclose` or `close`, or by dropping this, as ``break`` does.
     """
 
-    def __init__(self, send: Callable[[int], Any], prefetch: int) -> None:
-        self._send: Callable[[int], Any] | None = send  # holds the handle, and so the actor
-        self._prefetch = prefetch
+    def __init__(self, handle: Any, stream_id: int, name: str) -> None:
+        self._handle = handle  # which keeps the actor, until the stream is left
+        self._link, self._id, self._name = handle._asyncluster_link, stream_id, name
         self._asked: deque[Any] = deque()
 
     def __aiter__(self) -> Self:
@@ -46,7 +46,8 @@ class Stream:
         try:
             item = _blocking(call).result() if call else EXHAUSTED
         except BaseException:
-            call.cancel()
+            if call:
+                call.cancel()
             self._leave_quietly()
             raise
         if item is EXHAUSTED:
@@ -65,32 +66,43 @@ class Stream:
             _blocking(closing).result()
 
     def __del__(self) -> None:
-        if not sys.is_finalizing():
+        if self._handle is not None and not sys.is_finalizing():
             self._leave_quietly()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stream can be read only by the process that made the call")
 
+    def _send(self, operation: int, waiter: Any) -> Any:
+        self._link.channel.submit(waiter, (operation, self._name, (self._id,), (), None))
+        return waiter
+
     def _ask(self) -> Any:
         """Return the call for the next item, or None after the end."""
-        while self._send and len(self._asked) <= self._prefetch:
-            self._asked.append(self._send(calls.NEXT))
+        while (handle := self._handle) is not None and len(self._asked) <= self._link.ref.prefetch:
+            self._asked.append(self._send(calls.NEXT, new_call(self._link, handle._asyncluster_face, handle)))
         return self._asked.popleft() if self._asked else None
 
-    def _leave(self) -> Any:
-        send, self._send = self._send, None
+    def _leave(self, *, quietly: bool = False) -> Any:
+        handle, self._handle = self._handle, None
         while self._asked:
             discard(self._asked.pop())
-        return send(calls.CLOSE) if send else None
+        if handle is None:
+            return None
+        if quietly:
+            return self._send(calls.CLOSE, Listener(_report_own_failure, handle))
+        return self._send(calls.CLOSE, new_call(self._link, handle._asyncluster_face, handle))
 
     def _leave_quietly(self) -> None:
         with contextlib.suppress(ClusterError):
-            if closing := self._leave():
-                closing.add_done_callback(_report_own_failure)
+            self._leave(quietly=True)
 
 
 def discard(call: Any) -> None:
     """Cancel a call whose outcome nobody wants, or keep its failure from being logged."""
+    if isinstance(call, CallFuture):
+        call._mark_seen()
+        call.cancel()
+        return
     with contextlib.suppress(RuntimeError):  # its loop is closed
         if not call.cancel() and not call.cancelled():
             call.exception()
@@ -102,7 +114,7 @@ def _blocking(call: Any) -> CallFuture:
     return call
 
 
-def _report_own_failure(closing: Any) -> None:
+def _report_own_failure(outcome: Outcome) -> None:
     """An actor that has gone has closed its generators too, but a failing ``finally`` is news."""
-    if not closing.cancelled() and not isinstance(error := closing.exception(), ClusterError | None):
-        logger.error("a generator failed as it was closed", exc_info=error)
+    if outcome[0] == calls.RAISED:
+        Unseen("a generator failed as it was closed", outcome).log()

@@ -13,10 +13,10 @@ from asyncluster._caller import echo
 from asyncluster._caller.membership import Membership
 from asyncluster._runtime.tasks import Tasks, patiently
 from asyncluster._wire import messages as m
-from asyncluster._wire import observing, sockets
+from asyncluster._wire import observing
 from asyncluster._wire.addresses import Address
-from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.dialling import Target, dial
+from asyncluster._wire.peer import Peer, Received
 from asyncluster.errors import ClusterError
 
 FLUSH_SECONDS = 2.0
@@ -67,6 +67,17 @@ class Workers:
             await patiently(FLUSH_SECONDS, asyncio.gather(*flushes, return_exceptions=True))
             await patiently(FLUSH_SECONDS, echo.shown())
 
+    async def describe_running(self, address: Address, job_id: str) -> str:
+        """Say what an actor is doing, in words that go on from "it"."""
+        with contextlib.suppress(ClusterError, TimeoutError):
+            if worker := self._peers.get(address):
+                question = observing.RunningQuery(job_id)
+                running = await patiently(FLUSH_SECONDS, worker.ask(question, observing.Running))
+                if running.method:
+                    return f"has been running `{running.method}` for {running.seconds:.0f} s"
+                return "is running no method, but a thread, an exit handler or unread replies may hold it up"
+        return "does not say what it is running"
+
     def report_backlogs(self, backlogs: Mapping[tuple[Address, str], int]) -> None:
         """A busy job reads nothing, so only its callers know how many calls are waiting for it."""
         told, self._backlogs = self._backlogs, backlogs
@@ -82,16 +93,16 @@ class Workers:
 
     async def _dial(self, address: Address) -> Peer | None:
         try:
-            sock, _ = await sockets.dial(address, self._membership.token)
+            sock, _ = await dial(address, self._membership.credentials, Target(), None)
         except ClusterError as error:
             self._lose(address, str(error))
             return None
         self._peers[address] = Peer(sock, self._hear, lambda goodbye: self._lose(address, goodbye.reason))
         return self._peers[address]
 
-    def _hear(self, message: m.Message) -> None:
-        if not isinstance(message, observing.Output):
-            raise ProtocolError(f"a worker sent {type(message).__name__}")
+    def _hear(self, received: Received) -> None:
+        if not isinstance(message := received.message, observing.Output):
+            raise received.unexpected()
         if self._membership.echo:
             echo.show(message)
 

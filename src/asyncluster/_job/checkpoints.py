@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import threading
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,7 +17,7 @@ import msgpack
 
 from asyncluster._caller.membership import Membership
 from asyncluster._job import state
-from asyncluster._job.saved_replies import SavedReplies
+from asyncluster._job.saved_replies import Replies
 from asyncluster._runtime import io_thread
 from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError, StoreError, UnknownObjectError
@@ -33,15 +33,20 @@ _RETRY_SECONDS = 0.1
 
 
 class Checkpoints:
-    def __init__(self, start: m.Start, membership: Membership, saved: SavedReplies) -> None:
-        self._start, self._membership, self._saved_replies = start, membership, saved
+    def __init__(self, start: m.Start, membership: Membership, replies: Replies[Any]) -> None:
+        self._start, self._membership, self._replies = start, membership, replies
         self._name = start.request.name or m.CHECKPOINT_PREFIX + start.job_id
         self._epoch = start.incarnation.epoch
-        self._lock = threading.Lock()
+        self._latest: concurrent.futures.Future[str] | None = None
+        # These three belong to the I/O thread.
         self._next: tuple[Any, bytes] | None = None
         self._promised: list[concurrent.futures.Future[str]] = []
-        self.is_busy = False
+        self._committing: asyncio.Task[None] | None = None
         self.children: list[Any] = []  # links to the actors that the constructor created
+
+    @property
+    def is_busy(self) -> bool:
+        return self._latest is not None and not self._latest.done()
 
     def _store(self) -> SHA1Store:
         if not self._start.has_store:
@@ -56,10 +61,10 @@ class Checkpoints:
         if self._start.incarnation.restarts and self._start.has_store:
             # From here on, no earlier incarnation can commit: what is read now stays the newest.
             sha1, note = self._block(lambda: self._store()._claim(self._name, self._epoch))
-            job_id, books = msgpack.unpackb(note) if note else (None, ())
+            job_id, dumped = msgpack.unpackb(note) if note else (None, ())
             if job_id == self._start.job_id:  # and not another's that had the name before
                 ref = sha1
-                self._saved_replies.load(books)
+                self._replies.load(dumped, time.monotonic())
         if ref is not None:
             try:
                 with state.standing_for(instance, self.children):
@@ -79,7 +84,7 @@ class Checkpoints:
         store, captured = self._store(), state.capture(instance)
         with state.standing_for(instance, self.children):
             copy = store._snapshot(captured)
-        note = msgpack.packb((self._start.job_id, self._saved_replies.dump()))
+        note = msgpack.packb((self._start.job_id, self._replies.dump()))
         if len(note) > MAX_SAVED_REPLY_BYTES:
             raise StoreError(
                 f"with retry_calls, results that are on their way are saved too, and may take "
@@ -87,29 +92,26 @@ class Checkpoints:
             )
         promise: concurrent.futures.Future[str] = concurrent.futures.Future()
         promise.set_running_or_notify_cancel()
-        with self._lock:
-            self._next = copy, note
-            self._promised.append(promise)
-            if not self.is_busy:
-                self.is_busy = True
-                asyncio.run_coroutine_threadsafe(self._commit_all(), io_thread.loop())
+        io_thread.call_soon(self._offer, copy, note, promise)
+        self._latest = promise
         return promise
 
+    def _offer(self, copy: Any, note: bytes, promise: concurrent.futures.Future[str]) -> None:
+        self._next = copy, note
+        self._promised.append(promise)
+        self._committing = self._committing or asyncio.create_task(self._commit_all())
+
     async def _commit_all(self) -> None:
-        while True:
-            with self._lock:
-                newest, self._next, promised, self._promised = self._next, None, self._promised, []
-            assert newest
+        while self._next:
+            newest, self._next, promised, self._promised = self._next, None, self._promised, []
             outcome = await self._commit(*newest)
-            with self._lock:
-                self.is_busy = goes_on = self._next is not None
+            del newest
             for promise in promised:
                 if isinstance(outcome, str):
                     promise.set_result(outcome)
                 else:
                     promise.set_exception(outcome)
-            if not goes_on:
-                return
+        self._committing = None
 
     async def _commit(self, copy: Any, note: bytes) -> str | Exception:
         name, fence = self._name, (self._name, self._epoch)

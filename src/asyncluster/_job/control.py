@@ -1,27 +1,26 @@
-"""A job's link to its worker: the orders that it gets, and the callers at its handover."""
+"""A job's link to its worker: the orders that it gets, and the callers' sockets that it is handed."""
 
 import asyncio
 import contextlib
 import os
 import socket
 import time
-from collections.abc import Sequence
-from typing import Any
 
 from asyncluster._caller import deadlock, echo
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script, signals
 from asyncluster._job.durability import Durability
-from asyncluster._job.endings import Ending
-from asyncluster._job.host import Host
+from asyncluster._job.host import Ending, Host
 from asyncluster._runtime import forks, io_thread, processes
+from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import Tasks
 from asyncluster._wire import handshake, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
-from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
-from asyncluster._wire.tokens import Token
+from asyncluster._wire.buffers import NoRoom
+from asyncluster._wire.causes import Code, because
+from asyncluster._wire.frames import MAX_BUFFER_BYTES
+from asyncluster._wire.peer import Peer, Received
 
 EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is made to end
 FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
@@ -36,45 +35,42 @@ class WorkerControl:
         self.host: asyncio.Future[Host] = loop.create_future()
         self._loop = loop
         self._tag = tag
-        self._handover = _adopt(handover)
+        self._handover = forks.adopt(handover)
         self._tasks = Tasks()
         inspection.ignore_stack_signal()
-        loop.call_soon(self._report, _adopt(control))
+        loop.call_soon(self._report, forks.adopt(control))
 
     def announce_exit(self, ending: Ending) -> None:
         self._loop.remove_reader(self._handover.fileno())
-        seconds = EXIT_GRACE_SECONDS if ending.code is None else FAILURE_GRACE_SECONDS
-        self._worker.send(m.Exiting(ending.cause, seconds, ending.kind))
+        seconds = EXIT_GRACE_SECONDS if ending.exit_code is None else FAILURE_GRACE_SECONDS
+        self._worker.send(m.Exiting(ending.cause, seconds))
 
     def announce_construction(self) -> None:
         self._worker.send(m.Constructed(self.start.job_id))
 
     def _report(self, control: socket.socket) -> None:
-        self._worker = Peer(control, self._receive, self._lose_worker, on_cargo=self._receive_parcel)
+        self._worker = Peer(control, self._receive, self._lose_worker, max_buffer_bytes=MAX_BUFFER_BYTES)
         self._worker.send(m.Ready(os.getpid()))
 
-    def _receive(self, message: m.Message) -> None:
-        match message:
+    def _receive(self, received: Received) -> None:
+        match message := received.message:
             case m.Assignment():
-                self._worker.send(m.Accepted())
+                received.answer(m.Accepted())
                 self._accept(message)
             case m.Cancel(_, caller, call_id):
                 self.host.result().cancel_for(caller, call_id)
+            case m.Relayed(_, caller, call_id, sizes):
+                self.host.result().add_relayed(caller, call_id, NoRoom(sizes) or received.buffers)
             case m.End(_, cause):
                 self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
                 self.host.result().end(Ending(cause))
             case m.Move(cause, deadline):
                 # The second half of the time is for the checkpoint.
-                self.host.result().move(Ending(cause, kind=m.MOVED), (deadline - time.monotonic()) / 2)
+                self.host.result().move(Ending(cause), (deadline - time.monotonic()) / 2)
             case observing.StackQuery():
-                self._worker.send(observing.Stack(inspection.describe_awaits(self.host.result().actor.tasks)))
+                received.answer(observing.Stack(inspection.describe_awaits(self.host.result().actor.tasks)))
             case _:
-                raise ProtocolError(f"the worker sent {type(message).__name__}")
-
-    def _receive_parcel(self, message: m.Message, buffers: Sequence[Any]) -> None:
-        if not isinstance(message, m.CallAddress):
-            raise ProtocolError(f"the worker sent {type(message).__name__} with buffers")
-        self.host.result().add_parcel(message.caller, message.call_id, buffers)
+                raise received.unexpected()
 
     def _lose_worker(self, goodbye: m.Goodbye) -> None:
         # The fork server does this too, but it may have been killed along with the worker.
@@ -84,22 +80,22 @@ class WorkerControl:
 
     def _accept(self, assignment: m.Assignment) -> None:
         start = self.start = assignment.start
-        self._token = Token(assignment.token).with_tls(assignment.tls)
+        self._credentials = assignment.credentials
         spec, master = start.request.spec, parse_address(assignment.master)
         membership = Membership(
-            master, self._token, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
+            master, self._credentials, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
         deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency)
         durability = Durability(
             start, membership, lambda text: self._worker.send(m.Trouble(start.job_id, text))
         )
-        host = Host(start.request.ref.class_name, assignment.worker_id, deadlock.hosted, durability)
+        host = Host(start, assignment.worker_id, deadlock.hosted, durability)
         host.activity = inspection.expose(assignment.stem)
         self.host.set_result(host)
         try:
             environment.prepare(assignment)
         except (OSError, ValueError) as error:
-            host.end(Ending(f"could not start on worker {assignment.worker_id}: {error}", 1, m.CRASHED))
+            host.end(Ending(because(Code.NOT_STARTED, assignment.worker_id, error), 1))
             return
         script.adopt()
         echo.relay = self._worker.send
@@ -108,18 +104,19 @@ class WorkerControl:
             signals.on_sigterm(lambda: io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))
         self._loop.add_reader(self._handover.fileno(), self._take_callers, host, assignment)
 
+    @locked  # so that no fork comes before the socket is known
     def _take_callers(self, host: Host, assignment: m.Assignment) -> None:
-        with contextlib.suppress(BlockingIOError), forks.lock:
+        if not host.calls.takes_callers:  # they wait, with their calls, for the next incarnation
+            self._loop.remove_reader(self._handover.fileno())
+            return
+        with contextlib.suppress(BlockingIOError):
             for descriptor in socket.recv_fds(self._handover, 1, 1)[1]:
-                sock = _adopt(descriptor)
+                sock = forks.adopt(descriptor)
                 self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
 
     async def _greet(self, sock: socket.socket, host: Host, assignment: m.Assignment) -> None:
-        name = await sockets.authenticate(sock, self._token, handshake.route_of(assignment.start.job_id))
+        name = await sockets.authenticate(
+            sock, self._credentials, handshake.route_of(assignment.start.job_id)
+        )
         sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
         host.add_caller(name, sock)
-
-
-def _adopt(descriptor: int) -> socket.socket:
-    os.set_inheritable(descriptor, False)
-    return forks.track(socket.socket(fileno=descriptor))

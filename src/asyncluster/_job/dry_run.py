@@ -20,7 +20,7 @@ from asyncluster._serialization import values
 from asyncluster._wire import calls, frames, handshake, message_codec, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
-from asyncluster._wire.tokens import Token
+from asyncluster._wire.tokens import Credentials
 from asyncluster.status import ClientInfo
 
 
@@ -29,19 +29,21 @@ async def dry_run() -> None:
         def method(self) -> None:
             pass
 
-    start, token = _receive_assignment().start, Token().with_tls(None)
-    durability = Durability(start, Membership(parse_address("127.0.0.1:1"), token), lambda text: None)
-    host = Host("", "", HostedActor("", 1), durability)
+    start, credentials = _receive_assignment().start, Credentials("")
+    durability = Durability(start, Membership(parse_address("127.0.0.1:1"), credentials), lambda text: None)
+    host = Host(start, "", HostedActor("", 1), durability)
     _look_for_modules()
     host.instance = values.loads(*values.dumps(StandIn))()
     host.open()
     ours, theirs = forks.socket_pair()
     with ours:
-        greeting = Tasks().spawn(patiently(sockets.HANDSHAKE_SECONDS, sockets.introduce(ours, token, None)))
+        greeting = Tasks().spawn(
+            patiently(sockets.HANDSHAKE_SECONDS, sockets.introduce(ours, credentials, None))
+        )
         await sockets.read_exactly(theirs, handshake.ROUTE.size)
-        host.add_caller(await sockets.authenticate(theirs, token), theirs)
+        host.add_caller(await sockets.authenticate(theirs, credentials), theirs)
         await greeting
-        ours.send(frames.encode((calls.CALL, 1, "method", (), ())))
+        ours.send(frames.encode((calls.CALL, 1, "method", (), None)))
         await sockets.wait_until_ready(ours)
     while theirs.fileno() >= 0:  # the host closes it on finding the caller gone
         await asyncio.sleep(0)
@@ -52,7 +54,7 @@ def _receive_assignment() -> m.Assignment:
     request = m.Create(m.ActorRef("", "", (), "", 1, 1), spec, 0.0, {}, None, False, None)
     creator = ClientInfo(client_id="", hostname="", pid=0, script="")
     start = m.Start(request, creator, m.Incarnation(0), (), False)
-    assignment = m.Assignment(start, "", "", "", "", (), "", "")
+    assignment = m.Assignment(start, "", "", Credentials(""), "", (), "", "")
     parsed: list[frames.Frame] = []
     frames.Parser().feed(message_codec.encode_message(assignment), parsed)
     message_codec.decode_message(parsed[0][0])

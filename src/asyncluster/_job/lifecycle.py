@@ -22,13 +22,13 @@ import uvloop
 from asyncluster._job import environment, signals
 from asyncluster._job.control import WorkerControl
 from asyncluster._job.dry_run import dry_run
-from asyncluster._job.endings import Ending
-from asyncluster._job.host import Host
+from asyncluster._job.host import Ending, Host
 from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import wake
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
-from asyncluster._wire import messages as m
+from asyncluster._wire.activity import SINCE
+from asyncluster._wire.causes import Code, Kind, because
 
 _LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
 _POLL_SECONDS = 0.001
@@ -54,7 +54,7 @@ def run_job(tag: int, control: int, handover: int) -> NoReturn:
     ending = life.live()
     worker.announce_exit(ending)
     life.clear_loop()
-    sys.exit(ending.code or 0)
+    sys.exit(ending.exit_code or 0)
 
 
 def _flush_open_files() -> None:
@@ -76,21 +76,23 @@ class _Life:
     def live(self) -> Ending:
         host = self._host
         # Only until it has once been constructed is its creator sure to be there, to hear how that goes.
-        host.is_created = self._worker.start.incarnation.was_constructed
-        if not host.is_created:
+        if not self._worker.start.incarnation.was_constructed:
             self._run_until(host.creation, host.ending)
         if not host.ending.done():
             self._construct()
         self._run_until(host.ending)
         ending = host.ending.result()
-        if ending.code is None:
+        if ending.exit_code is None:
             self._cancel(host.actor.tasks)
             host.drop_streams()
             if self._is_whole:
-                self._call(lambda: self._save(is_moving=ending.kind == m.MOVED), ())
+                host.activity.begin("checkpoint")
+                self._call(lambda: self._save(is_moving=ending.cause.kind is Kind.MOVED), ())
+            host.activity.begin("__exit__")
             ending = self._leave(ending)
+            host.activity.cells[SINCE] = 0.0
         # Exiting would take with it the replies that the callers' kernels do not have yet.
-        deadline = time.monotonic() + (math.inf if ending.code is None else _LAST_REPLIES_SECONDS)
+        deadline = time.monotonic() + (math.inf if ending.exit_code is None else _LAST_REPLIES_SECONDS)
         while not host.has_delivered() and time.monotonic() < deadline:
             self._loop.call_later(_POLL_SECONDS, wake, pause := self._loop.create_future())
             self._run_until(pause)
@@ -105,13 +107,13 @@ class _Life:
     def _construct(self) -> None:
         host = self._host
         request = host.creation.result() if host.creation.done() else None
-        blocked = request[1][4] if request else ()
+        blocked = request.blocked if request else ()
 
         def build() -> None:
             if kept := self._worker.start.request.spec.constructor:
                 payload, buffers = values.unpack(kept)
             elif request:
-                payload, buffers = request[1][3], request[2]
+                payload, buffers = request.payload, request.buffers
             (cls, *args), kwargs = values.loads(payload, buffers, host.place)
             host.instance = cls(*args, **kwargs)
 
@@ -132,18 +134,18 @@ class _Life:
             if not host.ending.done():
                 if request:
                     host.fail(request, error)
-                host.end(Ending(f"failed in its constructor:\n{failures.format_failure(error)}", code=1))
+                host.end(Ending(because(Code.CONSTRUCTOR_FAILED, failures.format_failure(error)), 1))
         else:
             self._is_whole = True
             self._worker.announce_construction()
             if request:
-                request[0].reply(request[1][1], calls.PLAIN, None)
+                request.caller.reply(request.call_id, calls.PLAIN, None)
             host.open()
 
     def _save(self, *, is_moving: bool) -> None:
         host = self._host
         if loss := host.durability.finish(host.instance, is_moving=is_moving):
-            for request in host.stop_requests:
+            for request in host.calls.stop_requests:
                 host.fail(request, loss)
 
     def _leave(self, ending: Ending) -> Ending:
@@ -151,10 +153,9 @@ class _Life:
             if self._leave_context:
                 self._call(self._leave_context, ())
         except BaseException as error:
-            for request in self._host.stop_requests:
+            for request in self._host.calls.stop_requests:
                 self._host.fail(request, error)
-            cause = f"{ending.cause}, and failed on the way out:\n{failures.format_failure(error)}"
-            return Ending(cause, kind=ending.kind)
+            return Ending(ending.cause.then(Code.EXIT_FAILED, failures.format_failure(error)))
         return ending
 
     def _call(

@@ -1,52 +1,83 @@
-"""The replies that callers may not have yet, so that a call which is sent again does not run again.
+"""The replies of an actor that checkpoints: which are saved, and which wait. It has no I/O, lock or clock.
 
-It is saved with each checkpoint. So after a restart it holds exactly those unanswered calls whose
-effects are in the restored state.
+Invariants, for an actor with ``retry_calls``:
+
+- The reply to a call that may change the state is saved until its caller's receipt says that it has
+  arrived. A checkpoint holds the saved replies with the state, so after a restart a call that is sent
+  again either finds its reply, or has left no trace.
+- With ``checkpoint_every=1`` too, no reply that shows a change leaves before a checkpoint holds that.
 """
 
-import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from asyncluster._wire import calls
 
 FORGET_SECONDS = 3600.0  # after a caller has gone without a word; none waits that long to send again
+
+CHANGING = frozenset({calls.CALL, calls.SET, calls.NEXT})
+
+C = TypeVar("C")
 
 
 @dataclass
 class CallerReplies:
-    """One caller's replies, as whole frames by call id."""
+    """One caller's saved replies, as whole frames by call id."""
 
     caller_id: str
-    replies: dict[int, bytes] = field(default_factory=dict)
+    frames: OrderedDict[int, bytes] = field(default_factory=OrderedDict)  # a dict is slow to find its oldest
     gone_since: float | None = None
 
-    def acknowledge(self, lowest_pending: int, ended: Iterable[int]) -> None:
+    def acknowledge(self, oldest_pending: int, ended: Iterable[int]) -> None:
         for call_id in ended:
-            self.replies.pop(call_id, None)
-        while self.replies and (oldest := next(iter(self.replies))) < lowest_pending:
-            del self.replies[oldest]
+            self.frames.pop(call_id, None)
+        while self.frames and next(iter(self.frames)) < oldest_pending:
+            self.frames.popitem(last=False)
 
 
-class SavedReplies:
-    def __init__(self) -> None:
-        self._books: dict[str, CallerReplies] = {}
+class Replies(Generic[C]):
+    """``held`` has the frames that wait for the next checkpoint, by caller and call id."""
+
+    def __init__(self, checkpoint_calls: int | None, *, retry_calls: bool) -> None:
+        self.holds_replies = retry_calls and checkpoint_calls == 1
+        self.changes = 0  # calls since the state was last copied
+        self.is_due = False
+        self.held: dict[C, dict[int, bytes]] = defaultdict(dict)
+        self._checkpoint_calls = checkpoint_calls
+        self._saved: dict[str, CallerReplies] = {}
 
     def open(self, caller_id: str) -> CallerReplies:
-        book = self._books.setdefault(caller_id, CallerReplies(caller_id))
-        book.gone_since = None
-        return book
+        saved = self._saved.setdefault(caller_id, CallerReplies(caller_id))
+        saved.gone_since = None
+        return saved
 
-    def close(self, book: CallerReplies) -> None:
-        now = book.gone_since = time.monotonic()
-        for each in list(self._books.values()):
+    def close(self, saved: CallerReplies, now: float) -> None:
+        saved.gone_since = now
+        for each in list(self._saved.values()):
             if each.gone_since is not None and now - each.gone_since > FORGET_SECONDS:
-                del self._books[each.caller_id]
+                del self._saved[each.caller_id]
+
+    def count(self, operation: int, *, is_committing: bool) -> bool:
+        """A call has run. Returns whether its reply has to be held."""
+        if operation in CHANGING:
+            self.changes += 1
+            self.is_due |= self.changes == self._checkpoint_calls
+        elif operation != calls.GET:  # even a read would show what a crash may yet undo
+            return False
+        must_wait = self.holds_replies and bool(self.changes or is_committing)
+        self.is_due |= must_wait
+        return must_wait
+
+    def copied(self) -> dict[C, dict[int, bytes]]:
+        """The state and `dump` have been copied. Returns the frames that leave once that is committed."""
+        held, self.held, self.changes, self.is_due = self.held, defaultdict(dict), 0, False
+        return held
 
     def dump(self) -> list[tuple[str, list[tuple[int, bytes]]]]:
-        return [
-            (caller_id, list(book.replies.items())) for caller_id, book in self._books.items() if book.replies
-        ]
+        return [(key, list(saved.frames.items())) for key, saved in self._saved.items() if saved.frames]
 
-    def load(self, dumped: Iterable[tuple[str, Iterable[tuple[int, bytes]]]]) -> None:
-        for caller_id, replies in dumped:
-            book = self._books.setdefault(caller_id, CallerReplies(caller_id, gone_since=time.monotonic()))
-            book.replies.update(replies)
+    def load(self, dumped: Iterable[tuple[str, Iterable[tuple[int, bytes]]]], now: float) -> None:
+        for caller_id, frames in dumped:
+            self._saved.setdefault(caller_id, CallerReplies(caller_id, gone_since=now)).frames.update(frames)

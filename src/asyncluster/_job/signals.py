@@ -4,6 +4,8 @@ import os
 import signal
 from collections.abc import Callable
 
+from asyncluster._runtime import forks
+
 _SLURMS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _callbacks: list[Callable[[], object]] = []
 
@@ -33,12 +35,11 @@ def on_sigterm(callback: Callable[[], object]) -> None:
 def exempt_children() -> None:
     """Let the job's forked children be ended by signals, as `multiprocessing` needs."""
 
+    @forks.in_child
     def restore() -> None:
         for number in _SLURMS:
             if signal.getsignal(number) is _pass:
                 signal.signal(number, signal.SIG_DFL)
-
-    os.register_at_fork(after_in_child=restore)
 
 
 def _pass(number: int, frame: object) -> None:

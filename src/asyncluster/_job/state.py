@@ -14,8 +14,6 @@ from asyncluster._wire.messages import ActorRef
 _instance: Any = None
 _children: Sequence[Link] = ()
 
-# Checkpoints name the next two functions, so they must stay here.
-
 
 def the_actor() -> Any:
     """Stands for the actor within its own state."""

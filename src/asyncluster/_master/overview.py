@@ -22,7 +22,7 @@ from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
 from asyncluster._wire import observing as o
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.peer import Received
 
 T = TypeVar("T")
 
@@ -35,7 +35,6 @@ _REST_FACTOR = 4  # after building an answer, the master rests this many times a
 _SLICE_SECONDS = 0.005
 _MAX_EXPLAINED_DEMANDS = 20
 _SAMPLE = struct.Struct("d3f")  # the time, then cpu, memory and call rate
-_DELIBERATE = ("was stopped", "was ended", "was given up", "was killed by kill()")
 
 
 @dataclass
@@ -77,13 +76,13 @@ class Observer:
         if len(self._workers) > len(scheduler.workers):
             self._workers = {peer: each for peer, each in self._workers.items() if peer in scheduler.workers}
 
-    async def answer(self, peer: Peer, question: o.Inquiry) -> None:
-        if isinstance(question, o.JobsQuery):
-            peer.send(await self._jobs(question))
+    async def answer(self, received: Received) -> None:
+        if isinstance(question := received.message, o.JobsQuery):
+            received.answer(await self._jobs(question))
         elif isinstance(question, o.OverviewQuery):
             async with self._turn:
-                if not peer.goodbye:  # else it has given up waiting
-                    peer.send(await self._shared_overview(question.search))
+                if not received.peer.goodbye:  # else it has given up waiting
+                    received.answer(await self._shared_overview(question.search))
 
     async def _jobs(self, question: o.JobsQuery) -> o.Jobs:
         scheduler, job = self._scheduler, question.job
@@ -124,7 +123,7 @@ class Observer:
         others: list[ActorRecord] = []
         async for part in _slices([*scheduler.actors.values(), *reversed(scheduler.ended.values())]):
             for actor in part:
-                state = "failed" if _has_failed(actor) else actor.state
+                state = "failed" if bool(actor.ended and actor.ended.cause.is_failure) else actor.state
                 states[state] += 1
                 if not actor.ended:
                     owned[actor.creator.info.client_id] += 1
@@ -197,20 +196,10 @@ class Observer:
         return {
             **vars(actor.info()),
             **usage._asdict(),
-            "failed": _has_failed(actor),
+            "failed": bool(actor.ended and actor.ended.cause.is_failure),
             "age_seconds": round(now - actor.created, 1),
             "dead_seconds": round(now - actor.ended_at, 1) if actor.ended else None,
         }
-
-
-def _has_failed(actor: ActorRecord) -> bool:
-    """Whether it has ended without anyone having asked for that."""
-    if not actor.ended:
-        return False
-    if actor.restart_cause and actor.ended.cause.startswith(f"{actor.restart_cause}\nIt was to restart"):
-        return True  # whatever ended its last life, nobody asked that it stay away
-    headline = actor.ended.cause.partition("\n")[0]
-    return not headline.startswith(_DELIBERATE) or "failed on the way out" in headline
 
 
 def _matches(actor: ActorRecord, state: str, words: list[str]) -> bool:

@@ -3,9 +3,11 @@
 import datetime
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+MAX_OPTION_ITEMS = 200_000
+MAX_OPTION_CHARACTERS = 7_000_000  # of up to four bytes each
 _MAX_AMOUNT = 1e12
 
 
@@ -43,11 +45,21 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def size(name: str, texts: Collection[str]) -> None:
+    """Refuse an option that would not fit in a message, and so cost this process its connection."""
+    if len(texts) > MAX_OPTION_ITEMS or sum(map(len, texts)) > MAX_OPTION_CHARACTERS:
+        raise ValueError(
+            f"{name} may hold {MAX_OPTION_ITEMS:,} strings and {MAX_OPTION_CHARACTERS:,} characters in all; "
+            "pass large data as an argument"
+        )
+
+
 def resources(value: Any) -> dict[str, float]:
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(name, str) and name for name in value):
         raise TypeError(f"resources must map names to amounts, as in {{'licence': 1}}, not {value!r}")
+    size("resources", value)
     for name in value:
         if name.upper() in ("CPU", "GPU"):
             raise ValueError(

@@ -1,33 +1,34 @@
-"""The process's one helper thread: an event loop that runs whatever the user's threads are doing.
+"""The process's helper thread: an event loop that runs whatever the user's threads are doing.
 
 It talks to the master, opens connections, and moves the bytes that a busy thread left behind.
-Small calls do not pass through it. It starts on first use, and afresh in a forked child.
+Small calls do not pass through it, and it runs no user code. It starts on first use, and afresh in a
+forked child.
+
+Nothing here uses a `concurrent.futures.Future`: Ctrl-C can leave the lock of one held for ever.
 """
 
 from __future__ import annotations
 
+import _thread
 import asyncio
 import atexit
-import concurrent.futures
 import contextlib
-import os
+import queue
 import threading
-import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
 
-from asyncluster._runtime import forks
-from asyncluster._runtime.tasks import logger
+from asyncluster._runtime import forks, lock
+from asyncluster._runtime.interrupts import deferred
+from asyncluster._runtime.tasks import logger, wake
+from asyncluster.errors import ResourceError
 
 T = TypeVar("T")
 
-_NESTING_CHECK_SECONDS = 0.25
 _WAKE_SECONDS = 0.001
 
-_shared_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
 _loop: asyncio.AbstractEventLoop | None = None
 
 # Loops that the cluster needs in order to answer; one entry for each server on them.
@@ -35,15 +36,33 @@ serving_loops: list[asyncio.AbstractEventLoop] = []
 
 
 def loop() -> asyncio.AbstractEventLoop:
+    """Raises `ResourceError` if the system has no thread for it."""
+    return _loop or deferred(_start)
+
+
+@lock.locked
+def _start() -> asyncio.AbstractEventLoop:
     global _loop
     if _loop is None:
-        with _lock:
-            if _loop is None:
-                created = uvloop.new_event_loop()
-                threading.Thread(target=_run, args=[created], name="asyncluster-io", daemon=True).start()
-                serving_loops.append(created)
-                _loop = created
+        _loop = created = uvloop.new_event_loop()  # set first, for a finaliser that the new thread runs
+        try:
+            start_thread("asyncluster-io", _run, created)
+        except RuntimeError as error:
+            _loop = None
+            created.close()
+            raise ResourceError(f"{error}; check this process's memory, and `ulimit -u`") from None
+        serving_loops.append(created)
     return _loop
+
+
+def start_thread(name: str, function: Callable[..., object], *args: object) -> None:
+    """Start a daemon thread. `threading.Thread.start` would wait for it, which the lock's holder may not."""
+
+    def main() -> None:
+        threading.current_thread().name = name
+        function(*args)
+
+    _thread.start_new_thread(main, ())
 
 
 def _run(own_loop: asyncio.AbstractEventLoop) -> None:
@@ -51,83 +70,96 @@ def _run(own_loop: asyncio.AbstractEventLoop) -> None:
         try:
             own_loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
-            logger.exception("a future's callback cannot end the process from asyncluster's I/O thread")
+            logger.exception("the process cannot be ended from asyncluster's I/O thread")
 
 
 def is_current() -> bool:
-    return asyncio._get_running_loop() is loop()
+    return _loop is not None and asyncio._get_running_loop() is _loop
 
 
 def call_soon(callback: Callable[..., object], *args: object) -> None:
     loop().call_soon_threadsafe(callback, *args)
 
 
+def wake_from_any_thread(future: asyncio.Future[None], *_: object) -> None:
+    with contextlib.suppress(RuntimeError):  # its loop is closed
+        future.get_loop().call_soon_threadsafe(wake, future)
+
+
+class _Task:
+    """A coroutine on this thread, as another thread holds it."""
+
+    task: asyncio.Task[Any] | None = None
+
+    def start(self, coroutine: Coroutine[Any, Any, Any], on_end: Callable[[object], object]) -> None:
+        self.task = loop().create_task(coroutine)
+        self.task.add_done_callback(on_end)
+
+    def abandon(self) -> None:
+        if self.task:
+            self.task.cancel()
+            self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    def result(self) -> Any:
+        assert self.task
+        return self.task.result()
+
+
 async def run(coroutine: Coroutine[Any, Any, T]) -> T:
     """Await ``coroutine`` on the I/O thread from any loop. Cancellation passes through."""
     if is_current():
         return await coroutine
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop()))
+    task, ended = _Task(), asyncio.get_running_loop().create_future()
+    try:
+        check_not_nested(coroutine)
+        call_soon(task.start, coroutine, lambda _: wake_from_any_thread(ended))
+        await ended
+    except BaseException:
+        call_soon(task.abandon)
+        raise
+    return task.result()  # type: ignore[no-any-return]
 
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run ``coroutine`` on the I/O thread and wait for it. Ctrl-C cancels it."""
+    task, ended = _Task(), queue.SimpleQueue[object]()
     try:
-        check_may_block()
-    except RuntimeError:
-        coroutine.close()
+        check_may_block(coroutine)
+        call_soon(task.start, coroutine, ended.put)
+        ended.get()
+    except BaseException:
+        call_soon(task.abandon)
         raise
-    future = asyncio.run_coroutine_threadsafe(coroutine, loop())
-    try:
-        wait_for(future)
-        return future.result()
-    finally:
-        future.cancel()
+    return task.result()  # type: ignore[no-any-return]
 
 
-def shared_lock() -> threading.RLock:
-    """Return a lock for state that this thread shares with the user's."""
-    lock = threading.RLock()
-    _shared_locks[id(lock)] = lock
-    return lock
+def check_not_nested(unstarted: Coroutine[Any, Any, Any] | None = None) -> None:
+    if lock.is_held():
+        _refuse(
+            unstarted,
+            "by a finaliser or signal handler in the middle of another call",
+            "use sync.wrap(actor, wait=False) there, and do not wait for the result",
+        )
 
 
-def wait_until(arrives: Callable[[float], object]) -> None:
-    """Repeat ``arrives(timeout)``, a wait that may depend on this thread, until it returns true."""
-    while not arrives(_NESTING_CHECK_SECONDS):
-        if any((lock := known()) and lock._is_owned() for known in _shared_locks.valuerefs()):
-            raise nested_call_error()
-
-
-def wait_for(future: concurrent.futures.Future[Any]) -> None:
-    def ends(timeout: float) -> bool:
-        with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
-            concurrent.futures.Future.exception(future, timeout)  # an override would come back here
-        return future.done()
-
-    wait_until(ends)
-
-
-def nested_call_error() -> RuntimeError:
-    return RuntimeError(
-        "a finaliser or signal handler made a blocking call in the middle of another call, and could never "
-        "be answered; use sync.wrap(actor, wait=False) there, and do not wait for the result"
-    )
-
-
-def check_may_block() -> None:
+def check_may_block(unstarted: Coroutine[Any, Any, Any] | None = None) -> None:
     """Refuse to block a thread on which the answer depends."""
+    if lock.is_held():
+        check_not_nested(unstarted)
     running = asyncio._get_running_loop()
     if running is None or running not in serving_loops:
         return
     if running is _loop:
-        raise RuntimeError(
-            "a blocking call was made on asyncluster's I/O thread, probably in a future's callback, and "
-            "could never be answered; hand the work to another thread"
-        )
-    raise RuntimeError(
-        "a blocking call was made on the event loop that runs the cluster, and could never be answered; "
-        "use the async API (see sync.unwrap), or move the call into asyncio.to_thread"
-    )
+        place = "on asyncluster's I/O thread, by a finaliser or a logging handler"
+        _refuse(unstarted, place, "use sync.wrap(actor, wait=False) there, and do not wait for the result")
+    remedy = "use the async API (see sync.unwrap), or move the call into asyncio.to_thread"
+    _refuse(unstarted, "on the event loop that runs the cluster", remedy)
+
+
+def _refuse(unstarted: Coroutine[Any, Any, Any] | None, place: str, remedy: str) -> None:
+    if unstarted:
+        unstarted.close()
+    raise RuntimeError(f"a blocking call was made {place}, and could never be answered; {remedy}")
 
 
 @atexit.register
@@ -141,12 +173,9 @@ def _meet_finalisation() -> None:
         call_soon(wake_again)
 
 
-def _forget_in_child() -> None:
-    global _lock, _loop
+@forks.in_child
+def _forget() -> None:
+    global _loop
     forks.leave_alone(*serving_loops)
     serving_loops.clear()
-    _shared_locks.clear()
-    _lock, _loop = threading.RLock(), None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+    _loop = None

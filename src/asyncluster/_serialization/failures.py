@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncluster._serialization import values
-from asyncluster.errors import RemoteError, SerializationError
+from asyncluster.errors import RemoteError, ResourceError, SerializationError
 
 MAX_TEXT_LENGTH = 256 << 10  # of the summary and of the traceback; the exception itself is not cut
 
@@ -49,7 +49,7 @@ def decode_failure(failure: tuple[Any, ...], buffers: Sequence[Any], *, awaited:
     if obstacle is None:
         try:
             error = values.loads(payload, buffers)
-        except SerializationError as unbuilt:
+        except (SerializationError, ResourceError) as unbuilt:
             obstacle = str(unbuilt)
     # Raised as themselves, CancelledError, KeyboardInterrupt and their like would act on the caller.
     if isinstance(error, Exception) and not (awaited and isinstance(error, StopIteration)):

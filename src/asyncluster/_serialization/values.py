@@ -16,6 +16,7 @@ import msgpack
 
 from asyncluster._serialization import definitions, simple, tensors
 from asyncluster._serialization.pickler import Pickler, is_definition, set_attributes
+from asyncluster._wire.buffers import check_received
 from asyncluster._wire.frames import MAX_BUFFERS
 from asyncluster.errors import SerializationError
 
@@ -87,6 +88,7 @@ def loads(payload: bytes | None, buffers: Sequence[Any], place: str = "in this p
     """Rebuild a value over ``buffers``, which it takes for its own. ``place`` is for error messages."""
     if payload and payload.startswith(simple.MARK):
         return simple.loads(payload)
+    check_received(buffers, place)
     data = buffers[-1] if payload is None else payload
     try:
         return pickle.loads(data, buffers=buffers)
@@ -94,9 +96,11 @@ def loads(payload: bytes | None, buffers: Sequence[Any], place: str = "in this p
         names = bytes(data[-4096:]).rpartition(b"\0")[2].decode("utf-8", "replace")
         missing = isinstance(error, ModuleNotFoundError)
         remedy = "; install it there, or put it in your project's folder" if missing else ""
-        raise SerializationError(
+        failure = SerializationError(
             f"cannot rebuild a value{f' of type {names}' if names else ''} {place}: {describe(error)}{remedy}"
-        ) from error
+        )
+        failure._is_from_rebuilding = True
+        raise failure from error
 
 
 def pack(encoded: Encoded) -> bytes:

@@ -7,11 +7,25 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from asyncluster.errors import ResourceError
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _REUSED_BYTES = 32 << 20
 _HUGE_BYTES = 64 << 20
+
+
+class NoRoom(tuple[int, ...]):
+    """In place of a frame's buffers, for which the receiver had no memory: their sizes."""
+
+
+def check_received(buffers: Sequence[Any], place: str) -> None:
+    if type(buffers) is NoRoom:
+        raise ResourceError(
+            f"there is no memory for a value of {sum(buffers) / 2**20:,.0f} MiB {place}; "
+            "send it in parts, or check the memory and `ulimit -v` there"
+        )
 
 
 def allocate(size: int) -> NDArray[Any]:
@@ -29,12 +43,12 @@ def _allocator() -> Any:
     return functools.partial(numpy.empty, dtype=numpy.uint8)
 
 
-def consume(views: deque[memoryview], size: int) -> None:
+def consume(views: deque[Any], size: int) -> None:
     """Drop the first ``size`` bytes of ``views``."""
     while size:
         first = len(views[0])
         if first > size:
-            views[0] = views[0][size:]
+            views[0] = memoryview(views[0])[size:]
             return
         views.popleft()
         size -= first

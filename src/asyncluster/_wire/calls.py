@@ -2,12 +2,23 @@
 
 ::
 
-    request  [operation, call id, name, payload, ids of the actors that are blocked on this call]
-    reply    [outcome, call id, payload]
+    request  [operation, call id, name, payload, extras]
+    reply    [outcome, call id, payload, extras]
 
 These are arrays rather than `messages` because a small call spends most of its time being encoded
 and decoded. Call ids rise along a connection, and calls start in that order.
+
+``extras`` is nil, or a map of what only some calls have. A reader ignores the keys that it does not know.
 """
+
+from collections.abc import Sequence
+from typing import Any
+
+Extras = dict[str, Any] | None
+# A request before it has an id: the operation, name, payload, buffers and extras.
+Outgoing = tuple[int, str, Any, Sequence[memoryview], Extras]
+
+BLOCKED = "blocked"  # in a request's extras: the ids of the actors that cannot move until it is answered
 
 # Operations. The payload holds arguments, as `values.encode_arguments` makes them.
 CALL = 0  # call the method `name`

@@ -18,22 +18,27 @@ import select
 import socket
 import struct
 import termios
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from typing import Any
 
 from asyncluster._runtime import io_thread
+from asyncluster._runtime.interrupts import deferred
+from asyncluster._runtime.lock import locked
 from asyncluster._wire import tls
 from asyncluster._wire.buffers import consume, snapshot
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError
 from asyncluster._wire.shm.receiver import ShmReceiver
 from asyncluster._wire.shm.sender import Broadcast, ShmSender
+from asyncluster.errors import ResourceError
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
 MAX_HELD_FRAMES = 128
 MAX_HOLD_SECONDS = 0.002
+_MAX_BACKGROUND_BYTES = 4 << 20  # written at a time by the I/O thread, which holds the lock meanwhile
+_MAX_JOINED_BYTES = 64 << 10
 _TLS_READ_BYTES = 112 << 10  # larger, and each read would be a fresh mapping
 _MAX_VECTORS = 512
 _FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -43,25 +48,19 @@ _FLAGS_ONCE = (_FLAGS,)
 class Connection:
     """``lost`` says why nothing more will arrive; ``unsent`` counts the bytes still to be written."""
 
-    def __init__(
-        self,
-        sock: socket.socket,
-        *,
-        lock: "threading.RLock | None" = None,
-        max_buffer_bytes: int = MAX_BUFFER_BYTES,
-    ) -> None:
+    def __init__(self, sock: socket.socket, *, max_buffer_bytes: int = MAX_BUFFER_BYTES) -> None:
         self.socket = sock
         self.lost: str | None = None
         self.unsent = 0
-        self.on_drained: Callable[[], object] | None = None  # called on the I/O thread
+        self.on_drained: Callable[[], object] | None = None  # called under the lock
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
-        self._lock = lock or io_thread.shared_lock()
+        self._own_loop = asyncio.get_running_loop()
         self._cipher = tls.ciphers.pop(sock, None)
         self.is_encrypted = self._cipher is not None
         self._shm_receiver, self._shm_sender = ShmReceiver(), ShmSender()
         self._parser = Parser(max_buffer_bytes, self._shm_receiver if max_buffer_bytes else None)
         self._held: list[bytes] = []
-        self._outbox: deque[memoryview] = deque()
+        self._outbox: deque[bytes | memoryview] = deque()
         self._timer_set = False
         self._is_batching = False  # held frames have left since the timer last went off
         self._writing = False
@@ -73,39 +72,42 @@ class Connection:
 
     # Sending
 
-    def send(self, head: bytes, buffers: Sequence[memoryview] = ()) -> None:
-        """Write a frame. If the peer is gone it is dropped, and `receive` will say so.
+    def write(self, head: bytes, buffers: Sequence[memoryview] = ()) -> None:
+        """Write a frame, under the lock. If the peer is gone it is dropped, and `receive` will say so.
 
         An exception from a signal handler leaves the stream whole if there are no buffers and no
         TLS, and otherwise breaks the connection: nothing may follow half a frame.
         """
-        with self._lock:
-            data = head
-            if buffers:
-                note, buffers = self._shm_sender.divert(buffers)
-                data = note + head
-            sent: list[int] = []
-            if self._held:
-                count = len(self._held)  # `hold` may add more meanwhile
-                data = b"".join([*self._held[:count], data])
-                del self._held[:count]
-                self._is_batching = True
-            if buffers or self._outbox or self._cipher:
-                self._send_views(data, buffers)
-                return
-            try:
-                # A handler can raise between a call and the storing of its result, but not within this.
-                sent.extend(map(self.socket.send, (data,), _FLAGS_ONCE))
-            except BlockingIOError:
-                pass
-            except OSError as error:
-                if not error.errno:  # a handler's TimeoutError
-                    raise
-                data = b""
-                self._break()
-            finally:
-                if (size := sent[0] if sent else 0) < len(data):
-                    self._queue([memoryview(data)[size:]])
+        data = head
+        if buffers:
+            note, buffers = self._shm_sender.divert(buffers)
+            data = note + head
+        count = len(self._held) if self._held else 0  # `hold` may add more meanwhile
+        if count:
+            data, self._is_batching = b"".join([*self._held[:count], data]), True
+        size, sent = len(data), [0]
+        if count:  # a handler can raise only where a function is called, so not from here to the `try`
+            del self._held[:count]
+        if buffers or self._cipher:
+            self._send_views(data, buffers)
+            return
+        try:
+            if not self._outbox:
+                sent.extend(map(self.socket.send, (data,), _FLAGS_ONCE))  # nor before this has the result
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            if not error.errno:  # a handler's TimeoutError
+                raise
+            size = 0
+            self._break()
+        finally:
+            if sent[-1] < size:
+                self._outbox += (data[sent[-1] :],)
+                self.unsent += size - sent[-1]
+                self._start_writing()
+
+    send = locked(write)
 
     def _send_views(self, head: bytes, buffers: Sequence[memoryview]) -> None:
         try:
@@ -134,21 +136,24 @@ class Connection:
             if ready:
                 self._queue(ready)
 
+    @locked
     def send_owned(self, frames: Sequence[memoryview]) -> None:
-        """Write frames whose memory nobody will change, and which therefore need no copy."""
-        with self._lock:
-            self.flush()
-            if self._cipher:
-                self._send_views(b"", frames)
-            else:
-                self._queue(frames)
+        """Write frames whose memory nobody will change. Large ones are left to the I/O thread, uncopied."""
+        if sum(map(len, frames)) <= _MAX_JOINED_BYTES:
+            self.send(b"".join(frames))
+            return
+        self.flush()
+        if self._cipher:
+            self._send_views(b"", frames)
+        else:
+            self._queue(frames)
 
+    @locked
     def shares_memory(self) -> bool:
         """Whether large buffers go through shared memory. Asking also offers it to the peer."""
-        with self._lock:
-            if offer := self._shm_sender.offer():
-                self.send(offer)
-            return self._shm_sender.is_open
+        if offer := self._shm_sender.offer():
+            self.send(offer)
+        return self._shm_sender.is_open
 
     def hold(self, head: bytes) -> bool:
         """Keep a frame back to share a write with the next ones. True if it is the first held.
@@ -158,29 +163,37 @@ class Connection:
         held = self._held
         held.append(head)
         if not self._timer_set:
-            self._timer_set = True
-            io_thread.call_soon(io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
+            self._set_timer()
         count = len(held)
         if count >= MAX_HELD_FRAMES:
             self.flush()
         return count == 1
 
+    def _set_timer(self) -> None:
+        try:
+            self._timer_set = True
+            io_thread.call_soon(io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
+        except BaseException as error:
+            self._timer_set = False
+            self.flush()
+            if not isinstance(error, ResourceError):
+                raise
+
     def flush(self) -> None:
         """Write what `hold` kept back."""
-        with self._lock:
-            if self._held:
-                self.send(b"")
+        if self._held:
+            deferred(self.send, b"")
 
+    @locked
     def is_delivered(self) -> bool:
         """Whether the peer's kernel has everything that was sent, or never will have."""
-        with self._lock:
-            if self.lost or self._closed:
-                return True
-            try:
-                (queued,) = struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
-            except OSError:
-                queued = 0
-            return not (queued or self._outbox or self._held)
+        if self.lost or self._closed:
+            return True
+        try:
+            (queued,) = struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
+        except OSError:
+            queued = 0
+        return not (queued or self._outbox or self._held)
 
     def _flush_overdue(self) -> None:
         if self._is_batching:  # `hold` would only wake this thread once more, to set the timer again
@@ -190,11 +203,11 @@ class Connection:
         self._is_batching = False
         self.flush()
 
-    def _write(self, views: deque[memoryview]) -> int:
+    def _write(self, views: deque[Any], limit: int = MAX_TURN_BYTES) -> int:
         """Move bytes from ``views`` to the kernel until it is full or the turn is over."""
         total = 0
         with contextlib.suppress(BlockingIOError):
-            while views and total < MAX_TURN_BYTES:
+            while views and total < limit:
                 sent = self.socket.sendmsg(islice(views, _MAX_VECTORS), (), _FLAGS)
                 consume(views, sent)
                 total += sent
@@ -203,27 +216,33 @@ class Connection:
     def _queue(self, owned: Sequence[memoryview]) -> None:
         self._outbox.extend(owned)
         self.unsent += sum(map(len, owned))
-        if not self._writing:
-            self._writing = True
-            io_thread.call_soon(self._write_outbox)
+        self._start_writing()
 
-    def _write_outbox(self) -> None:
-        loop = io_thread.loop()
-        with self._lock:
-            if not self._writing:
-                return
+    def _start_writing(self) -> None:
+        if not self._writing:
             try:
-                self.unsent -= self._write(self._outbox)
-            except OSError:
-                self._break()
-            if self._outbox:
-                loop.add_writer(self.socket.fileno(), self._write_outbox)
-                return
-            loop.remove_writer(self.socket.fileno())
-            self._writing = False
-            self._release()
-        if on_drained := self.on_drained:
-            on_drained()
+                io_thread.call_soon(self._write_outbox)
+            except ResourceError:  # a job that can have no thread writes between its methods
+                self._own_loop.call_soon_threadsafe(self._write_outbox)
+            self._writing = True
+
+    @locked
+    def _write_outbox(self) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._writing:
+            return
+        try:
+            self.unsent -= self._write(self._outbox, _MAX_BACKGROUND_BYTES)
+        except OSError:
+            self._break()
+        if self._outbox:
+            loop.add_writer(self.socket.fileno(), self._write_outbox)
+            return
+        loop.remove_writer(self.socket.fileno())
+        self._writing = False
+        self._release()
+        if self.on_drained:
+            self.on_drained()
 
     def _break(self) -> None:
         self._abort()
@@ -231,6 +250,7 @@ class Connection:
         if on_broken:
             on_broken()
 
+    @locked
     def _abort(self) -> None:
         """Give up sending, and wake every reader so that it finds the end of the stream."""
         self._held.clear()
@@ -255,9 +275,7 @@ class Connection:
             while total < MAX_TURN_BYTES and not self.lost:
                 if self._cipher:
                     size = len(data := self.socket.recv(_TLS_READ_BYTES))
-                    with self._lock:
-                        data = self._cipher.decrypt(data)
-                    parser.feed(data, frames)
+                    parser.feed(self._decrypt(self._cipher, data), frames)
                     if frames and size < _TLS_READ_BYTES and not thorough:
                         break
                 elif parser.targets:
@@ -275,8 +293,7 @@ class Connection:
         except BlockingIOError:
             pass
         except BaseException as error:
-            with self._lock:
-                self._abort()
+            self._abort()
             if isinstance(error, OSError) and error.errno:
                 self.lost = f"the connection failed ({error.strerror})"
             elif isinstance(error, ProtocolError):
@@ -286,51 +303,59 @@ class Connection:
                 raise
         return frames
 
+    @locked
+    def _decrypt(self, cipher: tls.Cipher, data: bytes) -> bytes:
+        return cipher.decrypt(data)
+
+    @locked
     def watch(self, loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
         """Have ``loop``, which must be this thread's, call back while there is something to read."""
-        with self._lock:
-            if not self._closed and loop not in self._watchers:
-                self._forget_closed_loops()
-                self._watchers.add(loop)
-                loop.add_reader(self.socket.fileno(), callback, *args)
+        if not self._closed and loop not in self._watchers:
+            self._forget_closed_loops()
+            self._watchers.add(loop)
+            loop.add_reader(self.socket.fileno(), callback, *args)
 
     def poller(self, owner: object) -> "select.poll":
-        """Return a way for a thread to wait for input. It counts as watching until `unwatch`."""
-        with self._lock:
-            self._watchers.add(owner)
-            poller = select.poll()
-            poller.register(self.socket, select.POLLIN)
-            return poller
+        """Under the lock: return a way for a thread to wait for input, until `stop_polling`."""
+        self._watchers.add(owner)
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        return poller
 
-    def unwatch(self, watcher: object) -> None:
-        with self._lock:
-            if watcher in self._watchers:
-                self._watchers.remove(watcher)
-                if isinstance(watcher, asyncio.AbstractEventLoop):
-                    watcher.remove_reader(self.socket.fileno())
-                self._release()
+    def stop_polling(self, owner: object) -> None:
+        self._watchers.discard(owner)
+        if self._closed:
+            self._release()
+
+    @locked
+    def unwatch(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop in self._watchers:
+            loop.remove_reader(self.socket.fileno())
+            self.stop_polling(loop)
 
     # Closing
 
+    @locked
     def close(self) -> None:
         """End the connection now. What the kernel has already taken is still delivered."""
-        with self._lock:
-            if self._closed:
-                return
-            self.on_broken = None
-            self.flush()
-            self._closed = True
-            self.lost = self.lost or "the connection was closed"
-            self._abort()
-            self._shm_sender.close()
-            for watcher in list(self._watchers):
-                if watcher is asyncio._get_running_loop():
-                    self.unwatch(watcher)
-                elif isinstance(watcher, asyncio.AbstractEventLoop):
-                    with contextlib.suppress(RuntimeError):  # the loop is closed
-                        watcher.call_soon_threadsafe(self.unwatch, watcher)
-            self._forget_closed_loops()
-            self._release()
+        if self._closed:
+            return
+        self.on_broken = None
+        self.flush()
+        self._closed = True
+        self.lost = self.lost or "the connection was closed"
+        self._abort()
+        self._shm_sender.close()
+        for watcher in list(self._watchers):
+            if not isinstance(watcher, asyncio.AbstractEventLoop):
+                continue
+            if watcher is asyncio._get_running_loop():
+                self.unwatch(watcher)
+            else:
+                with contextlib.suppress(RuntimeError):  # the loop is closed
+                    watcher.call_soon_threadsafe(self.unwatch, watcher)
+        self._forget_closed_loops()
+        self._release()
 
     def _forget_closed_loops(self) -> None:
         for watcher in list(self._watchers):

@@ -13,6 +13,7 @@ prefix. A stream that breaks the rules is never resynchronised: its connection i
 """
 
 import dataclasses
+import enum
 import struct
 from collections import deque
 from collections.abc import Sequence
@@ -21,12 +22,13 @@ from typing import Any, Protocol
 import msgpack
 import msgspec
 
-from asyncluster._wire.buffers import allocate, consume
+from asyncluster._wire.buffers import NoRoom, allocate, consume
 
 MAX_BODY_BYTES = 128 << 20
 MAX_ITEMS = 1 << 18  # of one array or map
 MAX_BUFFERS = 1 << 16
 MAX_BUFFER_BYTES = 1 << 40  # all the buffers of one frame together
+_DISCARD_BYTES = 1 << 20
 
 OFFER, PLACE = 1, 2
 
@@ -51,13 +53,15 @@ def encode(message: tuple[Any, ...], buffers: Sequence[memoryview] = ()) -> byte
         body = _pack(message)
     except (UnicodeEncodeError, TypeError):  # a lone surrogate, or a subclass of str, int or float
         body = msgpack.packb(message, default=_fields, unicode_errors="surrogatepass")
-    return encode_sizes(buffers) + body if buffers else body
+    return encode_sizes([*map(len, buffers)]) + body if buffers else body
 
 
 def _fields(record: object) -> object:
     """Lay out a control message, or a dataclass within one, as msgspec would."""
     if isinstance(record, msgspec.Struct):
         return msgspec.structs.astuple(record)
+    if isinstance(record, enum.Enum):
+        return record.value
     if dataclasses.is_dataclass(record):
         return vars(record)
     if isinstance(record, int):  # given a default, msgpack no longer says so itself
@@ -65,8 +69,8 @@ def _fields(record: object) -> object:
     raise TypeError(f"a frame cannot hold a {type(record).__name__}")
 
 
-def encode_sizes(buffers: Sequence[memoryview]) -> bytes:
-    return _pack(struct.pack(f"<{len(buffers)}Q", *map(len, buffers))) if buffers else b""
+def encode_sizes(sizes: Sequence[int]) -> bytes:
+    return _pack(struct.pack(f"<{len(sizes)}Q", *sizes)) if sizes else b""
 
 
 def encode_note(code: int, data: bytes) -> bytes:
@@ -136,20 +140,29 @@ class Parser:
         elif not sizes and type(message) is msgpack.ExtType and self._shared and message.code == PLACE:
             self._place = message.data
         elif sizes and type(message) is tuple:
-            place, self._place = self._place, None
-            try:
-                if place is not None and self._shared:
-                    frames.append((message, self._shared.take(place, sizes)))
-                    return
-                # One allocation each, so that keeping one array does not keep the whole frame.
-                buffers = list(map(allocate, sizes))
-            except MemoryError:
-                raise ProtocolError(f"there is no memory for a frame of {sum(sizes)} bytes") from None
-            self._filling = (message, buffers)
-            self.targets.extend([buffer.data for buffer in buffers])
-            self._fill(self._unpacker.read_bytes(sum(sizes)), frames)
+            self._take_buffers(message, sizes, frames)
         else:
             raise ProtocolError(f"a frame begins with a {type(message).__name__}")
+
+    def _take_buffers(self, message: tuple[Any, ...], sizes: tuple[int, ...], frames: list[Frame]) -> None:
+        place, self._place = self._place, None
+        try:
+            if place is not None and self._shared:
+                frames.append((message, self._shared.take(place, sizes)))
+                return
+            # One allocation each, so that keeping one array does not keep the whole frame.
+            buffers = list(map(allocate, sizes))
+            self._filling = (message, buffers)
+            self.targets.extend([buffer.data for buffer in buffers])
+        except MemoryError:
+            if place is not None:
+                frames.append((message, NoRoom(sizes)))
+                return
+            # The bytes are read all the same, over and over into one small piece of memory.
+            self._filling, discard = (message, NoRoom(sizes)), memoryview(bytearray(_DISCARD_BYTES))
+            whole, rest = divmod(sum(sizes), _DISCARD_BYTES)
+            self.targets.extend([discard] * whole + [discard[:rest]] * bool(rest))
+        self._fill(self._unpacker.read_bytes(sum(sizes)), frames)
 
     def _fill(self, data: bytes, frames: list[Frame]) -> bytes:
         """Copy ``data`` into the targets, and return what is left over."""

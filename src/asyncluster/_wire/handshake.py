@@ -2,7 +2,7 @@
 
 ::
 
-    caller  ROUTE      magic, protocol version, the job's route (zeros for the server itself)
+    caller  ROUTE      magic, protocol version, a digest of the job's id (zeros for the server itself)
     caller  nonce
     server  CHALLENGE  magic, protocol version, verdict, nonce
     caller  proof
@@ -27,17 +27,17 @@ import struct
 from collections.abc import Generator
 
 from asyncluster._wire.frames import ProtocolError
-from asyncluster.errors import AuthenticationError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAGIC = b"ASYNCLUS"
 NONCE_BYTES = PROOF_BYTES = 32
 ROUTE = struct.Struct("<8sH16s")
 CHALLENGE = struct.Struct("<8sHB32s")
 RESULT = struct.Struct("<B32s")
 ACCEPTED, WRONG_VERSION, NO_SUCH_JOB, WRONG_TOKEN, NEEDS_TLS, HAS_NO_TLS = range(6)
+OTHER_PROTOCOL = -1  # no server says this: it is what a caller makes of any other answer
 WANTS_TLS = b"TLS, please".ljust(NONCE_BYTES)
-STORE_ROUTE = "00" * 15 + "01"  # in place of a job id, it asks a master for its store
+STORE_ROUTE = "00" * 15 + "01"  # in place of a job's route, it asks a master for its store
 
 Exchange = Generator[tuple[bytes, int], bytes, bytes]  # returns the caller's nonce, which names it
 
@@ -50,8 +50,12 @@ class Refusal(ProtocolError):
         self.reply = reply
 
 
-class TlsMismatch(ProtocolError):
-    """Its text goes on from the name of the other end."""
+class Rejected(ProtocolError):
+    """The caller's side of a `Refusal`. ``version`` is the other end's."""
+
+    def __init__(self, verdict: int, version: int = PROTOCOL_VERSION) -> None:
+        super().__init__(f"the handshake ended with verdict {verdict}")
+        self.verdict, self.version = verdict, version
 
 
 def route_of(job_id: str) -> str:
@@ -59,26 +63,26 @@ def route_of(job_id: str) -> str:
     return hashlib.sha256(job_id.encode()).hexdigest()[:32]
 
 
-def make_route(job_id: str | None) -> bytes:
-    return ROUTE.pack(MAGIC, PROTOCOL_VERSION, bytes.fromhex(job_id or ""))
+def make_route(route: str | None) -> bytes:
+    return ROUTE.pack(MAGIC, PROTOCOL_VERSION, bytes.fromhex(route or ""))
 
 
-def read_route(route: bytes) -> str | None:
-    """Return the job that a caller asks for, or None if it wants the server itself."""
-    magic, version, job_id = ROUTE.unpack(route)
+def read_route(data: bytes) -> str | None:
+    """Return the route that a caller asks for, or None if it wants the server itself."""
+    magic, version, route = ROUTE.unpack(data)
     if magic != MAGIC:
         raise Refusal("the peer does not speak asyncluster's protocol")
     if version != PROTOCOL_VERSION:
         raise Refusal(f"the peer speaks protocol {version}", _challenge(WRONG_VERSION))
-    return job_id.hex() if any(job_id) else None
+    return route.hex() if any(route) else None
 
 
 def no_such_job() -> Refusal:
     return Refusal("the job is not here", _challenge(NO_SUCH_JOB))
 
 
-def ask_for_tls(job_id: str | None) -> Exchange:
-    return _read_challenge((yield make_route(job_id) + WANTS_TLS, CHALLENGE.size), job_id)
+def ask_for_tls(route: str | None) -> Exchange:
+    return _read_challenge((yield make_route(route) + WANTS_TLS, CHALLENGE.size))
 
 
 def insist_on_tls() -> Exchange:
@@ -87,47 +91,34 @@ def insist_on_tls() -> Exchange:
     return (yield _challenge(ACCEPTED), 0)
 
 
-def _read_challenge(challenge: bytes, job_id: str | None) -> bytes:
+def _read_challenge(challenge: bytes) -> bytes:
     magic, version, verdict, their_nonce = CHALLENGE.unpack(challenge)
     if magic != MAGIC:
-        raise ProtocolError("what answers there is not asyncluster; check the port")
+        raise Rejected(OTHER_PROTOCOL)
     if version != PROTOCOL_VERSION:
-        raise ProtocolError(
-            f"it speaks protocol {version} and this process speaks protocol {PROTOCOL_VERSION}; "
-            "install the same asyncluster on both"
-        )
-    if verdict == NEEDS_TLS:
-        raise TlsMismatch(
-            "uses TLS and this process does not; name its folder in --tls, tls= or $ASYNCLUSTER_TLS"
-        )
-    if verdict == HAS_NO_TLS:
-        raise TlsMismatch("does not use TLS and this process does; give both the same --tls, or neither")
+        raise Rejected(WRONG_VERSION, version)
     if verdict != ACCEPTED:
-        raise ProtocolError(
-            "it has none; start the master with --store DIR"
-            if job_id == STORE_ROUTE
-            else "the actor is not there"
-        )
+        raise Rejected(verdict)
     return bytes(their_nonce)
 
 
-def as_caller(token: str, job_id: str | None, *, is_routed: bool = False) -> Exchange:
-    route, nonce = make_route(job_id), secrets.token_bytes(NONCE_BYTES)
-    their_nonce = _read_challenge((yield nonce if is_routed else route + nonce, CHALLENGE.size), job_id)
-    transcript = route + nonce + their_nonce
+def as_caller(token: str, route: str | None, *, is_routed: bool = False) -> Exchange:
+    opening, nonce = make_route(route), secrets.token_bytes(NONCE_BYTES)
+    their_nonce = _read_challenge((yield nonce if is_routed else opening + nonce, CHALLENGE.size))
+    transcript = opening + nonce + their_nonce
     verdict, proof = RESULT.unpack((yield _proof(token, b"caller", transcript), RESULT.size))
     if verdict != ACCEPTED or not hmac.compare_digest(proof, _proof(token, b"server", transcript)):
-        raise AuthenticationError("the tokens differ")
+        raise Rejected(WRONG_TOKEN)
     return nonce
 
 
-def as_server(token: str, job_id: str | None) -> Exchange:
+def as_server(token: str, route: str | None) -> Exchange:
     """The server's side, from after the route: a worker reads that, and then a job takes over."""
     their_nonce = yield b"", NONCE_BYTES
     if their_nonce == WANTS_TLS:
         raise Refusal("the peer uses TLS", _challenge(HAS_NO_TLS))
     nonce = secrets.token_bytes(NONCE_BYTES)
-    transcript = make_route(job_id) + their_nonce + nonce
+    transcript = make_route(route) + their_nonce + nonce
     proof = yield _challenge(ACCEPTED, nonce), PROOF_BYTES
     if not hmac.compare_digest(proof, _proof(token, b"caller", transcript)):
         raise Refusal("the peer has another token", RESULT.pack(WRONG_TOKEN, b""))

@@ -9,24 +9,26 @@ from typing import Self
 
 from asyncluster._runtime.tasks import Tasks, off_loop, one_round
 from asyncluster._wire import addresses, sockets
-from asyncluster._wire.tokens import tls_of
+from asyncluster._wire.tokens import Credentials
 
 _RETRY_SECONDS = 0.5
 
 
 class HttpPort:
-    """Listens at once, and runs ``module.serve(socket, token, argument)`` once a visitor is waiting."""
+    """Listens at once, and runs ``module.serve(socket, credentials, argument)`` once a visitor is waiting."""
 
-    def __init__(self, sock: socket.socket, module: str, token: str, argument: object) -> None:
+    def __init__(self, sock: socket.socket, module: str, credentials: Credentials, argument: object) -> None:
         self.address = addresses.Address(*sock.getsockname()[:2])
         self._socket = sock
         self._tasks = Tasks()
-        self._tasks.spawn(self._serve(module, (token, argument)))
+        self._tasks.spawn(self._serve(module, (credentials, argument)))
 
     @classmethod
-    async def open(cls, address: addresses.Address, module: str, token: str, argument: object) -> Self:
-        port = cls(await sockets.bind(address), module, token, argument)
-        sockets.warn_if_exposed(port.address, token)
+    async def open(
+        cls, address: addresses.Address, module: str, credentials: Credentials, argument: object
+    ) -> Self:
+        port = cls(await sockets.bind(address), module, credentials, argument)
+        sockets.warn_if_exposed(port.address, credentials)
         return port
 
     async def close(self) -> None:
@@ -45,8 +47,8 @@ async def _load(module: str) -> ModuleType:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def url(address: addresses.Address, token: str) -> str:
-    return ("https://" if tls_of(token) else "http://") + str(address).replace("%", "%25")
+def url(address: addresses.Address, credentials: Credentials) -> str:
+    return ("https://" if credentials.tls else "http://") + str(address).replace("%", "%25")
 
 
 def view_token(token: str) -> str:
@@ -54,8 +56,8 @@ def view_token(token: str) -> str:
     return hmac.new(token.encode(errors="surrogatepass"), b"asyncluster view", "sha256").hexdigest()[:32]
 
 
-def dashboard_url(monitor_url: str | None, token: str) -> str | None:
-    return monitor_url and f"{monitor_url}/?token={view_token(token)}"
+def dashboard_url(monitor_url: str | None, credentials: Credentials) -> str | None:
+    return monitor_url and f"{monitor_url}/?token={view_token(credentials.token)}"
 
 
 def public_host(host: str) -> str:

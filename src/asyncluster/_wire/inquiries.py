@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from asyncluster._runtime.tasks import patiently
+from asyncluster._wire import dialling
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing as o
-from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address, parse_address
 from asyncluster._wire.peer import Peer, ask_master_once
+from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ActorInfo, ClusterStatus
 
@@ -55,10 +56,10 @@ class Inquirer:
     """Each question gets a connection of its own, so a master that has come back is simply there again."""
 
     master: Address
-    token: str
+    credentials: Credentials
 
     async def status(self) -> ClusterStatus:
-        return (await ask_master_once(self.master, self.token, m.StatusQuery(), m.StatusReport)).status
+        return (await ask_master_once(self.master, self.credentials, m.StatusQuery(), m.StatusReport)).status
 
     async def overview(self, search: str = "") -> bytes:
         return (await self._ask(o.OverviewQuery(search), o.Overview)).json
@@ -75,10 +76,8 @@ class Inquirer:
         address = parse_address(text)
         if text.startswith(":"):
             address = address._replace(host=self.master.host)
-        try:
-            sock, _ = await sockets.dial(address, self.token, patience=ANSWER_SECONDS)
-        except NotConnectedError as error:
-            raise NotConnectedError(f"cannot reach the worker {actor.worker} at {address}: {error}") from None
+        target = dialling.Target(opening=f"cannot reach the worker {actor.worker} at {{}}: ")
+        sock, _ = await dialling.dial(address, self.credentials, target, ANSWER_SECONDS)
         worker = Peer(sock)
         try:
             yield ActorQueries(actor, worker)
@@ -87,7 +86,9 @@ class Inquirer:
 
     async def _ask(self, question: m.Message, kind: type[A]) -> A:
         try:
-            return await patiently(ANSWER_SECONDS, ask_master_once(self.master, self.token, question, kind))
+            return await patiently(
+                ANSWER_SECONDS, ask_master_once(self.master, self.credentials, question, kind)
+            )
         except TimeoutError:
             raise NotConnectedError(f"the master at {self.master} does not answer") from None
 

@@ -4,6 +4,7 @@ On arrival the values are checked against the annotations, further ones are igno
 at the end have their defaults. The records of `asyncluster.status` are maps within them.
 """
 
+import operator
 from typing import Any, dataclass_transform
 
 import msgspec
@@ -24,13 +25,16 @@ class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
         _KINDS[cls.__name__] = cls
 
 
-def encode_message(message: Message) -> bytes:
-    return encode((type(message).__name__, message))
+def encode_message(message: Message, number: int = 0) -> bytes:
+    name = type(message).__name__
+    return encode((name, message, number) if number else (name, message))
 
 
-def decode_message(body: Any) -> Message:
+def decode_message(body: Any) -> tuple[Message, int]:
+    """Return the message, and its number as `peer` explains it."""
     try:
-        name, fields = body
-        return msgspec.convert(fields, _KINDS[name], builtin_types=(bytes,))
+        name, fields, *numbered = body
+        number = operator.index(*numbered) if numbered else 0
+        return msgspec.convert(fields, _KINDS[name], builtin_types=(bytes,)), number
     except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise ProtocolError(f"a malformed control message arrived: {error!r}") from None

@@ -8,23 +8,18 @@ import sys
 
 from msgspec.structs import replace
 
+from asyncluster._wire.causes import Cause
 from asyncluster._wire.message_codec import Message as Message
+from asyncluster._wire.tokens import Credentials
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-# How an incarnation or an actor can end.
-DIED = "died"  # as someone asked, or in a way that no restart would mend
-CRASHED = "crashed"
-LOST = "lost"  # with its worker
-MOVED = "moved"  # off a worker that is draining
-UNPLACED, NAME_TAKEN, NO_STORE = "unplaced", "name taken", "no store"
 
 CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
 
 
 class Answer(Message):
-    """A reply to a question. Questions on one connection are answered in order."""
+    """What a question is answered with."""
 
 
 class AboutJob(Message):
@@ -46,6 +41,9 @@ class ActorRef(Message):
     prefetch: int = 1
     max_restarts: int = 0  # -1 for no limit
     retry_calls: bool = False
+
+    def __str__(self) -> str:
+        return f"actor {self.class_name} ({self.job_id[:8]})"
 
     @property
     def resends(self) -> bool:
@@ -93,7 +91,7 @@ class Incarnation(Message):
     epoch: int
     restarts: int = 0
     crashes: int = 0
-    cause: str | None = None
+    cause: Cause | None = None
     was_constructed: bool = False
 
 
@@ -111,7 +109,7 @@ class Welcome(Answer):
 
 
 class Goodbye(Message):
-    """The master's last word on a connection. ``deliberate`` is false for a refusal or a loss."""
+    """The last word on a connection. ``deliberate`` is false for a refusal or a loss."""
 
     reason: str
     deliberate: bool
@@ -225,7 +223,7 @@ class Retire(AboutJob):
 class End(AboutJob):
     """End an actor; the master passes it on to the worker."""
 
-    cause: str
+    cause: Cause
     graceful: bool
 
 
@@ -273,8 +271,7 @@ class Notice(Message):
 class Ended(AboutJob):
     """From worker to master, and to watchers if it is for good. ``culprit`` is the call that was running."""
 
-    cause: str
-    kind: str = DIED
+    cause: Cause
     culprit: tuple[int, ...] | None = None
 
 
@@ -357,13 +354,12 @@ class Assignment(Message):
     start: Start
     worker_id: str
     master: str
-    token: str
+    credentials: Credentials
     cwd: str
     import_paths: tuple[str, ...]
     log_path: str
     stem: str
     master_timeout: float = 0.0
-    tls: str | None = None
 
 
 class Accepted(Answer):
@@ -373,20 +369,19 @@ class Accepted(Answer):
 class Exiting(Message):
     """The job is on its way out, and is to be killed if it is still there after ``seconds``."""
 
-    cause: str
+    cause: Cause
     seconds: float
-    kind: str = DIED
 
 
 class Move(Message):
     """Finish the calls, checkpoint and exit, by this time on the monotonic clock."""
 
-    cause: str
+    cause: Cause
     deadline: float
 
 
 class CallAddress(AboutJob):
-    """One call of one caller. With buffers, it is from the worker to the job: they are that call's."""
+    """One call of one caller."""
 
     caller: bytes
     call_id: int
@@ -394,6 +389,12 @@ class CallAddress(AboutJob):
 
 class Cancel(CallAddress):
     """From a caller through the worker: a cancellation that need not queue behind large calls."""
+
+
+class Relayed(CallAddress):
+    """From the worker to the job, with that call's buffers, or else the sizes that it had no memory for."""
+
+    no_room_for: tuple[int, ...] = ()
 
 
 class Relay(Message):

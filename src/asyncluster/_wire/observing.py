@@ -37,13 +37,26 @@ class Flushed(Answer):
     pass
 
 
+class RunningQuery(Message):
+    """Answered by `Running`."""
+
+    job_id: str
+
+
+class Running(Answer):
+    """The method that has been running for longest, if any is."""
+
+    method: str | None
+    seconds: float
+
+
 class Backlog(Message):
     """How many calls the sender is waiting for, by job id. Only the numbers that changed."""
 
     calls: dict[str, int]
 
 
-# Anyone and a worker. Ask one question at a time.
+# Anyone and a worker
 
 
 class LogQuery(Message):
@@ -75,7 +88,7 @@ class Stack(Answer):
     text: str | None
 
 
-# Anyone and the master. Ask one question at a time.
+# Anyone and the master
 
 
 class Inquiry(Message):

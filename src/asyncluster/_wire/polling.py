@@ -18,11 +18,15 @@ class Polling:
         self._to_skip = 1
         self._back_off = 1
 
-    def spin(self, poll: Callable[[int], object]) -> bool:
-        """Hold this thread until ``poll(0)`` finds something, and return whether it did."""
+    def is_due(self) -> bool:
+        """Whether to take this chance, with one of the other two methods."""
         if self._to_skip:
             self._to_skip -= 1
             return False
+        return True
+
+    def spin(self, poll: Callable[[int], object]) -> bool:
+        """Hold this thread until ``poll(0)`` finds something, and return whether it did."""
         deadline = monotonic() + POLLING_SECONDS
         while not poll(0):
             if monotonic() > deadline:
@@ -33,10 +37,7 @@ class Polling:
 
     def keep_turning(self, loop: asyncio.AbstractEventLoop, pending: Container[int], key: int) -> None:
         """Keep ``loop`` from sleeping while ``key`` is in ``pending``. It serves all else meanwhile."""
-        if self._to_skip:
-            self._to_skip -= 1
-        else:
-            loop.call_soon(self._turn, loop, pending, key, monotonic() + POLLING_SECONDS, 0)
+        loop.call_soon(self._turn, loop, pending, key, monotonic() + POLLING_SECONDS, 0)
 
     def _turn(
         self, loop: asyncio.AbstractEventLoop, pending: Container[int], key: int, deadline: float, polls: int

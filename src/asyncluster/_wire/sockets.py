@@ -17,23 +17,17 @@ from asyncluster._runtime.tasks import Tasks, logger, patiently, wake
 from asyncluster._wire import handshake, tls
 from asyncluster._wire.addresses import Address, is_loopback, resolve
 from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.tokens import TOKEN_VARIABLE, tls_of
-from asyncluster.errors import AuthenticationError, NotConnectedError, ResourceError
+from asyncluster._wire.tokens import Credentials
+from asyncluster.errors import ResourceError
 
-CONNECT_SECONDS = 10.0
 HANDSHAKE_SECONDS = 10.0
 MAX_HANDSHAKES = 512  # per port; past it the oldest is dropped, and tries again if it is one of ours
 SILENCE_SECONDS = 10  # a host that acknowledges nothing for this long has vanished
 DATA_SILENCE_SECONDS = 120  # connections to jobs are many, and only need clearing away in the end
-_DIAL_ATTEMPTS = 3
 _FLIGHT_BYTES = 16 << 10
 _ACCEPTS_PER_TURN = 32
 
 _warned: set[Address] = set()
-
-
-class Refused(NotConnectedError):
-    """The other end is there and will not have us, so that trying again is of no use."""
 
 
 def keep_alive(sock: socket.socket, seconds: int) -> None:
@@ -60,68 +54,20 @@ def has_vanished(sock: socket.socket) -> bool:
     return bool((retransmits or probes > 1) and last_ack_milliseconds > SILENCE_SECONDS * 1000)
 
 
-async def dial(
-    address: Address, token: str, *, job_id: str | None = None, patience: float | None = None
-) -> tuple[socket.socket, bytes]:
-    """Connect and prove the token. Returns the socket, and the name that the server knows it by.
-
-    Only ``patience`` limits the wait for the server's answer: a job answers between methods.
-    """
-    if folder := tls_of(token):
-        tls.check_folder(folder)
-    for _ in range(_DIAL_ATTEMPTS):
-        try:
-            sock = await patiently(CONNECT_SECONDS, _connect(address))
-            with closed_on_error(sock):
-                exchange = introduce(sock, token, job_id)
-                return sock, await (exchange if patience is None else patiently(patience, exchange))
-        except (EOFError, ConnectionResetError, BrokenPipeError):
-            continue  # the server gave up on us, perhaps while another thread held the GIL
-        except handshake.TlsMismatch as error:
-            raise AuthenticationError(f"the cluster at {address} {error}") from None
-        except ssl.SSLError as error:
-            reason = getattr(error, "verify_message", None) or str(error.reason).lower().replace("_", " ")
-            raise AuthenticationError(
-                f"TLS with the cluster at {address} failed ({reason}); give both ends copies of one "
-                "folder from `asyncluster certificates`, and check that it has not expired"
-            ) from None
-        except AuthenticationError:
-            raise AuthenticationError(
-                f"the cluster at {address} has a different token; run `asyncluster token` on the master's "
-                f"machine and pass the result in ${TOKEN_VARIABLE}, --token-file or token="
-            ) from None
-        except TimeoutError:
-            raise NotConnectedError("no answer came") from None
-        except OSError as error:
-            raise NotConnectedError(error.strerror or str(error)) from None
-        except ProtocolError as error:
-            raise Refused(str(error)) from None
-    raise NotConnectedError("it hung up during the handshake")
-
-
-async def dial_master(address: Address, token: str, *, patience: float = HANDSHAKE_SECONDS) -> socket.socket:
-    try:
-        return (await dial(address, token, patience=patience))[0]
-    except NotConnectedError as error:
-        advice = "check the address, or start one with `asyncluster master` (and --host for other machines)"
-        reason = str(error) if ";" in str(error) else f"{error}; {advice}"
-        raise type(error)(f"cannot join a master at {address}: {reason}") from None
-
-
-async def authenticate(sock: socket.socket, token: str, job_id: str | None = None) -> bytes:
+async def authenticate(sock: socket.socket, credentials: Credentials, route: str | None = None) -> bytes:
     """Run the server's side of the handshake, after the route. Returns the caller's name."""
-    if folder := tls_of(token):
+    if folder := credentials.tls:
         await _exchange(sock, handshake.insist_on_tls())
         await _set_up_tls(sock, tls.Cipher(folder, is_server=True))
-    return await _exchange(sock, handshake.as_server(token, job_id))
+    return await _exchange(sock, handshake.as_server(credentials.token, route))
 
 
-async def introduce(sock: socket.socket, token: str, job_id: str | None) -> bytes:
+async def introduce(sock: socket.socket, credentials: Credentials, route: str | None) -> bytes:
     """Run the caller's side of the handshake. Returns its name."""
-    if folder := tls_of(token):
-        await _exchange(sock, handshake.ask_for_tls(job_id))
+    if folder := credentials.tls:
+        await _exchange(sock, handshake.ask_for_tls(route))
         await _set_up_tls(sock, tls.Cipher(folder, is_server=False))
-    return await _exchange(sock, handshake.as_caller(token, job_id, is_routed=bool(folder)))
+    return await _exchange(sock, handshake.as_caller(credentials.token, route, is_routed=bool(folder)))
 
 
 async def _set_up_tls(sock: socket.socket, cipher: tls.Cipher) -> None:
@@ -135,9 +81,9 @@ def sealed(sock: socket.socket, data: bytes) -> bytes:
     return b"".join(cipher.encrypt([data])) if cipher else data
 
 
-def warn_if_exposed(address: Address, token: str) -> None:
+def warn_if_exposed(address: Address, credentials: Credentials) -> None:
     """Say, once in a process, what it means to listen beyond this machine without TLS."""
-    if not (tls_of(token) or is_loopback(address.host) or _warned):
+    if not (credentials.tls or is_loopback(address.host) or _warned):
         _warned.add(address)
         logger.warning(
             "asyncluster: listening on %s without TLS: whoever is on the network's path can read and alter "
@@ -196,7 +142,7 @@ async def read_exactly(sock: socket.socket, size: int) -> bytes:
 
 
 class Listener:
-    """A listening port. ``greet(socket, job id)`` takes over each caller whose route is sound."""
+    """A listening port. ``greet(socket, route)`` takes over each caller whose route is sound."""
 
     def __init__(self, sock: socket.socket, greet: Callable[[socket.socket, str | None], Awaitable[None]]):
         self.address = Address(*sock.getsockname()[:2])
@@ -226,8 +172,7 @@ class Listener:
                 await asyncio.sleep(1)
 
     def _accept(self) -> None:
-        with forks.lock:
-            sock = forks.track(self._socket.accept()[0])
+        sock = forks.new_socket(lambda: self._socket.accept()[0])
         for oldest in islice(self._greetings, max(0, len(self._greetings) + 1 - MAX_HANDSHAKES)):
             oldest.cancel()
         task = self._tasks.spawn(self._admit(sock))
@@ -265,8 +210,7 @@ async def bind(address: Address) -> socket.socket:
 
 
 def _new_socket(ip: str) -> socket.socket:
-    with forks.lock:
-        return forks.track(socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET))
+    return forks.new_socket(lambda: socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET))
 
 
 def _socket_address(ip: str, port: int) -> tuple[object, ...]:
@@ -275,7 +219,7 @@ def _socket_address(ip: str, port: int) -> tuple[object, ...]:
     return ip, port
 
 
-async def _connect(address: Address) -> socket.socket:
+async def connect(address: Address) -> socket.socket:
     errors = []
     for ip in await resolve(address.host):
         try:

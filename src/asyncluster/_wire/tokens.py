@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from asyncluster._wire.addresses import tidy
@@ -16,26 +17,16 @@ MAX_TOKEN_FILE_BYTES = 4096
 TlsFolder = str | os.PathLike[str] | None
 
 
-class Token(str):
-    """A token that brings its folder for TLS along, so that whatever proves the one also uses the other."""
+@dataclass(frozen=True)
+class Credentials:
+    """The token with the folder for TLS, so that whatever proves the one also uses the other."""
 
+    token: str = field(repr=False)
     tls: str | None = None
 
-    def with_tls(self, folder: str | None) -> "Token":
-        token = Token(self)
-        token.tls = folder
-        return token
 
-
-def tls_of(token: str) -> str | None:
-    return token.tls if isinstance(token, Token) else None
-
-
-def find_token(given: str | None = None, tls: TlsFolder = None) -> Token:
-    """Return ``given``, else the variable's token, else the user's own, which is made on first use."""
-    if isinstance(given, Token) and tls is None:
-        return given
-    return Token(find_text(given)).with_tls(find_tls(tls))
+def find_credentials(token: str | None = None, tls: TlsFolder = None) -> Credentials:
+    return Credentials(find_token(token), find_tls(tls))
 
 
 def find_tls(given: TlsFolder) -> str | None:
@@ -50,7 +41,8 @@ def find_tls(given: TlsFolder) -> str | None:
     return folder
 
 
-def find_text(given: str | None) -> str:
+def find_token(given: str | None = None) -> str:
+    """Return ``given``, else the variable's token, else the user's own, which is made on first use."""
     if given is not None:
         if not isinstance(given, str):
             raise TypeError(f"a token is a string, not {type(given).__name__}")

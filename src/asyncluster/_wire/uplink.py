@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from asyncluster._runtime.tasks import patiently
+from asyncluster._wire import dialling, sockets
 from asyncluster._wire import messages as m
-from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.peer import Peer
+from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import ClusterError, NotConnectedError
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ _FIRST_PAUSE_SECONDS = 0.05
 _MAX_PAUSE_SECONDS = 1.0
 
 # Sends the hello, and all that a new master must be told. It is given the id of the last master.
-Introduce = Callable[[Peer, str], asyncio.Future[m.Welcome]]
+Introduce = Callable[[Peer, str], Awaitable[m.Welcome]]
 
 
 class Uplink:
@@ -32,14 +33,14 @@ class Uplink:
     def __init__(
         self,
         address: Address,
-        token: str,
+        credentials: Credentials,
         timeout: float | None,
         on_message: Callable[[m.Message], object],
         tell_user: Callable[[str], object],
     ) -> None:
         self.peer: Peer | None = None
         self.welcome = m.Welcome("", "", has_store=False, master_timeout=MASTER_TIMEOUT)
-        self._address, self._token, self._timeout = address, token, timeout
+        self._address, self._credentials, self._timeout = address, credentials, timeout
         self._on_message, self._tell_user = on_message, tell_user
         self._random = random.Random()  # the user's own sequence is not ours to advance
 
@@ -74,7 +75,7 @@ class Uplink:
         """Keep trying for ``seconds``. ``patience`` is for a master that is there but slow."""
 
         async def attempt(sock: socket.socket) -> None:
-            peer = self.peer = Peer(sock, self._on_message)
+            peer = self.peer = Peer(sock, lambda received: self._on_message(received.message))
             try:
                 self.welcome = await patiently(max(patience, 60.0), introduce(peer, self.welcome.master_id))
             except BaseException as error:
@@ -82,7 +83,7 @@ class Uplink:
                 if not isinstance(error, NotConnectedError | TimeoutError):
                     raise
                 assert peer.goodbye
-                kind = sockets.Refused if peer.goodbye.is_final else NotConnectedError
+                kind = dialling.Refused if peer.goodbye.is_final else NotConnectedError
                 raise kind(f"cannot join the master at {self._address}: {peer.goodbye.reason}") from None
 
         await self._persist(attempt, seconds, patience)
@@ -113,14 +114,14 @@ class Uplink:
         failures: list[NotConnectedError] = []
 
         async def attempt() -> T:
-            return await use(await sockets.dial_master(self._address, self._token, patience=patience))
+            return await use(await dialling.dial_master(self._address, self._credentials, patience))
 
         async def keep_trying() -> T:
             pause = _FIRST_PAUSE_SECONDS
             while True:
                 try:
                     return await attempt()
-                except sockets.Refused:
+                except dialling.Refused:
                     raise
                 except NotConnectedError as error:
                     if not failures and not self.welcome.master_id:

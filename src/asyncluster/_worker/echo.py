@@ -55,7 +55,7 @@ class Echo:
         self._allowance, self._last_sent = max(0, allowance - len(whole)), now
 
     def is_congested(self) -> bool:
-        return self.peer._connection.unsent > MAX_UNSENT_BYTES
+        return self.peer.connection.unsent > MAX_UNSENT_BYTES
 
 
 def _as_shown(data: bytes) -> list[str]:

@@ -11,6 +11,8 @@ from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import Tasks, one_round
 from asyncluster._wire import activity
 from asyncluster._wire import messages as m
+from asyncluster._wire.buffers import NoRoom
+from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.handshake import route_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
 from asyncluster._wire.shm.sender import Broadcast
@@ -88,8 +90,8 @@ class Hosting:
         job_id = start.job_id
         self.forget(job_id)
         task = self._tasks.spawn(self._host(job_id))
-        cause = f"was ended with its worker, {self.worker_id}"
-        self._hosted[job_id] = _Hosted(start, task, m.Ended(job_id, cause, m.MOVED))
+        cause = because(Code.DRAINED_UNSTARTED, self.worker_id)
+        self._hosted[job_id] = _Hosted(start, task, m.Ended(job_id, cause))
         self._routes[route_of(job_id)] = job_id
         task.add_done_callback(lambda _: self._retire(self._hosted.pop(job_id)))
         if self._is_draining:  # the master had not heard yet
@@ -105,24 +107,24 @@ class Hosting:
 
     def relay(self, message: m.Relay, buffers: Sequence[Any]) -> None:
         """Pass one broadcast on to several jobs."""
-        parcel = Broadcast(buffer.data for buffer in buffers)
+        no_room_for = buffers if isinstance(buffers, NoRoom) else ()
+        shared = Broadcast([] if no_room_for else [buffer.data for buffer in buffers])
         for target in message.targets:
             if job := self.job(target.job_id):
-                job.control.send(target, parcel)
+                job.control.send(
+                    m.Relayed(target.job_id, target.caller, target.call_id, (*no_room_for,)), shared
+                )
 
     async def drain(self) -> None:
         """End every actor. Those that can restart get `drain_seconds` to finish up and checkpoint."""
         self._is_draining = True
-        cause = f"was ended with its worker, {self.worker_id}"
         for job_id, hosted in self._hosted.items():
             if not hosted.job:
                 hosted.task.cancel()
             elif self.drain_seconds and hosted.start.request.ref.max_restarts:
-                self._move(
-                    job_id, hosted.job, f"was moved off its worker, {self.worker_id}, which is stopping"
-                )
+                self._move(job_id, hosted.job, because(Code.DRAINED, self.worker_id))
             else:
-                hosted.job.end(m.End(job_id, cause, graceful=True), m.LOST)
+                hosted.job.end(m.End(job_id, because(Code.WORKER_STOPPED, self.worker_id), graceful=True))
         while self._hosted:
             await asyncio.wait([hosted.task for hosted in self._hosted.values()])
         await self._tasks.close()
@@ -144,21 +146,21 @@ class Hosting:
                     await job.ended.wait()
                     culprit = activity.read(stem + ACTIVITY_SUFFIX).call
         except (ClusterError, OSError, ValueError) as error:
-            hosted.ended = m.Ended(job_id, f"could not start on worker {self.worker_id}: {error}", m.CRASHED)
+            hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
             return
-        cause = job.cause or processes.describe_exit(job.code)
+        cause = job.cause or because(Code.EXITED, processes.describe_exit(job.code))
         if output := last_lines(log_path):
-            cause += f"\nIts last output:\n{output}"
-        hosted.ended = m.Ended(job_id, cause, job.kind, culprit)
+            cause = cause.then(Code.WITH_OUTPUT, output)
+        hosted.ended = m.Ended(job_id, cause, culprit)
 
     def _pass_on(self, hosted: _Hosted, news: m.AboutJob) -> None:
         hosted.constructed |= isinstance(news, m.Constructed)
         if isinstance(news, m.Moving) and hosted.job:
-            self._move(news.job_id, hosted.job, "was sent SIGTERM")
+            self._move(news.job_id, hosted.job, because(Code.TERMINATED))
         else:
             self._report(news)
 
-    def _move(self, job_id: str, job: Job, cause: str) -> None:
+    def _move(self, job_id: str, job: Job, cause: Cause) -> None:
         self._report(m.Moving(job_id))
         job.move(m.Move(cause, time.monotonic() + self.drain_seconds))
 
@@ -178,7 +180,4 @@ class Hosting:
             with one_round("measure actors' memory"):
                 for job, used in (memory.resident_bytes(limits) if limits else {}).items():
                     if used > limits[job]:
-                        job.kill(
-                            f"was killed for using {used / 2**20:.0f} MiB, past its max_memory of "
-                            f"{limits[job] / 2**20:g} MiB; raise the limit or use less"
-                        )
+                        job.kill(because(Code.OVER_MEMORY, f"{used / 2**20:.0f}", f"{limits[job] / 2**20:g}"))

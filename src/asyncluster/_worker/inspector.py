@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asyncluster._runtime.tasks import Tasks, one_round, patiently
+from asyncluster._wire import activity
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing as o
-from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.peer import Peer, Received
 from asyncluster._worker.echo import Echo
 from asyncluster._worker.job import Job
 from asyncluster._worker.logs import Logs
@@ -69,8 +69,9 @@ class Inspector:
         """Call it on joining a master."""
         self._meter.start_over()
 
-    def receive(self, peer: Peer, message: m.Message) -> None:
-        match message:
+    def receive(self, received: Received) -> None:
+        peer = received.peer
+        match message := received.message:
             case o.Backlog(calls):
                 for job_id, count in calls.items():
                     if gauge := self._meter.gauges.get(job_id):
@@ -85,11 +86,15 @@ class Inspector:
                     if echo.peer is peer:
                         echo.log.refresh()
                         echo.send_news(everything=True)
-                peer.send(o.Flushed())
+                received.answer(o.Flushed())
+            case o.RunningQuery(job_id):
+                gauge = self._meter.gauges.get(job_id)
+                reading = activity.read(gauge.path) if gauge else activity.Reading()
+                received.answer(o.Running(reading.method, reading.method_seconds))
             case o.LogQuery() | o.StackQuery():
-                self._tasks.spawn(self._answer(peer, message))
+                self._tasks.spawn(self._answer(received, message))
             case _:
-                raise ProtocolError(f"a caller sent {type(message).__name__}")
+                raise received.unexpected()
 
     def forget(self, peer: Peer) -> None:
         self._echoes = {job_id: echo for job_id, echo in self._echoes.items() if echo.peer is not peer}
@@ -105,15 +110,17 @@ class Inspector:
             with one_round("trim logs"):
                 await self.logs.enforce()
 
-    async def _answer(self, peer: Peer, question: o.LogQuery | o.StackQuery) -> None:
+    async def _answer(self, received: Received, question: o.LogQuery | o.StackQuery) -> None:
         try:
             if isinstance(question, o.LogQuery):
-                peer.send(await self.logs.read(question.job_id, question.offset, question.size))
+                received.answer(await self.logs.read(question.job_id, question.offset, question.size))
             else:
                 async with self._stack_turn:
-                    peer.send(o.Stack(await self._stack(question)))
+                    received.answer(o.Stack(await self._stack(question)))
         except OSError as error:
-            peer.send(m.Goodbye(f"the worker cannot read the actor's files: {error.strerror}", False))
+            received.peer.send(
+                m.Goodbye(f"the worker cannot read the actor's files: {error.strerror}", False)
+            )
 
     async def _stack(self, question: o.StackQuery) -> str | None:
         gauge = self._meter.gauges.get(question.job_id)

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import FairTimer
 from asyncluster._wire import messages as m
-from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.observing import Output
-from asyncluster._wire.peer import Peer
+from asyncluster._wire.peer import Peer, Received
 
 BUSY_GRACE_SECONDS = 1.0  # for a job that is asked to end to finish its running method
 _HANDOVER_RETRY_SECONDS = 0.05
@@ -21,7 +21,7 @@ _LOG_TAIL_LINES = 10
 
 
 class Job:
-    """``cause`` is the first reason that anyone gave for ending it; ``kind`` is as in `Ended`."""
+    """``cause`` is the first reason that anyone gave for ending it."""
 
     def __init__(
         self, tag: int, control: socket.socket, handover: socket.socket, on_change: Callable[[], object]
@@ -29,8 +29,7 @@ class Job:
         self.tag = tag
         self.pid: int | None = None
         self.code: int | None = None
-        self.cause: str | None = None
-        self.kind = m.CRASHED
+        self.cause: Cause | None = None
         self.early_news: list[m.AboutJob] = []  # from before anyone was listening
         self.on_news: Callable[[m.AboutJob], object] = self.early_news.append
         self.ended = asyncio.Event()
@@ -53,23 +52,23 @@ class Job:
                 sock.close()
                 return
 
-    def end(self, request: m.End, kind: str = m.DIED) -> None:
+    def end(self, request: m.End) -> None:
         if not request.graceful:
-            self.kill(request.cause, kind)
+            self.kill(request.cause)
         elif self._deadline is None:
             self.control.send(request)
-            self._kill_later(request.cause, BUSY_GRACE_SECONDS, kind)
+            self._kill_later(request.cause, BUSY_GRACE_SECONDS)
 
     def move(self, order: m.Move) -> None:
         if self._move_deadline:
             return
         self.control.send(order)
-        cause = f"{order.cause}, and was killed when its time for that was up"
-        self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self.kill(cause, m.MOVED))
+        cause = order.cause.then(Code.TOO_SLOW)
+        self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self.kill(cause))
 
-    def kill(self, cause: str | None = None, kind: str = m.CRASHED) -> None:
+    def kill(self, cause: Cause | None = None) -> None:
         """Kill the job's process group. The rest of its descendants follow when it has exited."""
-        self._note(cause, kind)
+        self.cause = self.cause or cause
         if self.pid and not self.ended.is_set():
             processes.kill_group(self.pid)
 
@@ -97,34 +96,29 @@ class Job:
         self.ended.set()
         self._on_change()
 
-    def _receive(self, message: m.Message) -> None:
-        match message:
+    def _receive(self, received: Received) -> None:
+        match message := received.message:
             case m.Ready(pid):
                 self.pid = pid
                 self._on_change()
-            case m.Exiting(cause, seconds, kind):
-                self._kill_later(cause, seconds, kind)
+            case m.Exiting(cause, seconds):
+                self._kill_later(cause, seconds)
             case m.Constructed() | m.Trouble() | m.Moving():
                 self.on_news(message)
             case Output():
                 self.on_output(message)
             case _:
-                raise ProtocolError(f"a job sent {type(message).__name__}")
+                raise received.unexpected()
 
     def _hung_up(self, goodbye: m.Goodbye) -> None:
         if self._orphaned or self.pid is None:
             self.exited(self.code)
         elif self._deadline is None:
             # Usually it has died, and its status is on the way. If not, it is of no more use.
-            cause = "was killed for closing its link to the worker, as os.exec and os.closerange do"
-            self._deadline = FairTimer(BUSY_GRACE_SECONDS, lambda: self.kill(cause))
+            self._deadline = FairTimer(BUSY_GRACE_SECONDS, lambda: self.kill(because(Code.HUNG_UP)))
 
-    def _note(self, cause: str | None, kind: str) -> None:
-        if cause and not self.cause:
-            self.cause, self.kind = cause, kind
-
-    def _kill_later(self, cause: str, seconds: float, kind: str) -> None:
-        self._note(cause, kind)
+    def _kill_later(self, cause: Cause, seconds: float) -> None:
+        self.cause = self.cause or cause
         if self._deadline:
             self._deadline.cancel()
         self._deadline = FairTimer(seconds, self.kill)

@@ -10,8 +10,8 @@ import click
 
 import asyncluster
 from asyncluster._runtime.tasks import patiently
+from asyncluster._wire import dialling, tokens
 from asyncluster._wire import messages as m
-from asyncluster._wire import sockets, tokens
 from asyncluster._wire.addresses import ADDRESS_VARIABLE, parse_address
 from asyncluster._wire.inquiries import Inquirer
 from asyncluster._wire.peer import Peer
@@ -30,7 +30,7 @@ WATCH_SECONDS = 1.0
 def status(address: str, as_json: bool, watch: bool, token_file: Path | None) -> None:
     """Show a cluster's workers, clients and actors."""
     # It asks without joining, so that any Python will do and the cluster's clients stay as they are.
-    inquirer = Inquirer(parse_address(address), tokens.find_token(options.read_token(token_file)))
+    inquirer = Inquirer(parse_address(address), tokens.find_credentials(options.read_token(token_file)))
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
             asyncluster.run(_watch_as_json(inquirer) if as_json else _watch(inquirer))
@@ -84,8 +84,8 @@ def stop(address: str | None, token_file: Path | None) -> None:
         raise click.UsageError(f"say which cluster to stop, with --address or ${ADDRESS_VARIABLE}")
 
     async def ask() -> None:
-        secret = tokens.find_token(options.read_token(token_file))
-        master = Peer(await sockets.dial_master(parse_address(address), secret))
+        credentials = tokens.find_credentials(options.read_token(token_file))
+        master = Peer(await dialling.dial_master(parse_address(address), credentials))
         try:
             master.send(m.Shutdown())
             await patiently(3 * SHUTDOWN_SECONDS, master.wait_closed())
@@ -102,4 +102,4 @@ def stop(address: str | None, token_file: Path | None) -> None:
 @options.token_file
 def token(token_file: Path | None) -> None:
     """Print the cluster token, making one on first use. Whoever has it can run code on your workers."""
-    click.echo(tokens.find_text(options.read_token(token_file)))
+    click.echo(tokens.find_token(options.read_token(token_file)))

@@ -121,7 +121,7 @@ def stack(job: str, address: str, token_file: Path | None) -> None:
 
 
 def _inquirer(address: str, token_file: Path | None) -> Inquirer:
-    return Inquirer(parse_address(address), tokens.find_token(options.read_token(token_file)))
+    return Inquirer(parse_address(address), tokens.find_credentials(options.read_token(token_file)))
 
 
 async def _find(inquirer: Inquirer, job: str) -> tuple[ActorInfo, o.Jobs]:

@@ -19,7 +19,7 @@ from asyncluster._wire import addresses, http, tokens
 from asyncluster._wire import messages as m
 from asyncluster.cli import options, servers, slurm
 from asyncluster.cli.script import SIGNALS, Script
-from asyncluster.cluster import _token_for_own_cluster
+from asyncluster.cluster import credentials_for_own_cluster
 from asyncluster.errors import ClusterError
 from asyncluster.master import Master
 from asyncluster.worker import Worker
@@ -169,7 +169,9 @@ class _Node:
     async def _take_part(self) -> int:
         try:
             given = options.read_token(self._plan.token_file)
-            self._token = tokens.find_token(given) if self._meeting else _token_for_own_cluster(given)
+            self._credentials = (
+                tokens.find_credentials(given) if self._meeting else credentials_for_own_cluster(given)
+            )
             if self._meeting and self._task and self._task.rank:
                 return await self._follow(self._meeting)
             return await self._lead()
@@ -196,7 +198,7 @@ class _Node:
             monitor_port=plan.monitor_port,
             store=plan.store or TEMPORARY,
             master_timeout=_REJOIN_SECONDS if meeting else 0,
-            token=self._token,
+            **vars(self._credentials),
         )
         async with contextlib.AsyncExitStack() as workers, master:  # stopping the master stops them all
             public = addresses.parse_address(master.address)._replace(host=public_host)
@@ -233,7 +235,7 @@ class _Node:
         cpus = self._task.cpus if self._task and plan.cpu_num is None else plan.cpu_num
         timeout = _REJOIN_SECONDS if self._meeting else 0
         self._worker = servers._make_worker(
-            address, cpus, host=host, master_timeout=timeout, token=self._token, **plan.worker_options
+            address, cpus, host=host, master_timeout=timeout, **vars(self._credentials), **plan.worker_options
         )
         self._worker._ration_cpus = plan.cpu_num is not None  # as with connect(), on the script's laptop
         return self._worker
@@ -242,10 +244,10 @@ class _Node:
         plan = self._plan
         variables = {addresses.ADDRESS_VARIABLE: master.address}
         # Only where the script would not find it by itself: experiment trackers record the environment.
-        if self._token.tls:  # absolute, since the script may change its folder
-            variables[tokens.TLS_VARIABLE] = self._token.tls
-        if plan.token_file or _token_for_own_cluster(None) != self._token:
-            variables[tokens.TOKEN_VARIABLE] = self._token
+        if self._credentials.tls:  # absolute, since the script may change its folder
+            variables[tokens.TLS_VARIABLE] = self._credentials.tls
+        if plan.token_file or credentials_for_own_cluster(None).token != self._credentials.token:
+            variables[tokens.TOKEN_VARIABLE] = self._credentials.token
         self._script = Script(["-m" if plan.is_module else "--", plan.script, *plan.arguments], variables)
         master.script_pid, self._has_started = self._script.pid, True
         return await self._script.wait()
@@ -262,9 +264,9 @@ def _describe(master: Master, public: addresses.Address) -> str:
     status = master._scheduler.status()
     count, gpus = len(status.workers), sum(worker.total_gpus for worker in status.workers)
     assert master._monitor
-    dashboard = http.url(public._replace(port=master._monitor.address.port), master._token)
+    dashboard = http.url(public._replace(port=master._monitor.address.port), master._credentials)
     if sys.stderr.isatty():  # a job's output file is no place even for the view token
-        dashboard = str(http.dashboard_url(dashboard, master._token))
+        dashboard = str(http.dashboard_url(dashboard, master._credentials))
     return (
         f"asyncluster: the cluster at {public} has {count} worker{'s' * (count > 1)}, "
         f"{status.total_cpus:g} CPUs and {gpus:g} GPUs. Dashboard: {dashboard}"

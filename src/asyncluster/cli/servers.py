@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 import asyncluster
-from asyncluster._wire import addresses, http, sockets, tokens
+from asyncluster._wire import addresses, dialling, http, tokens
 from asyncluster._wire.uplink import MASTER_TIMEOUT
 from asyncluster._worker import logs
 from asyncluster.cli import options
@@ -191,17 +191,19 @@ def worker(address: str, cpu_num: float | None, token_file: Path | None, **worke
 @options.token_file
 def monitor(address: str, port: int, host: str, token_file: Path | None) -> None:
     """Serve a cluster's dashboard and metrics from a process of their own."""
-    token = tokens.find_token(options.read_token(token_file))
+    credentials = tokens.find_credentials(options.read_token(token_file))
     master_address = addresses.parse_address(address)
 
     async def serve() -> None:
-        (await sockets.dial_master(master_address, token)).close()  # a mistake is best heard of now
+        (await dialling.dial_master(master_address, credentials)).close()  # a mistake is best heard of now
         server = await http.HttpPort.open(
-            addresses.parse_listen_address(host, port), "asyncluster.monitor", token, master_address
+            addresses.parse_listen_address(host, port), "asyncluster.monitor", credentials, master_address
         )
         try:
-            url = http.url(server.address._replace(host=http.public_host(server.address.host)), token)
-            click.echo(f"Monitoring the cluster at {address}.\n  Dashboard: {http.dashboard_url(url, token)}")
+            url = http.url(server.address._replace(host=http.public_host(server.address.host)), credentials)
+            click.echo(
+                f"Monitoring the cluster at {address}.\n  Dashboard: {http.dashboard_url(url, credentials)}"
+            )
             await asyncio.Event().wait()
         finally:
             await server.close()
@@ -215,11 +217,11 @@ def _instructions(host: str, server: asyncluster.Master, token_file: Path | None
     public = local._replace(host=http.public_host(bound)) if everywhere else local
     shown, dashboard = str(public), ""
     if server._monitor:
-        url = http.url(public._replace(port=server._monitor.address.port), server._token)
-        dashboard = f"  Dashboard:      {http.dashboard_url(url, server._token)}\n"
+        url = http.url(public._replace(port=server._monitor.address.port), server._credentials)
+        dashboard = f"  Dashboard:      {http.dashboard_url(url, server._credentials)}\n"
     flags = shlex.join(["--address", shown, *(["--token-file", str(token_file)] if token_file else [])])
     exports = f"ASYNCLUSTER_ADDRESS={shlex.quote(shown)}"
-    if folder := server._token.tls:
+    if folder := server._credentials.tls:
         flags += f" --tls {shlex.quote(folder)}"
         exports += f" {tokens.TLS_VARIABLE}={shlex.quote(folder)}"
     if addresses.is_loopback(local.host) and not everywhere:

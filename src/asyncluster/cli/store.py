@@ -6,7 +6,6 @@ import functools
 import json
 import os
 import re
-import socket
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from datetime import datetime
@@ -18,7 +17,7 @@ import click
 import asyncluster
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster.cli import options
-from asyncluster.errors import NotConnectedError, StoreError
+from asyncluster.errors import StoreError
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
@@ -125,18 +124,10 @@ def _choose(shared: dict[str, Any], creates: bool) -> "SHA1Store":
         return asyncluster.SHA1Store(folder)
     if not (master := master or addresses.address_from_environment()):
         raise click.UsageError(f"say which store, with --store DIR, ${STORE_VARIABLE} or --address HOST:PORT")
-    address = addresses.parse_address(master)
-    token = tokens.find_token(options.read_token(shared["token_file"]))
-
-    async def dial() -> socket.socket:
-        try:
-            patience = sockets.HANDSHAKE_SECONDS
-            return (await sockets.dial(address, token, job_id=remote.STORE_ROUTE, patience=patience))[0]
-        except NotConnectedError as error:
-            advice = "" if ";" in str(error) else "; check the address, and that a master is running there"
-            raise NotConnectedError(f"cannot reach a store at {address}: {error}{advice}") from None
-
-    return remote.remote_store(dial)
+    credentials = tokens.find_credentials(options.read_token(shared["token_file"]))
+    return remote.cluster_store(
+        addresses.parse_address(master), credentials, patience=sockets.HANDSHAKE_SECONDS
+    )
 
 
 def _to_json(thing: Any) -> Any:

@@ -23,6 +23,7 @@ import click
 
 import asyncluster
 from asyncluster._wire import addresses, http, tokens
+from asyncluster._wire.tokens import Credentials
 from asyncluster.cli import options, servers
 from asyncluster.compat.parl._monitor import View, summarise
 from asyncluster.compat.parl._servers import HOST_VARIABLE, WORKER_OPTIONS
@@ -105,7 +106,7 @@ def start(
             if cpus != 0 or gpu:
                 await stack.enter_async_context(_worker(master.address, cpus, gpu, log_ports, host, token))
             record.enter_context(_recorded(master.address, token_file, master.monitor_url))
-            announce(_instructions(master, host, tokens.find_token(token)))
+            announce(_instructions(master, host, tokens.find_credentials(token)))
             await master.serve_forever()
 
     servers._serve_until_signalled(serve())
@@ -146,8 +147,8 @@ def status() -> None:
     for address, record in clusters.items():
         try:
             given = options.read_token(record["token_file"] and Path(record["token_file"]))
-            token = tokens.find_token(given, record["tls"])
-            data = summarise(View(str(address), token).status())
+            credentials = tokens.find_credentials(given, record["tls"])
+            data = summarise(View(str(address), credentials).status())
         except ClusterError as error:
             click.echo(f"Cluster {address} cannot be asked: {error}")
             continue
@@ -157,7 +158,7 @@ def status() -> None:
             for kind in ("cpus", "gpus")
         )
         click.echo(f"Cluster {address} has {', '.join(counts)}.")
-        if dashboard := http.dashboard_url(record["monitor_url"], token):
+        if dashboard := http.dashboard_url(record["monitor_url"], credentials):
             click.echo(f"  Dashboard: {dashboard}")
 
 
@@ -203,7 +204,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def _instructions(master: asyncluster.Master, host: str, token: str) -> str:
+def _instructions(master: asyncluster.Master, host: str, credentials: Credentials) -> str:
     bound = addresses.parse_address(host).host
     public = addresses.parse_address(master.address)._replace(host=http.public_host(bound))
     monitor = public._replace(port=int(str(master.monitor_url).rpartition(":")[2]))
@@ -214,10 +215,10 @@ def _instructions(master: asyncluster.Master, host: str, token: str) -> str:
     else:
         note = f"A machine that does not share your home folder needs ${tokens.TOKEN_VARIABLE} set to what\n"
         note += "`asyncluster token` prints here."
-    tls = f" --tls {shlex.quote(folder)}" if (folder := tokens.tls_of(token)) else ""
+    tls = f" --tls {shlex.quote(folder)}" if (folder := credentials.tls) else ""
     return (
         f"The cluster is started at {public}.\n"
-        f"  Dashboard:     {http.dashboard_url(http.url(monitor, token), token)}\n"
+        f"  Dashboard:     {http.dashboard_url(http.url(monitor, credentials), credentials)}\n"
         f"  Add a worker:  asyncluster xparl connect --address {public}{tls}\n"
         f"  Stop it:       asyncluster xparl stop\n{note}"
     )

@@ -16,6 +16,7 @@ from asyncluster._runtime.tasks import Tasks, off_loop
 from asyncluster._wire import http
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.inquiries import Inquirer, ReadLog
+from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import ClusterError
 from asyncluster.logserver import LogRoutes, refusal, serve_routes, unknown_job
 from asyncluster.monitor import pages
@@ -30,13 +31,13 @@ _HOW_TO_GET_IN = (
 )
 
 
-async def serve(sock: socket.socket, token: str, master: Address) -> None:
-    monitor = _Monitor(Inquirer(master, token), await off_loop(pages.load_assets))
+async def serve(sock: socket.socket, credentials: Credentials, master: Address) -> None:
+    monitor = _Monitor(Inquirer(master, credentials), await off_loop(pages.load_assets))
     logs = LogRoutes(monitor.open_log, thin=True)
     try:
         await serve_routes(
             sock,
-            token,
+            credentials,
             [
                 web.get("/", monitor.dashboard),
                 web.get("/cluster", monitor.guarded(monitor.cluster)),
@@ -91,7 +92,7 @@ class _Monitor:
         self.shared = _Shared()
         self._inquirer = inquirer
         self._assets = assets
-        self._view_token = http.view_token(inquirer.token)
+        self._view_token = http.view_token(inquirer.credentials.token)
         self._search_turn = asyncio.Lock()  # anyone may ask for a client's jobs, so one does at a time
 
     # Routes that need the view token

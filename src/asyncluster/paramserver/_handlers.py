@@ -14,17 +14,19 @@ from typing import Any
 from asyncluster._runtime.tasks import FairTimer, Tasks, logger
 from asyncluster._serialization.failures import encode_failure
 from asyncluster._serialization.values import Encoded
+from asyncluster._wire.buffers import check_received
+from asyncluster._wire.peer import Peer
 from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.paramserver import _named
 from asyncluster.paramserver._parameters import Parameters
-from asyncluster.paramserver._protocol import DROPPED, FAILURE, PACKED, RESULT, Line
+from asyncluster.paramserver._protocol import PACKED, SendDropped, SendEnded, SendFailed, SendResult
 
 WARNING_SECONDS = 10.0
 
 
 @dataclass(eq=False)
 class Request:
-    line: Line
+    peer: Peer
     number: int
     get: tuple[str, ...] | None
     who: str
@@ -36,7 +38,7 @@ class Handler(ABC):
     origin = "the tensor server"  # with its address, once it has one
 
     def __init__(self) -> None:
-        self._in_hand: dict[tuple[Line, int], Request] = {}  # oldest first
+        self._in_hand: dict[tuple[Peer, int], Request] = {}  # oldest first
 
     @abstractmethod
     def _begin(self, request: Request) -> None: ...
@@ -46,11 +48,12 @@ class Handler(ABC):
         """Answer every request in hand that can still be answered."""
 
     def _drop(self, request: Request) -> None:
-        self._answer(request, DROPPED, ("", ()))
+        self._answer(request, SendDropped, ("", ()))
 
     def take(self, request: Request, payload: Any, buffers: Sequence[Any]) -> None:
-        self._in_hand[request.line, request.number] = request
+        self._in_hand[request.peer, request.number] = request
         try:
+            check_received(buffers, f"in {self.origin}")
             if payload == PACKED:
                 (request.values,) = buffers
             elif payload is not None or buffers:
@@ -59,24 +62,24 @@ class Handler(ABC):
         except Exception as error:
             self._fail(request, error)
 
-    def withdraw(self, line: Line, number: int) -> None:
-        if request := self._in_hand.get((line, number)):
+    def withdraw(self, peer: Peer, number: int) -> None:
+        if request := self._in_hand.get((peer, number)):
             self._drop(request)
 
-    def withdraw_all(self, line: Line) -> None:
-        for key in [key for key in self._in_hand if key[0] is line]:
+    def withdraw_all(self, peer: Peer) -> None:
+        for key in [key for key in self._in_hand if key[0] is peer]:
             self.withdraw(*key)
 
     def _holds(self, request: Request) -> bool:
-        return (request.line, request.number) in self._in_hand
+        return (request.peer, request.number) in self._in_hand
 
-    def _answer(self, request: Request, kind: int, content: Encoded) -> None:
-        if self._in_hand.pop((request.line, request.number), None):
-            request.line.send(kind, request.number, content[0], buffers=content[1])
+    def _answer(self, request: Request, kind: type[SendEnded], content: Encoded) -> None:
+        if self._in_hand.pop((request.peer, request.number), None):
+            request.peer.send(kind(content[0]), content[1], number=-request.number)
             request.values = None
 
     def _fail(self, request: Request, error: BaseException) -> None:
-        self._answer(request, FAILURE, encode_failure(error, self.origin))
+        self._answer(request, SendFailed, encode_failure(error, self.origin))
 
 
 class Function(Handler):
@@ -96,7 +99,7 @@ class Function(Handler):
             request.task.cancel()
 
     async def _run(self, request: Request) -> None:
-        request.line.read()  # its sender may have given up while an earlier request ran
+        request.peer.read()  # its sender may have given up while an earlier request ran
         if not self._holds(request):
             return
         try:
@@ -107,7 +110,7 @@ class Function(Handler):
             if request.get is not None:
                 _named.check_names(request.get, named, "the function's result")
                 named = {name: named[name] for name in request.get}
-            self._answer(request, RESULT, _named.encode(named))
+            self._answer(request, SendResult, _named.encode(named))
         except BaseException as error:
             if self._holds(request):
                 self._fail(request, error)
@@ -151,7 +154,7 @@ class Rounds(Handler):
         asyncio.get_running_loop().call_soon(self._advance)
 
     def _drop(self, request: Request) -> None:
-        self._answer(request, DROPPED, (self._describe(), ()))
+        self._answer(request, SendDropped, (self._describe(), ()))
         if not self._in_hand:
             self._stop_timers()
 
@@ -159,11 +162,11 @@ class Rounds(Handler):
         """Step if the round is full. It is called once for each send, so no full round is left over."""
         if len(self._in_hand) >= self._fan_in:
             # Whoever has left by now must not be counted, though the loop may not have told us yet.
-            asked: set[Line] = set()
-            while unasked := {request.line for request in self._round()} - asked:
+            asked: set[Peer] = set()
+            while unasked := {request.peer for request in self._round()} - asked:
                 asked |= unasked
-                for line in unasked:
-                    line.read()
+                for peer in unasked:
+                    peer.read()
         if len(self._in_hand) >= self._fan_in:
             self._stop_timers()
             self._step(list(self._round()))
@@ -197,7 +200,7 @@ class Rounds(Handler):
                 content = payload, Broadcast(buffers)
                 for request in requests:
                     if request.get == get:
-                        self._answer(request, RESULT, content)
+                        self._answer(request, SendResult, content)
 
     def _describe(self) -> str:
         waiting = self.waiting
@@ -214,7 +217,7 @@ class Rounds(Handler):
         if len(self._in_hand) < self._fan_in:
             why = self._describe()
             for request in list(self._in_hand.values()):
-                self._answer(request, DROPPED, (why, ()))
+                self._answer(request, SendDropped, (why, ()))
 
     def _stop_timers(self) -> None:
         while self._timers:

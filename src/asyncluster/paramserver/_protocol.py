@@ -1,103 +1,82 @@
-"""What senders and servers say to each other, and the connection that they say it on.
+"""What senders and servers say to each other. A `Goodbye` says that what has had no answer had no effect."""
 
-::
-
-    server  HELLO, home, specs                    first; specs is nil for a function
-    sender  REQUEST, n, get, who, payload         a nil payload without buffers only reads; see PACKED
-    sender  WITHDRAW, n
-    server  RESULT, n, payload                    one of these three answers each request
-    server  FAILURE, n, failure
-    server  DROPPED, n, why                       it was withdrawn, or its round timed out
-    server  GOODBYE                               last; what has had no answer had no effect
-
-``n`` numbers the requests of a connection, which may overlap.
-"""
-
-import asyncio
 import os
 import secrets
-import socket
 import threading
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncluster._caller.membership import inherited
 from asyncluster._wire.addresses import Address, parse_address
-from asyncluster._wire.connection import Connection
-from asyncluster._wire.frames import ProtocolError, encode
-from asyncluster._wire.sockets import SILENCE_SECONDS, has_vanished
-from asyncluster._wire.tokens import TlsFolder, find_token, tls_of
+from asyncluster._wire.dialling import Target
+from asyncluster._wire.messages import Answer, Message
+from asyncluster._wire.tokens import Credentials, TlsFolder, find_credentials
 
 DEFAULT_PORT = 6174
-# In place of a job's id, so that a master or a worker turns a sender away instead of ignoring it.
+# In place of a job's route, so that a master or a worker turns a sender away instead of ignoring it.
 ROUTE = b"tensor server".ljust(16).hex()
+_ADVICE = "; check the address, and that listen_and_serve was entered"
+SERVER = Target(
+    ROUTE,
+    opening="cannot reach a tensor server at {}: ",
+    if_unreachable=_ADVICE,
+    if_absent=f"a master or a worker has that port{_ADVICE}",
+    owner="the tensor server",
+    if_other_token="pass the same token= to listen_and_serve and to send, or set $ASYNCLUSTER_TOKEN for both",
+)
 
-HELLO, REQUEST, WITHDRAW, RESULT, FAILURE, DROPPED, GOODBYE = range(7)
-PACKED = 1  # in place of a request's payload: its one buffer is laid out by `Packing`
+PACKED = 1  # in place of a send's payload: its one buffer is laid out by `Packing`
 
-_CHECK_SECONDS = 1.0
 _FAMILY = secrets.token_hex(8)  # with the process id, it tells this process from those of other hosts
+
+
+class ServerHello(Message):
+    """The server's first word: the thread that it runs on, and its parameters unless it runs a function."""
+
+    home: str
+    specs: dict[str, Any] | None
+
+
+class Send(Message):
+    """A question. With no payload and no buffers, it only reads."""
+
+    get: tuple[str, ...] | None
+    who: str
+    payload: Any
+
+
+class WithdrawSend(Message):
+    number: int
+
+
+class SendEnded(Answer):
+    content: Any
+
+
+class SendResult(SendEnded):
+    """``content`` is the payload of the values."""
+
+
+class SendFailed(SendEnded):
+    """``content`` is from `encode_failure`."""
+
+
+class SendDropped(SendEnded):
+    """It was withdrawn, or its round timed out. ``content`` says what the round was waiting for."""
 
 
 def parse_endpoint(text: str) -> Address:
     return parse_address(text, default_port=DEFAULT_PORT)
 
 
-def choose_token(given: str | None, tls: TlsFolder) -> str:
+def choose_credentials(token: str | None, tls: TlsFolder) -> Credentials:
     """A script and its actors agree without being told, whichever token their cluster has."""
-    membership = inherited()
-    if tls is None and membership:
-        tls = tls_of(membership.token)
-    return find_token(membership.token if given is None and membership else given, tls)
+    if (membership := inherited()) is None:
+        return find_credentials(token, tls)
+    own = membership.credentials
+    if token is None and tls is None:
+        return own
+    return find_credentials(own.token if token is None else token, own.tls if tls is None else tls)
 
 
 def this_thread() -> str:
     return f"{_FAMILY} {os.getpid()} {threading.get_ident()}"
-
-
-class Line:
-    """One connection, read on the loop that made it. Only `send` may be used from other threads."""
-
-    def __init__(
-        self,
-        sock: socket.socket,
-        on_message: Callable[["Line", tuple[Any, ...], Sequence[Any]], object],
-        on_closed: Callable[["Line"], object],
-    ) -> None:
-        self.closed: str | None = None  # why
-        self.connection = Connection(sock)
-        self._on_message = on_message
-        self._on_closed = on_closed
-        self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
-        self.connection.watch(self._loop, self.read)
-
-    def send(self, *message: Any, buffers: Sequence[memoryview] = (), joined: bool = False) -> None:
-        """With ``joined``, the buffers arrive as one."""
-        declared: Sequence[Any] = [range(sum(map(len, buffers)))] if joined else buffers
-        if not self.closed:
-            self.connection.send(encode(message, declared), buffers)
-
-    def read(self) -> None:
-        """Handle what has arrived."""
-        try:
-            for message, buffers in self.connection.receive():
-                if not self.closed:
-                    self._on_message(self, message, buffers)
-        except ProtocolError as error:
-            self.close(str(error))
-        if self.connection.lost:
-            self.close(self.connection.lost)
-
-    def close(self, reason: str = "the connection was closed") -> None:
-        if not self.closed:
-            self.closed = reason
-            self._timer.cancel()
-            self.connection.close()
-            self._on_closed(self)
-
-    def _check(self) -> None:
-        if has_vanished(self.connection.socket):
-            self.close(f"its host has not answered for {SILENCE_SECONDS} s")
-        else:
-            self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)

@@ -12,11 +12,21 @@ from typing import Any, Self
 from asyncluster._runtime import checks, io_thread
 from asyncluster._serialization.failures import decode_failure
 from asyncluster._serialization.values import Encoded
+from asyncluster._wire.messages import Goodbye, Message
+from asyncluster._wire.peer import Received
 from asyncluster._wire.tokens import TlsFolder
 from asyncluster.errors import NotConnectedError
 from asyncluster.paramserver import _named, _protocol
-from asyncluster.paramserver._links import LOST, Answer, Link, link_to
-from asyncluster.paramserver._protocol import DROPPED, FAILURE, GOODBYE, PACKED, REQUEST, RESULT, WITHDRAW
+from asyncluster.paramserver._connections import RemoteServer, connect
+from asyncluster.paramserver._protocol import (
+    PACKED,
+    Send,
+    SendDropped,
+    SendEnded,
+    SendFailed,
+    SendResult,
+    WithdrawSend,
+)
 
 CONFIRM_SECONDS = 1.0  # for a server to say whether it had used gradients that are being withdrawn
 
@@ -47,23 +57,24 @@ async def send(
 class _Part:
     """One server's share of a send."""
 
-    link: Link
+    server: RemoteServer
     number: int
-    answer: asyncio.Future[Answer]
+    answer: asyncio.Future[Received]
     sent: bool = False
 
-    def kind(self) -> int | None:
-        return self.answer.result()[0] if self.answer.done() else None
+    def outcome(self) -> Message | None:
+        """Return the server's answer, or its last word, or None for neither yet."""
+        return self.answer.result().message if self.answer.done() and not self.answer.cancelled() else None
 
     def encode(self, values: dict[str, Any] | None) -> Encoded:
         if values is None:
             return None, ()
-        pieces = self.link.packing.pack(values)
+        pieces = self.server.packing.pack(values)
         return (PACKED, pieces) if pieces else _named.encode(values)
 
     def withdraw(self) -> None:
         if self.sent and not self.answer.done():
-            self.link.line.send(WITHDRAW, self.number)
+            self.server.peer.send(WithdrawSend(self.number))
 
 
 class Exchange:
@@ -84,7 +95,7 @@ class Exchange:
         self._get = None if get is None else _as_names(get)
         self._timeout = checks.seconds("timeout", timeout)
         self._began = time.monotonic()
-        self._token = _protocol.choose_token(token, tls)
+        self._credentials = _protocol.choose_credentials(token, tls)
         self._parts: list[_Part] = []
         self._trains = False
         self._failed: _Part | None = None  # the first to do so
@@ -100,7 +111,7 @@ class Exchange:
 
     def _forget(self) -> None:
         for part in self._parts:
-            part.link.forget(part.number)
+            part.answer.cancel()
 
     def _seconds_left(self) -> float | None:
         return None if self._timeout is None else max(0, self._began + self._timeout - time.monotonic())
@@ -109,15 +120,15 @@ class Exchange:
         for address in self._addresses:
             try:
                 async with asyncio.timeout(self._seconds_left()):
-                    link = await link_to(address, self._token)
+                    server = await connect(address, self._credentials)
             except TimeoutError:
                 raise TimeoutError(
                     f"cannot reach {address} in {self._timeout:g} s; nothing was sent"
                 ) from None
-            self._parts.append(_Part(link, *link.expect()))
+            self._parts.append(_Part(server, *server.peer.expect(SendEnded)))
 
     def check_may_block(self) -> None:
-        if any(part.link.home == _protocol.this_thread() for part in self._parts):
+        if any(part.server.home == _protocol.this_thread() for part in self._parts):
             raise RuntimeError(
                 "a blocking send was made on the thread that runs its server, and could never be "
                 "answered; await asyncluster.paramserver.send, or move the call into asyncio.to_thread"
@@ -131,32 +142,32 @@ class Exchange:
         who = f"process {os.getpid()} on {socket.gethostname()}"
         for part, get, (payload, buffers) in shares:
             part.sent = True
-            part.link.line.send(
-                REQUEST, part.number, get, who, payload, buffers=buffers, joined=payload == PACKED
+            part.server.peer.send(
+                Send(get, who, payload), buffers, number=part.number, joined=payload == PACKED
             )
 
     def _split(self) -> list[tuple[_Part, dict[str, Any] | None, tuple[str, ...] | None]]:
         owners: dict[str, _Part] = {}
         for part in self._parts:
-            if part.link.specs is None:
+            if part.server.specs is None:
                 if len(self._parts) > 1:
                     raise ValueError(
-                        f"{part.link.address} runs a function and holds no names; send to it alone"
+                        f"{part.server.address} runs a function and holds no names; send to it alone"
                     )
                 return [(part, self._values, self._get)]
-            if not owners.keys().isdisjoint(part.link.specs):
-                name = next(name for name in part.link.specs if name in owners)
+            if not owners.keys().isdisjoint(part.server.specs):
+                name = next(name for name in part.server.specs if name in owners)
                 raise ValueError(
-                    f"both {owners[name].link.address} and {part.link.address} hold {name!r}; "
+                    f"both {owners[name].server.address} and {part.server.address} hold {name!r}; "
                     "give each parameter to one server"
                 )
-            owners.update(dict.fromkeys(part.link.specs, part))
+            owners.update(dict.fromkeys(part.server.specs, part))
         holder = f"the tensor server at {' with '.join(map(str, self._addresses))}"
         _named.check_names([*self._values, *(self._get or ())], owners, holder)
         self._trains = bool(self._values)
         shares: list[tuple[_Part, dict[str, Any] | None, tuple[str, ...] | None]] = []
         for part in self._parts:
-            specs = part.link.specs or {}
+            specs = part.server.specs or {}
             get = None if self._get is None else tuple(name for name in self._get if name in specs)
             # A server for which there are no gradients is sent none, as its round needs this sender too.
             gradients = {
@@ -170,7 +181,9 @@ class Exchange:
     async def collect(self) -> None:
         """Wait for every result, the first failure or the timeout."""
         while True:
-            self._failed = next((part for part in self._parts if part.kind() not in (None, RESULT)), None)
+            self._failed = next(
+                (p for p in self._parts if not isinstance(p.outcome(), SendResult | None)), None
+            )
             pending = [part.answer for part in self._parts if part.sent and not part.answer.done()]
             if not pending:
                 return
@@ -185,39 +198,42 @@ class Exchange:
             await asyncio.wait(pending, timeout=CONFIRM_SECONDS)
 
     def result(self) -> dict[str, Any]:
-        if unfinished := [part for part in self._parts if part.kind() != RESULT]:
+        if unfinished := [part for part in self._parts if not isinstance(part.outcome(), SendResult)]:
             error = self._error(self._failed or unfinished[0])
             if self._trains and len(self._parts) > 1:
                 for part in self._parts:
-                    error.add_note(f"{part.link.address}: {_fate(part)}")
+                    error.add_note(f"{part.server.address}: {_fate(part)}")
             raise error
         found: dict[str, Any] = {}
         for part in self._parts:
-            found |= _named.decode(*part.answer.result()[1:], "in this process")
+            received: Any = part.answer.result()
+            found |= _named.decode(received.message.content, received.buffers, "in this process")
         return found if self._get is None else {name: found[name] for name in self._get}
 
     def _error(self, part: _Part) -> Exception:
-        server = f"the tensor server at {part.link.address}"
+        server = f"the tensor server at {part.server.address}"
         fate = f"; {_fate(part)}" if self._trains else ""
-        kind, content, buffers = part.answer.result() if part.answer.done() else (None, (), ())
-        if kind == FAILURE:
-            return decode_failure(content, buffers, awaited=True)
-        if kind == GOODBYE:
-            return NotConnectedError(f"{server} shut down before it could answer{fate}")
-        if kind == LOST:
-            return NotConnectedError(f"lost {server}: {content}{fate}")
-        if kind == DROPPED:
-            return TimeoutError(f"timed out waiting for {server}: {content}{fate}")
+        match part.outcome():
+            case SendFailed(failure):
+                return decode_failure(failure, part.answer.result().buffers, awaited=True)
+            case Goodbye(deliberate=True):
+                return NotConnectedError(f"{server} shut down before it could answer{fate}")
+            case Goodbye(reason):
+                return NotConnectedError(f"lost {server}: {reason}{fate}")
+            case SendDropped(reason):
+                return TimeoutError(f"timed out waiting for {server}: {reason}{fate}")
         return TimeoutError(f"{server} did not answer in {self._timeout:g} s{fate}")
 
 
 def _fate(part: _Part) -> str:
-    kind = part.kind()
-    if not part.sent or kind in (DROPPED, GOODBYE):
-        return "the gradients were not applied"
-    if kind == RESULT:
-        return "the gradients were applied"
-    return "the step failed" if kind == FAILURE else "the gradients may have been applied"
+    match part.outcome() if part.sent else SendDropped(""):
+        case SendDropped() | Goodbye(deliberate=True):
+            return "the gradients were not applied"
+        case SendResult():
+            return "the gradients were applied"
+        case SendFailed():
+            return "the step failed"
+    return "the gradients may have been applied"
 
 
 def _as_names(get: Any) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +11,15 @@ from asyncluster._runtime import checks, io_thread, processes
 from asyncluster._runtime.service import Service
 from asyncluster._wire import handshake, sockets
 from asyncluster._wire.addresses import reachable_here
-from asyncluster._wire.frames import ProtocolError, encode
-from asyncluster._wire.tokens import TlsFolder
+from asyncluster._wire.frames import MAX_BUFFER_BYTES
+from asyncluster._wire.message_codec import encode_message
+from asyncluster._wire.messages import Goodbye
+from asyncluster._wire.peer import Peer, Received
+from asyncluster._wire.tokens import Credentials, TlsFolder
 from asyncluster.paramserver import _named, _protocol
 from asyncluster.paramserver._handlers import Function, Handler, Request, Rounds
 from asyncluster.paramserver._parameters import Parameters
-from asyncluster.paramserver._protocol import GOODBYE, HELLO, REQUEST, WITHDRAW, Line
+from asyncluster.paramserver._protocol import Send, ServerHello, WithdrawSend
 
 STALL_SECONDS = 10.0  # at shutdown, a sender that takes none of its replies for this long is left
 _DELIVERY_CHECK_SECONDS = 0.002
@@ -45,26 +48,31 @@ def listen_and_serve(
             raise TypeError("listen_and_serve needs a function, or both params= and optimizer=")
         parameters = Parameters(params, optimizer)
         return Server(
-            endpoint, _protocol.choose_token(token, tls), Rounds(parameters, fan_in, seconds), parameters
+            endpoint,
+            _protocol.choose_credentials(token, tls),
+            Rounds(parameters, fan_in, seconds),
+            parameters,
         )
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}; did you mean params=?")
     if params is not None or optimizer is not None or fan_in != 1 or seconds is not None:
         raise TypeError("params, optimizer, fan_in and timeout are for a server without a function")
-    return Server(endpoint, _protocol.choose_token(token, tls), Function(function), None)
+    return Server(endpoint, _protocol.choose_credentials(token, tls), Function(function), None)
 
 
 class Server(Service):
     """What `listen_and_serve` gives. Its properties and plain methods work from any thread."""
 
-    def __init__(self, endpoint: str, token: str, handler: Handler, parameters: Parameters | None):
+    def __init__(
+        self, endpoint: str, credentials: Credentials, handler: Handler, parameters: Parameters | None
+    ):
         super().__init__()
         self._bind_address = _protocol.parse_endpoint(endpoint)
-        self._token = token
+        self._credentials = credentials
         self._handler = handler
         self._parameters = parameters
         self._listener: sockets.Listener | None = None
-        self._lines: set[Line] = set()
+        self._peers: set[Peer] = set()
         self._closing = False
 
     @property
@@ -111,7 +119,7 @@ class Server(Service):
         processes.raise_descriptor_limit()
         self._loop = asyncio.get_running_loop()
         specs = self._parameters.specs if self._parameters else None
-        self._hello = encode((HELLO, _protocol.this_thread(), specs))
+        self._hello = encode_message(ServerHello(_protocol.this_thread(), specs))
         # Shielded, so that `_stop` always finds the listener that it has to close.
         self._listening = asyncio.create_task(io_thread.run(self._listen()))
         await asyncio.shield(self._listening)
@@ -119,53 +127,58 @@ class Server(Service):
     async def _listen(self) -> None:
         """Senders are let in on the I/O thread, so that a long step is not taken for a dead server."""
         self._listener = sockets.Listener(await sockets.bind(self._bind_address), self._greet)
-        sockets.warn_if_exposed(self._listener.address, self._token)
+        sockets.warn_if_exposed(self._listener.address, self._credentials)
         self._handler.origin = f"the tensor server at {self.address}"
 
     async def _greet(self, sock: socket.socket, route: str | None) -> None:
         if route != _protocol.ROUTE:
             raise handshake.no_such_job()
-        await sockets.authenticate(sock, self._token, route)
+        await sockets.authenticate(sock, self._credentials, route)
         await asyncio.get_running_loop().sock_sendall(sock, sockets.sealed(sock, self._hello))
         self._loop.call_soon_threadsafe(self._adopt, sock)
 
     def _adopt(self, sock: socket.socket) -> None:
-        self._lines.add(Line(sock, self._receive, self._forget))
+        peer: Peer = Peer(
+            sock, self._receive, lambda _: self._forget(peer), max_buffer_bytes=MAX_BUFFER_BYTES
+        )
+        self._peers.add(peer)
 
-    def _receive(self, line: Line, message: tuple[Any, ...], buffers: Sequence[Any]) -> None:
-        match message:
-            case (kind, int(number), tuple() | None as get, str(who), payload) if kind == REQUEST:
+    def _receive(self, received: Received) -> None:
+        match received.message:
+            case Send(get, who, payload) if received.number:
                 if not self._closing:
-                    self._handler.take(Request(line, number, get, who), payload, buffers)
-            case (kind, int(number)) if kind == WITHDRAW:
-                self._handler.withdraw(line, number)
+                    request = Request(received.peer, received.number, get, who)
+                    self._handler.take(request, payload, received.buffers)
+            case WithdrawSend(number):
+                self._handler.withdraw(received.peer, number)
             case _:
-                raise ProtocolError("an unexpected message arrived")
+                raise received.unexpected()
 
-    def _forget(self, line: Line) -> None:
-        self._lines.discard(line)
-        self._handler.withdraw_all(line)
+    def _forget(self, peer: Peer) -> None:
+        self._peers.discard(peer)
+        self._handler.withdraw_all(peer)
 
     async def _stop(self) -> None:
         try:
             await asyncio.gather(self._listening, return_exceptions=True)
             if self._listener:
                 await io_thread.run(self._listener.close())
-            for line in list(self._lines):
-                line.read()
+            for peer in list(self._peers):
+                peer.read()
             self._closing = True
             await self._handler.finish()
-            for line in self._lines:
-                line.send(GOODBYE)
+            for peer in self._peers:
+                peer.send(Goodbye("it has shut down", deliberate=True))
             await self._deliver()
         finally:
-            for line in list(self._lines):
-                line.close()
+            for peer in list(self._peers):
+                peer.close()
+                self._forget(peer)
 
     async def _deliver(self) -> None:
         """Wait until the replies have left, since closing would discard them."""
         unsent, deadline = -1, 0.0
-        while late := [line.connection for line in self._lines if not line.connection.is_delivered()]:
+        while late := [peer.connection for peer in self._peers if not peer.connection.is_delivered()]:
             if unsent != (unsent := sum(connection.unsent for connection in late)):
                 deadline = time.monotonic() + STALL_SECONDS
             elif time.monotonic() > deadline:

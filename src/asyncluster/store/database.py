@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from asyncluster._runtime import forks
 from asyncluster.errors import StoreError
 from asyncluster.store import packs
 
@@ -268,6 +269,4 @@ def _resume_after_fork() -> None:
     _every_lock.release()
 
 
-os.register_at_fork(
-    before=_close_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_after_fork
-)
+forks.around(_close_for_fork, _resume_after_fork)

@@ -5,9 +5,6 @@ requests themselves, and the I/O thread reads the replies.
 """
 
 import asyncio
-import concurrent.futures
-import contextlib
-import itertools
 import os
 import socket
 import weakref
@@ -15,10 +12,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from asyncluster._runtime import forks, io_thread
-from asyncluster._wire.frames import ProtocolError
-from asyncluster._wire.handshake import STORE_ROUTE as STORE_ROUTE
-from asyncluster._wire.sockets import SILENCE_SECONDS
-from asyncluster.errors import NotConnectedError, StoreError
+from asyncluster._wire import dialling
+from asyncluster._wire.addresses import Address
+from asyncluster._wire.messages import Goodbye
+from asyncluster._wire.peer import Peer
+from asyncluster._wire.tokens import Credentials
+from asyncluster.errors import NotConnectedError
 from asyncluster.store import protocol
 from asyncluster.store.api import SHA1Store
 from asyncluster.store.backend import Reply
@@ -27,15 +26,18 @@ from asyncluster.store.records import Block
 Dial = Callable[[], Awaitable[socket.socket]]
 
 
-def remote_store(dial: Dial) -> SHA1Store:
-    """Return the store that ``dial``, which is awaited on the I/O thread, connects to.
+def cluster_store(address: Address, credentials: Credentials, patience: float) -> SHA1Store:
+    """It connects on first use, and again after a loss. Leaving ``async with``, or dropping it, hangs up."""
 
-    It connects on first use, and again after a loss. Leaving ``async with``, or dropping it, hangs up.
-    """
+    async def dial() -> socket.socket:
+        return (await dialling.dial(address, credentials, dialling.STORE, patience))[0]
+
     return SHA1Store._over(RemoteBackend(dial))
 
 
 class RemoteBackend:
+    """``dial`` is awaited on the I/O thread."""
+
     def __init__(self, dial: Dial) -> None:
         self._dial = dial
         self._forget()
@@ -56,96 +58,52 @@ class RemoteBackend:
             forks.leave_alone(self._session, self._dialling)
             self._forget()
         session = self._session
-        return session if session and not session.lost else await io_thread.run(self._connect())
+        return session if session and not session.peer.goodbye else await io_thread.run(self._connect())
 
     async def _connect(self) -> "RemoteSession":
         async with self._dialling:
-            if not self._session or self._session.lost:
-                try:
-                    self._session = RemoteSession(await self._dial(), self)
-                except OSError as error:
-                    raise NotConnectedError(f"cannot reach the cluster's store: {error}") from None
+            if not self._session or self._session.peer.goodbye:
+                self._session = RemoteSession(await self._dial(), self)
             return self._session
 
     async def close(self) -> None:
-        async def hang_up(session: RemoteSession) -> None:
-            session.lose("it was closed in this process")
+        async def hang_up(peer: Peer) -> None:
+            peer.close(Goodbye("it was closed in this process", deliberate=True))
 
         if self._session and self._pid == os.getpid():
-            await io_thread.run(hang_up(self._session))
+            await io_thread.run(hang_up(self._session.peer))
 
 
 class RemoteSession:
-    """One connection. Made on the I/O thread; its `Session` methods are for any loop."""
+    """One connection. It is made on the I/O thread, and its `Session` methods are for any loop."""
 
     def __init__(self, sock: socket.socket, owner: RemoteBackend) -> None:
-        self.lost: str | None = None
-        self._connection = protocol.Line(forks.track(sock))
-        self._numbers = itertools.count(1)
-        self._pending: dict[int, concurrent.futures.Future[Reply]] = {}
-        self._owner = weakref.ref(owner, self._dropped)
-        self._pid = os.getpid()
-        self._loop = asyncio.get_running_loop()
-        self._connection.watch(self._loop, self._read)
-        self._timer = self._loop.call_later(protocol.CHECK_SECONDS, self._check)
+        self.peer = Peer(sock, on_lost=lambda _: dropped.detach(), max_buffer_bytes=protocol.MAX_FRAME_BYTES)
+        dropped = weakref.finalize(owner, _hang_up, self.peer, os.getpid())
+        dropped.atexit = False
 
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
-        number = next(self._numbers)
-        future = self._pending[number] = concurrent.futures.Future()
-        try:
-            if self.lost:  # checked after the future is listed, so that one of the two threads sees the other
-                raise self._loss()
-            self._connection.post(number, operation, args, blocks)
-            return await asyncio.wrap_future(future)
-        finally:
-            del self._pending[number]
+        number, answered = self.peer.expect(protocol.StoreReply)
+        heads, buffers = protocol.split(blocks)
+        self.peer.send(protocol.StoreRequest(operation, args, heads), buffers, number=number, owned=True)
+        received = await answered
+        if not isinstance(reply := received.message, protocol.StoreReply):
+            assert self.peer.goodbye
+            raise NotConnectedError(
+                f"lost the cluster's store ({self.peer.goodbye.reason}); the call took effect in full or "
+                "not at all, and the next one connects again"
+            )
+        if reply.error is not None:
+            raise protocol.ERRORS[reply.error](reply.result)
+        return Reply(reply.result, protocol.join(reply.heads, received.buffers, "in this process"))
 
     async def read_cached(self, digests: Sequence[bytes]) -> None:
         return None
 
     async def abort(self, upload: int) -> None:
-        self._connection.post(0, "abort", (upload,))
-
-    def lose(self, reason: str) -> None:
-        if not self.lost:
-            self.lost = reason
-            self._timer.cancel()
-            self._connection.close()
-            for future in self._pending.copy().values():
-                _settle(future.set_exception, self._loss())
-
-    def _loss(self) -> NotConnectedError:
-        return NotConnectedError(
-            f"lost the cluster's store ({self.lost}); the call took effect in full or not at all, "
-            "and the next one connects again"
-        )
-
-    def _read(self) -> None:
-        try:
-            for number, error, result, blocks in map(protocol.parse, self._connection.receive()):
-                if not (future := self._pending.get(number)):
-                    continue  # cancelled
-                if error:
-                    _settle(future.set_exception, protocol.ERRORS.get(error, StoreError)(result))
-                else:
-                    _settle(future.set_result, Reply(result, blocks))
-        except ProtocolError as error:
-            self.lose(str(error))
-        if self._connection.lost:
-            self.lose(self._connection.lost)
-
-    def _check(self) -> None:
-        if self._connection.has_vanished():
-            self.lose(f"its host has not answered for {SILENCE_SECONDS} s")
-        else:
-            self._timer = self._loop.call_later(protocol.CHECK_SECONDS, self._check)
-
-    def _dropped(self, owner: object, getpid: Callable[[], int] = os.getpid) -> None:
-        """This may run as the interpreter ends, when the module's globals are gone."""
-        if not self.lost and self._pid == getpid():
-            self._loop.call_soon_threadsafe(self.lose, "it was dropped")
+        self.peer.send(protocol.StoreRequest("abort", (upload,)))
 
 
-def _settle(setter: Callable[[Any], None], outcome: object) -> None:
-    with contextlib.suppress(concurrent.futures.InvalidStateError):  # cancelled just now
-        setter(outcome)
+def _hang_up(peer: Peer, pid: int) -> None:
+    if pid == os.getpid():
+        io_thread.call_soon(peer.close)

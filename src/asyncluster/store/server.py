@@ -1,4 +1,4 @@
-"""Serves a folder's store to `remote_store`. It handles blocks and records, and decodes no value.
+"""Serves a folder's store to `cluster_store`. It handles blocks and records, and decodes no value.
 
 The loop only moves frames: every operation runs on a thread. A connection is not read while it has
 `MAX_REQUESTS` in hand, or replies that it is slow to take, which bounds the memory that it can cost.
@@ -8,17 +8,16 @@ import asyncio
 import os
 import socket
 from collections import deque
-from typing import Any, Self, cast
+from typing import Self, cast
 
 from asyncluster._runtime import io_thread
 from asyncluster._runtime.tasks import Tasks, logger
-from asyncluster._wire.frames import Frame, ProtocolError
+from asyncluster._wire.peer import Peer, Received
 from asyncluster.errors import StoreError
 from asyncluster.store import protocol, threads
 from asyncluster.store.api import SHA1Store
 from asyncluster.store.local import LocalBackend
 from asyncluster.store.operations import Operations
-from asyncluster.store.records import Block
 
 MAX_REQUESTS = 8
 MAX_UNSENT_BYTES = 16 << 20
@@ -53,7 +52,7 @@ class StoreServer:
             io_thread.serving_loops.remove(self._loop)
         self._loop = None
         for caller in self._callers:
-            caller.hang_up()
+            caller.peer.close()
         await asyncio.gather(*[caller.ended.wait() for caller in self._callers])
         await self._tasks.close()
         await self.store.__aexit__()
@@ -78,39 +77,28 @@ class StoreServer:
 class _Caller:
     def __init__(self, sock: socket.socket, operations: Operations) -> None:
         self.ended = asyncio.Event()
+        self.peer = Peer(sock, self._receive, max_buffer_bytes=protocol.MAX_FRAME_BYTES)
+        self.peer.connection.on_drained = self._drained
         self._operations = operations
         self._loop = asyncio.get_running_loop()
-        self._connection = protocol.Line(sock)
-        self._connection.on_drained = self._drained
-        self._waiting: deque[Frame] = deque()
+        self._waiting: deque[tuple[Received, protocol.StoreRequest]] = deque()
         self._running: set[asyncio.Future[None]] = set()
-        self._hung_up = asyncio.Event()
 
     async def serve(self) -> None:
         try:
-            self._advance()
-            while not self._hung_up.is_set():
-                try:
-                    async with asyncio.timeout(protocol.CHECK_SECONDS):
-                        await self._hung_up.wait()
-                except TimeoutError:
-                    if self._connection.has_vanished():
-                        break
+            await self.peer.wait_closed()
         finally:
-            self.hang_up()
+            self.peer.close()
+            self._operations.is_abandoned = True
+            self._waiting.clear()
             if self._running:
                 await asyncio.wait(self._running)
             await threads.to_the_end(self._operations.close)
 
-    def hang_up(self) -> None:
-        self._hung_up.set()
-        self._operations.is_abandoned = True
-        self._waiting.clear()
-        self._connection.on_drained = None
-        self._connection.close()
-
-    def _read(self) -> None:
-        self._waiting.extend(self._connection.receive())
+    def _receive(self, received: Received) -> None:
+        if not isinstance(received.message, protocol.StoreRequest):
+            raise received.unexpected()
+        self._waiting.append((received, received.message))
         self._advance()
 
     def _drained(self) -> None:
@@ -118,42 +106,39 @@ class _Caller:
             self._loop.call_soon_threadsafe(self._advance)
 
     def _has_room(self) -> bool:
-        return len(self._running) < MAX_REQUESTS and self._connection.unsent < MAX_UNSENT_BYTES
+        return len(self._running) < MAX_REQUESTS and self.peer.connection.unsent < MAX_UNSENT_BYTES
 
     def _advance(self) -> None:
-        try:
-            while self._waiting and self._has_room() and not self._connection.lost:
-                running = threads.disk.run(self._answer, *protocol.parse(self._waiting.popleft()))
-                self._running.add(running)
-                running.add_done_callback(self._answered)
-        except ProtocolError:
-            self.hang_up()
-        if self._connection.lost:
-            self.hang_up()
-        elif self._waiting:
-            self._connection.unwatch(self._loop)
+        while self._waiting and self._has_room() and not self.peer.goodbye:
+            running = threads.disk.run(self._answer, *self._waiting.popleft())
+            self._running.add(running)
+            running.add_done_callback(self._answered)
+        if self._waiting:
+            self.peer.pause_reading()
         else:
-            self._connection.watch(self._loop, self._read)
+            self.peer.resume_reading()
 
     def _answered(self, running: asyncio.Future[None]) -> None:
         self._running.remove(running)
         self._advance()
 
-    def _answer(self, number: int, operation: str, args: Any, blocks: list[Block]) -> None:
+    def _answer(self, received: Received, request: protocol.StoreRequest) -> None:
         """Runs on a thread, and replies from there."""
+        operation = request.operation
         try:
             if not hasattr(self._operations, f"do_{operation}"):
                 raise StoreError(
                     f"the cluster's store cannot {operation!r}; upgrade asyncluster on the master"
                 )
-            result, found = self._operations.serve(operation, args, blocks)
-            self._reply(number, None, result, found)
+            blocks = protocol.join(request.heads, received.buffers, "in the master")
+            result, found = self._operations.serve(operation, request.arguments, blocks)
+            heads, buffers = protocol.split(found)
+            received.answer(protocol.StoreReply(result, heads), buffers, owned=True)
         except StoreError as error:
-            self._reply(number, type(error).__name__, str(error), ())
+            kind = protocol.ERRORS.index(type(error)) if type(error) in protocol.ERRORS else 0
+            received.answer(protocol.StoreReply(str(error), error=kind))
         except Exception as error:
             logger.debug("the store refused a request", exc_info=True)
-            self._reply(number, StoreError.__name__, f"the cluster's store cannot {operation}: {error!r}", ())
-
-    def _reply(self, number: int, error: str | None, result: Any, blocks: Any) -> None:
-        if number:
-            self._connection.post(number, error, result, blocks)
+            received.answer(
+                protocol.StoreReply(f"the cluster's store cannot {operation}: {error!r}", error=0)
+            )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+from asyncluster._runtime import forks
 from asyncluster._runtime.tasks import wait_out
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Pool(Executor):
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
         self._renew()
-        os.register_at_fork(after_in_child=self._renew)
+        forks.in_child(self._renew)
 
     def _renew(self) -> None:
         self._threads = ThreadPoolExecutor(self._size, f"asyncluster-{self._name}")

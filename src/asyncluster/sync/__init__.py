@@ -13,7 +13,9 @@
         assert Actor().add_one(1) == 2
 """
 
+import contextlib
 import os
+import queue
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
@@ -21,12 +23,14 @@ from asyncluster import actor as _actor
 from asyncluster import client, cluster, master, worker
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.classes import RemoteClass, decorate
+from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import BlockingHandle, Handle
-from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES, CallFuture
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._code.collect import Patterns
-from asyncluster._runtime import io_thread, lazy
+from asyncluster._runtime import checks, io_thread, lazy
 from asyncluster._runtime.service import Service
 from asyncluster._wire import calls as operations
+from asyncluster._wire.causes import Code, because
 from asyncluster._wire.tokens import TlsFolder
 from asyncluster.actor import original
 from asyncluster.errors import (
@@ -215,12 +219,13 @@ def stop(actor: Handle | Group) -> None:
     """See `asyncluster.stop`."""
     for member in members_of(actor):
         deadlock.check_blocking(handles.link_of(member).ref.job_id)
-    io_thread.block(_actor.stop(actor))
+    handles.wait_for_endings(handles.link_of(each).end(None) for each in members_of(actor))
 
 
 def kill(actor: Handle | Group) -> None:
     """See `asyncluster.kill`."""
-    io_thread.block(_actor.kill(actor))
+    links = [handles.link_of(member) for member in members_of(actor)]
+    handles.wait_for_endings(link.end(because(Code.KILLED), graceful=False) for link in links)
 
 
 def checkpoint(actor: Handle) -> str:
@@ -249,7 +254,12 @@ def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) ->
         deadlock.check_waiting(
             [call._origin.refs[0].job_id for call in given if not call.done()], len(given) - count
         )
-    return io_thread.block(_actor.wait(given, count=count, timeout=timeout))
+    io_thread.check_may_block()
+    enough, seconds = queue.SimpleQueue[object](), checks.seconds("timeout", timeout)
+    with _actor.counting(given, count, enough.put) as must_wait, contextlib.suppress(queue.Empty):
+        if must_wait:
+            enough.get(timeout=seconds)
+    return _actor.split_done(given)
 
 
 class _Blocking:

@@ -11,6 +11,7 @@ from asyncluster._master.scheduler.capacity import Capacity, Demand
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
 from asyncluster._master.scheduler.recovery import Recovery
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster._wire.frames import ProtocolError
 from asyncluster.status import ClusterStatus
 
@@ -64,7 +65,7 @@ class Scheduler(Recovery):
             case m.Shutdown():
                 self.stopping = True
                 for actor in list(self.actors.values()):
-                    self._end(actor, "was ended because the cluster was stopped", graceful=True)
+                    self._end(actor, because(Code.CLUSTER_STOPPED), graceful=True)
             case m.WorkerHello() | m.ClientHello():
                 self._join(peer, event)
             case _:
@@ -131,9 +132,9 @@ class Scheduler(Recovery):
         del self.workers[worker.peer], self._worker_ids[worker.worker_id]
         worker.leaving = True
         self.waiting.reconsider(worker)
-        cause = f"was lost with its worker, {worker.worker_id}: {reason}"
+        cause = because(Code.WORKER_LOST, worker.worker_id, reason)
         for actor in list(worker.actors.values()):
-            self._incarnation_ended(actor, m.Ended(actor.job_id, cause, m.LOST), None)
+            self._incarnation_ended(actor, m.Ended(actor.job_id, cause), None)
 
     # Messages
 
@@ -201,7 +202,7 @@ class Scheduler(Recovery):
             case m.CodeOffer(digest):
                 client.digests = [client.digests[-1], digest]
             case m.Leave():
-                self._end_owned(client, "was ended because its creator disconnected")
+                self._end_owned(client, because(Code.CREATOR_LEFT))
                 client.leaving = True
                 self._disconnect_if_done(client)
             case _:
@@ -212,7 +213,7 @@ class Scheduler(Recovery):
             case m.Constructed() if actor.started and not actor.was_constructed:
                 self._mark_constructed(actor)  # the worker's word may come after the creator's next question
             case m.Withdraw() if not (actor.worker or actor.is_missing or actor.was_constructed):
-                self._finish(actor, "was given up by its creator before it had a worker")
+                self._finish(actor, because(Code.WITHDRAWN))
             case m.Retire():
                 actor.is_retired = True
             case m.End(_, cause, graceful):
@@ -229,15 +230,11 @@ class Scheduler(Recovery):
             raise ProtocolError(f"the job id {request.ref.job_id} is in use")
         actor = self._register(request, client)
         if self.stopping or client.leaving:
-            self._finish(actor, "was created while the cluster or its creator was shutting down")
+            self._finish(actor, because(Code.TOO_LATE))
         elif request.spec.needs_store and not self.has_store:
-            cause = (
-                "needs a store for checkpoint_every or restore, and the cluster has none; "
-                "start the master with --store DIR"
-            )
-            self._finish(actor, cause, m.NO_STORE)
+            self._finish(actor, because(Code.NO_STORE))
         elif self.fixed and not any(w.capacity.could_hold(actor.demand) for w in self.workers.values()):
-            self._finish(actor, f"can never be placed: {self.explain(actor)}", m.UNPLACED)
+            self._finish(actor, because(Code.UNPLACEABLE, self.explain(actor)))
         elif not self._must_wait_for_name(actor):
             self._enqueue(actor)
 
@@ -257,11 +254,11 @@ class Scheduler(Recovery):
         for actor in self.waiting:
             waited, limit = self._now - actor.created, actor.request.placement_timeout
             if limit is not None and waited >= limit:
-                cause = f"found no worker within {limit:g} s: {reason(actor)}"
+                details = f"{limit:g}", reason(actor)
                 if actor.restart_cause:
-                    self._finish(actor, f"{actor.restart_cause}\nIt was to restart, but {cause}")
+                    self._finish(actor, actor.restart_cause.then(Code.RESTART_UNPLACED, *details))
                 else:
-                    self._finish(actor, cause, m.UNPLACED)
+                    self._finish(actor, because(Code.UNPLACED, *details))
             elif waited >= EXPLAIN_AFTER and self._may_tell(actor.creator, actor.demand, EXPLAIN_EVERY):
                 text = f"{actor.request.ref.class_name} has waited {waited:.0f} s for a worker"
                 self._send(actor.creator.peer, m.Notice(f"{text}: {reason(actor)}"))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from asyncluster._master.scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address
+from asyncluster._wire.causes import Cause
 from asyncluster._wire.messages import Create, Ended, Incarnation, Placed, Restarting, Started, WorkerHello
 from asyncluster.status import ActorInfo, ClientInfo, WorkerInfo
 
@@ -85,7 +86,7 @@ class ActorRecord:
     restarts: int = 0
     crashes: int = 0  # the restarts that count against max_restarts
     quick_crashes: int = 0  # in a row
-    restart_cause: str | None = None
+    restart_cause: Cause | None = None
     last_host: WorkerRecord | None = None  # keeps a copy of this record until the actor has started again
     ended: Ended | None = None
     ended_at: float = 0.0
@@ -144,9 +145,9 @@ class ActorRecord:
             n_gpu=self.request.n_gpu,
             detached=self.request.detached,
             log_path=self.started.log_path if self.started else None,
-            cause=self.ended.cause if self.ended else None,
+            cause=str(self.ended.cause) if self.ended else None,
             restarts=self.restarts,
-            restart_cause=self.restart_cause,
+            restart_cause=str(self.restart_cause) if self.restart_cause else None,
             log_url=logs and f"{logs}/get-log?job_id={self.job_id}",
             download_url=logs and f"{logs}/download-log?job_id={self.job_id}",
         )

@@ -15,6 +15,7 @@ import math
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
 from asyncluster._master.scheduler.registry import Registry
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster.status import ClientInfo
 
 MISSING_SECONDS = 10.0
@@ -80,7 +81,7 @@ class Recovery(Registry):
             if holding.started:
                 self._mark_started(actor, holding.started)
             if actor.creator.leaving and job_id in actor.creator.owned:
-                self._end(actor, "was ended because its creator disconnected", graceful=True)
+                self._end(actor, because(Code.CREATOR_LEFT), graceful=True)
 
     def _refuse(self, worker: WorkerRecord, holding: m.Holding) -> None:
         if holding.ended:
@@ -90,8 +91,7 @@ class Recovery(Registry):
 
     def _evict(self, worker: WorkerRecord, job_id: str) -> None:
         worker.evicting.add(job_id)
-        cause = "was killed because the master had given it up, or replaced it"
-        self._send(worker.peer, m.End(job_id, cause, graceful=False))
+        self._send(worker.peer, m.End(job_id, because(Code.REPLACED), graceful=False))
 
     # Clients
 
@@ -159,8 +159,7 @@ class Recovery(Registry):
                     actor.is_missing = actor.is_between = False
                     self._enqueue(actor)
             elif not self.is_recovering and self._now - actor.created >= MISSING_SECONDS:
-                cause = "was lost while the master was away: no worker has reported it since"
-                self._incarnation_ended(actor, m.Ended(actor.job_id, cause, m.LOST), None)
+                self._incarnation_ended(actor, m.Ended(actor.job_id, because(Code.MISSING)), None)
 
     def _must_wait_for_name(self, actor: ActorRecord) -> bool:
         name = actor.request.name
@@ -174,9 +173,8 @@ class Recovery(Registry):
         for job_id, (since, _) in list(self._unknown.items()):
             if self._now - since >= UNKNOWN_ACTOR_SECONDS:
                 del self._unknown[job_id]
-                cause = "is unknown to this cluster: it belongs to another, or ended long ago"
-                self._tell_last(job_id, m.Ended(job_id, cause))
+                self._tell_last(job_id, m.Ended(job_id, because(Code.UNKNOWN)))
         for client_id, (client, since) in list(self._absent.items()):
             if self._now - since >= ORPHAN_SECONDS:
                 del self._absent[client_id]
-                self._end_owned(client, "was ended because its creator did not join the new master")
+                self._end_owned(client, because(Code.CREATOR_ABSENT))

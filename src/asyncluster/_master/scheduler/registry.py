@@ -18,6 +18,7 @@ from asyncluster._master.scheduler import placement
 from asyncluster._master.scheduler.capacity import CPU, UNIT, make_demand
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Cause, Code, Kind, because
 
 # A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
 EPOCH_STEP = 1 << 16
@@ -72,8 +73,7 @@ class Registry:
         name = actor.request.name
         if name is None or self._names.setdefault(name, actor) is actor:
             return True
-        cause = f"cannot have the name {name!r}, which is taken; use get_actor, or stop that actor first"
-        self._finish(actor, cause, m.NAME_TAKEN)
+        self._finish(actor, because(Code.NAME_TAKEN, name))
         return False
 
     def _enqueue(self, actor: ActorRecord) -> None:
@@ -114,7 +114,7 @@ class Registry:
 
     # Ending and restarting
 
-    def _end(self, actor: ActorRecord, cause: str, *, graceful: bool) -> None:
+    def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
         actor.is_final = True
         if actor.worker:
             self._send(actor.worker.peer, m.End(actor.job_id, cause, graceful))
@@ -126,22 +126,25 @@ class Registry:
         self._release_last_host(actor)
         actor.last_host = host if actor.request.ref.max_restarts else None
         limit, cause = actor.request.ref.max_restarts, news.cause
-        is_worth_it = news.kind in (m.LOST, m.MOVED) or (news.kind == m.CRASHED and actor.was_constructed)
-        actor.failed_starts += news.kind == m.CRASHED and not actor.constructed
-        if not (limit and is_worth_it) or actor.is_final or (actor.is_retired and news.kind != m.MOVED):
+        is_worth_it = cause.kind in (Kind.LOST, Kind.MOVED) or (
+            cause.kind is Kind.CRASHED and actor.was_constructed
+        )
+        actor.failed_starts += cause.kind is Kind.CRASHED and not actor.constructed
+        if (
+            not (limit and is_worth_it)
+            or actor.is_final
+            or (actor.is_retired and cause.kind is not Kind.MOVED)
+        ):
             self._finish(actor, cause)
             return
-        headline, newline, rest = cause.partition("\n")
-        if news.kind != m.MOVED and 0 <= limit <= actor.crashes:
-            self._finish(actor, f"{headline}, and has used up its max_restarts={limit}{newline}{rest}")
+        if cause.kind is not Kind.MOVED and 0 <= limit <= actor.crashes:
+            self._finish(actor, cause.then(Code.NO_RESTARTS_LEFT, limit))
             return
         if actor.failed_starts >= MAX_FAILED_STARTS:
-            self._finish(
-                actor, f"{headline} while restarting, {MAX_FAILED_STARTS} times in a row{newline}{rest}"
-            )
+            self._finish(actor, cause.then(Code.STARTS_FAILED, MAX_FAILED_STARTS))
             return
         pause = 0.0
-        if news.kind != m.MOVED:
+        if cause.kind is not Kind.MOVED:
             actor.crashes += 1
             if actor.constructed and self._now - actor.constructed_at >= STEADY_SECONDS:
                 actor.quick_crashes = 0
@@ -169,9 +172,9 @@ class Registry:
         elif self.held.pop(actor, None) is None:
             self.waiting.remove(actor)
 
-    def _finish(self, actor: ActorRecord, cause: str, kind: str = m.DIED) -> None:
+    def _finish(self, actor: ActorRecord, cause: Cause) -> None:
         job_id = actor.job_id
-        actor.ended, actor.ended_at = m.Ended(job_id, cause, kind), self._now
+        actor.ended, actor.ended_at = m.Ended(job_id, cause), self._now
         self._take_out(actor)
         self._release_last_host(actor)
         actor.request = actor.request.without_constructor()
@@ -191,7 +194,7 @@ class Registry:
 
     # Clients
 
-    def _end_owned(self, client: ClientRecord, cause: str) -> None:
+    def _end_owned(self, client: ClientRecord, cause: Cause) -> None:
         for actor in list(client.owned.values()):
             self._end(actor, cause, graceful=True)
 
@@ -206,7 +209,7 @@ class Registry:
         client.peer = None
         for job_id in list(client.watched):
             self._unwatch(client, job_id)
-        self._end_owned(client, "was ended because its creator exited or was lost")
+        self._end_owned(client, because(Code.CREATOR_LOST))
 
     def _watch(self, client: ClientRecord, job_id: str) -> None:
         actor = self._find(job_id)

@@ -4,12 +4,14 @@ import fcntl
 import functools
 import io
 import itertools
+import mmap
 import os
 import struct
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
 
+from asyncluster._runtime import forks
 from asyncluster._runtime.tasks import logger
 
 LIMIT_VARIABLE = "ASYNCLUSTER_SHARED_MEMORY"  # MiB that a process may have in its arena; 0 for none
@@ -43,6 +45,17 @@ def set_lock(file: io.FileIO, kind: int, start: int, length: int) -> None:
     fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
 
 
+def lease(file: io.FileIO, offset: int) -> mmap.mmap:
+    """Lock the byte at ``offset`` for as long as the mapping that this returns exists in any process.
+
+    The lock belongs to an opening of the file, which a mapping keeps alive. So it outlasts a process's
+    closing all its descriptors, as daemons do.
+    """
+    with reopen(file.fileno()) as opening:
+        set_lock(opening, fcntl.F_RDLCK, offset, 1)
+        return mmap.mmap(opening.fileno(), mmap.PAGESIZE, access=mmap.ACCESS_READ, offset=offset)
+
+
 def is_locked(file: io.FileIO, byte: int) -> bool:
     found = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
@@ -56,9 +69,7 @@ def limit() -> int:
     return int(text) << 20 if sys.platform == "linux" else 0
 
 
+@forks.in_child
 def _close_in_child() -> None:
     for file in list(_files):
         file.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

@@ -14,8 +14,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncluster._runtime import forks
+from asyncluster._runtime.lock import locked
 from asyncluster._wire.buffers import allocate
 from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.shm import files
 from asyncluster._wire.shm.files import OFFER, PLACE, TICKETS, layout, limit, reopen, set_lock, track
 
 MAX_MAPPED = 32  # frames that a process keeps mapped; it copies the rest, so that they pin no slot
@@ -25,7 +27,7 @@ _COPIES_AFTER_A_WRITE = 100
 # A page's entry in /proc/self/pagemap begins with three bits: present, swapped, and part of a file.
 _SWAPPED, _OF_A_FILE = 1 << 62, 1 << 61
 
-_leases: set[io.FileIO] = set()  # a forked child keeps these, as it keeps the values
+_leases: set[mmap.mmap] = set()  # a forked child keeps these, as it keeps the values
 _receivers: weakref.WeakSet["ShmReceiver"] = weakref.WeakSet()
 
 
@@ -41,12 +43,13 @@ class ShmReceiver:
     def __del__(self) -> None:
         self.close()
 
+    @locked
     def accept(self, offer: bytes) -> None:
         """Open the arena if it is within reach. If not, the peer goes on using TCP."""
         pid, descriptor, first_ticket, name = OFFER.unpack(offer)
         if self._file or not limit():
             return
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack, forks.lock:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             # The same numbers may mean anything on another host. O_PATH opens nothing of it yet.
             found = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
             stack.callback(os.close, found)
@@ -65,12 +68,12 @@ class ShmReceiver:
         file = self._file
         if file is None or size > capacity or offset + capacity > os.fstat(file.fileno()).st_size:
             raise ProtocolError("a frame points outside the shared memory")
-        if (memory := self._map(file, offset, capacity)) is not None:
-            buffers = [memory[start : start + each] for start, each in zip(starts, sizes, strict=True)]
-        else:
-            buffers = [_copy(file, offset + start, each) for start, each in zip(starts, sizes, strict=True)]
-        set_lock(file, fcntl.F_UNLCK, self._first_ticket, ticket + 1 - self._first_ticket)
-        return buffers
+        try:
+            if (memory := self._map(file, offset, capacity)) is not None:
+                return [memory[start : start + each] for start, each in zip(starts, sizes, strict=True)]
+            return [_copy(file, offset + start, each) for start, each in zip(starts, sizes, strict=True)]
+        finally:
+            set_lock(file, fcntl.F_UNLCK, self._first_ticket, ticket + 1 - self._first_ticket)
 
     def close(self) -> None:
         file, self._file, self._spare = self._file, None, {}
@@ -87,10 +90,7 @@ class ShmReceiver:
             if (mapping := self._spare.pop(offset, None)) is None:
                 with reopen(file.fileno()) as unlocked:  # a mapping would keep that opening's locks
                     mapping = mmap.mmap(unlocked.fileno(), capacity, access=mmap.ACCESS_COPY, offset=offset)
-            with contextlib.ExitStack() as stack:
-                lease = stack.enter_context(reopen(file.fileno()))
-                set_lock(lease, fcntl.F_RDLCK, offset, 1)
-                stack.pop_all()
+            lease = files.lease(file, offset)
         except OSError:
             return None
         _leases.add(lease)
@@ -99,7 +99,7 @@ class ShmReceiver:
         finalizer.atexit = False
         return memory
 
-    def _give_back(self, lease: io.FileIO, offset: int, mapping: mmap.mmap, address: int) -> None:
+    def _give_back(self, lease: mmap.mmap, offset: int, mapping: mmap.mmap, address: int) -> None:
         """Called by the collector, on any thread."""
         _leases.discard(lease)
         lease.close()
@@ -134,9 +134,7 @@ def _copy(file: io.FileIO, offset: int, size: int) -> Any:
     return buffer
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     for receiver in list(_receivers):
         receiver.close()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

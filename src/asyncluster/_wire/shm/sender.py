@@ -14,7 +14,6 @@ So a slot is free when first its tickets, and then its first byte, are found unl
 """
 
 import contextlib
-import fcntl
 import functools
 import io
 import itertools
@@ -27,6 +26,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from asyncluster._runtime import forks, io_thread
+from asyncluster._runtime.lock import locked
 from asyncluster._wire import frames
 from asyncluster._wire.buffers import snapshot
 from asyncluster._wire.shm.files import (
@@ -35,11 +35,11 @@ from asyncluster._wire.shm.files import (
     TICKETS,
     is_locked,
     layout,
+    lease,
     limit,
-    reopen,
-    set_lock,
     track,
 )
+from asyncluster.errors import ResourceError
 
 MIN_SHARED_BYTES = 512 << 10  # of one frame's buffers; TCP is quicker below
 MAX_SLOTS = 256
@@ -75,33 +75,31 @@ class _Arena:
         self.peers = itertools.count(_FIRST_TICKET, TICKETS)
         self._limit = limit
         self._slots: list[_Slot] = []  # the most recently used first
-        self._end = 0
-        self._lock = io_thread.shared_lock()
-        with forks.lock:
-            self.file = track(os.memfd_create(f"asyncluster-{self.name}"))
+        self._end = mmap.PAGESIZE  # the first page is for `_probe`
+        self.file = track(os.memfd_create(f"asyncluster-{self.name}"))
         # Peers' mappings keep the whole file, so what they do not use must go now.
         weakref.finalize(self, _close_arena, self.file, self._slots)
         os.fchmod(self.file.fileno(), 0o400)
-        self._check_locks()
+        self._probe()
 
-    def _check_locks(self) -> None:
-        """Some sandboxes' kernels accept these locks without keeping them."""
-        with reopen(self.file.fileno()) as other:
-            set_lock(other, fcntl.F_RDLCK, 0, 1)
-            held = is_locked(self.file, 0)
-        if not held:
-            raise OSError("locks on open files do not work here")
+    def _probe(self) -> None:
+        """Take a page through the whole life of a slot. Sandboxes' kernels refuse or ignore parts of that."""
+        os.posix_fallocate(self.file.fileno(), 0, mmap.PAGESIZE)
+        with mmap.mmap(self.file.fileno(), mmap.PAGESIZE) as page:
+            page[0] = 1
+            with lease(self.file, 0):
+                was_locked = is_locked(self.file, 0)
+            page.madvise(mmap.MADV_REMOVE)
+            if not was_locked or is_locked(self.file, 0) or page[0]:
+                raise OSError("shared memory does not work here")
+            page.madvise(mmap.MADV_REMOVE)
 
     def fill(self, buffers: Broadcast) -> _Slot | None:
         """Return a slot that holds ``buffers``, or None if there is no room."""
         if buffers.slot and buffers.slot.arena == self.name:
             return buffers.slot
-        if self._lock._is_owned():  # type: ignore[attr-defined]  # a finaliser has interrupted us
-            return None
         *starts, size = layout(map(len, buffers))
-        with self._lock:
-            slot = self._claim(size, weakref.ref(buffers))
-        if slot:
+        if slot := self._claim(size, weakref.ref(buffers)):
             with memoryview(slot.memory) as target:
                 for start, buffer in zip(starts, buffers, strict=True):
                     target[start : start + len(buffer)] = buffer
@@ -138,11 +136,11 @@ class _Arena:
         in_use = sum(len(slot.memory) for slot in self._slots)
         return len(self._slots) < MAX_SLOTS and in_use + capacity <= self._limit
 
+    @locked
     def trim(self) -> bool:
         """Give idle slots back, and return whether any slot is left."""
-        with self._lock:
-            _trim(self.file, self._slots, IDLE_SECONDS)
-            return bool(self._slots)
+        _trim(self.file, self._slots, IDLE_SECONDS)
+        return bool(self._slots)
 
 
 def _is_free(file: io.FileIO, slot: _Slot) -> bool:
@@ -176,7 +174,7 @@ def _close_arena(file: io.FileIO, slots: list[_Slot]) -> None:
 
 
 class ShmSender:
-    """One connection's use of this process's arena. For one thread at a time."""
+    """One connection's use of this process's arena. Used under the lock."""
 
     def __init__(self) -> None:
         self._arena: _Arena | None = None
@@ -224,12 +222,14 @@ _arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # the one that some connec
 def _own_arena() -> _Arena | None:
     if not (size := limit()):
         return None
-    with forks.lock, contextlib.suppress(OSError, AttributeError):  # some builds lack memfd_create
+    with contextlib.suppress(OSError, AttributeError, ResourceError):  # some builds lack memfd_create
+        io_thread.loop()  # which gives idle slots back
         _arenas.add(arena := next(iter(_arenas), None) or _Arena(size))
         return arena
     return None
 
 
+@forks.in_child
 def _forget_in_child() -> None:
     """The child keeps the values that it inherited, and through their locks their slots."""
     for arena in _arenas:
@@ -237,6 +237,3 @@ def _forget_in_child() -> None:
             with contextlib.suppress(BufferError):  # another thread was copying into it
                 slot.memory.close()
     _arenas.clear()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

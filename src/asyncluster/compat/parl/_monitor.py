@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from asyncluster._runtime.io_thread import block
 from asyncluster._wire import addresses, tokens
 from asyncluster._wire.inquiries import Inquirer
+from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import NotConnectedError
 
 _FRESH_SECONDS = 0.1
@@ -22,8 +23,9 @@ _looks = itertools.count()
 
 
 class View:
-    def __init__(self, master_address: str, token: str | None = None) -> None:
-        self._inquirer = Inquirer(addresses.parse_address(master_address), tokens.find_token(token))
+    def __init__(self, master_address: str, credentials: Credentials | None = None) -> None:
+        address = addresses.parse_address(master_address)
+        self._inquirer = Inquirer(address, credentials or tokens.find_credentials())
 
     def status(self) -> dict[str, Any]:
         """Return ``workers`` by address, ``clients`` by id, and ``client_jobs``."""

@@ -4,9 +4,7 @@ The runtime keeps an actor alive after an exception, so it is the proxy that end
 future or its callback holds leads back to the handle: dropping the proxy must end the actor at once.
 """
 
-import asyncio
 import concurrent.futures
-import contextlib
 import functools
 import os
 import threading
@@ -16,12 +14,12 @@ from typing import Any, NoReturn, Self
 
 from asyncluster import errors
 from asyncluster._caller import handles
+from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.link import Link
-from asyncluster._runtime import io_thread
 from asyncluster._serialization import definitions
 from asyncluster._wire import calls
-from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster.compat.parl import _hosted, exceptions
 
 Future = concurrent.futures.Future[Any]
@@ -41,7 +39,11 @@ def _translate(name: str, error: BaseException) -> Exception:
         return exceptions.ResourceError(str(error))
     kind = exceptions.RemoteError
     if isinstance(error, errors.SerializationError):
-        kind = exceptions.RemoteDeserializeError if _is_unbuilt(error) else exceptions.RemoteSerializeError
+        kind = (
+            exceptions.RemoteDeserializeError
+            if error._is_from_rebuilding
+            else exceptions.RemoteSerializeError
+        )
     elif isinstance(error, AttributeError):
         kind = exceptions.RemoteAttributeError
     return kind(name, text or str(error))
@@ -51,30 +53,21 @@ def _is_remote(error: BaseException) -> bool:
     return isinstance(error, errors.RemoteError) or isinstance(error.__cause__, errors.RemoteError)
 
 
-def _is_unbuilt(error: errors.SerializationError) -> bool:
-    return str(error).startswith("cannot rebuild")
-
-
 def _fail_future(name: str, error: BaseException) -> NoReturn:
     cause = _translate(name, error)
     raise exceptions.FutureFunctionError(name, str(cause)) from cause
 
 
-def _end(link: Link, cause: str, *, graceful: bool = False) -> Future:
-    """Begin to end the actor, from any thread. The future ends when its CPU is free."""
-
-    async def end() -> None:
-        with contextlib.suppress(errors.ClusterError):  # the cluster has gone, and the actor with it
-            await link.end(m.End(link.ref.job_id, cause, graceful=graceful))
-
-    return asyncio.run_coroutine_threadsafe(end(), io_thread.loop())
+def _end(link: Link, reason: str) -> CallFuture:
+    """Begin to end the actor. The future ends when its CPU is free."""
+    return link.end(because(Code.XPARL_FAILURE, reason), graceful=False)
 
 
-def _end_if_due(link: Link, name: str, call: Future) -> None:
-    # An override of `exception` would count the failure as seen, and so keep it out of the log.
-    if concurrent.futures.Future.exception(call):
+def _end_if_due(link: Link, name: str, call: Any) -> None:
+    kind, reply, _ = call._decode()  # `exception` would count a failure as seen, and keep it out of the log
+    if kind != calls.PLAIN:
         _end(link, _after_failure(name))
-    elif verdict := _unpack(call.result())[2]:
+    elif verdict := _unpack(reply)[2]:
         _end(link, verdict)
 
 
@@ -163,7 +156,7 @@ class BlockingProxy(Proxy):
         try:
             failure = ready.exception()
         except KeyboardInterrupt:  # a REPL would keep the proxy in its last traceback
-            handles.link_of(self._xparl_handle).abandon("was ended because its creation was interrupted")
+            handles.link_of(self._xparl_handle).end(because(Code.INTERRUPTED), graceful=False)
             raise
         if failure:
             raise _translate("__init__", _constructor_failure(self._xparl_handle, failure))
@@ -178,8 +171,10 @@ class BlockingProxy(Proxy):
         except Exception as error:
             if not isinstance(error, errors.ClusterError) and not _is_remote(error):
                 raise  # from a signal handler in this process, say
-            if _is_remote(error) or (isinstance(error, errors.SerializationError) and _is_unbuilt(error)):
-                io_thread.wait_for(_end(handles.link_of(self._xparl_handle), _after_failure(name)))
+            if _is_remote(error) or (
+                isinstance(error, errors.SerializationError) and error._is_from_rebuilding
+            ):
+                _end(handles.link_of(self._xparl_handle), _after_failure(name))._wait()
             raise _translate(name, error) from None
         return self._xparl_take(reply) if type(reply) is tuple or self._xparl_shadowed else reply
 
@@ -190,7 +185,7 @@ class BlockingProxy(Proxy):
     def _xparl_take(self, reply: _hosted.Reply) -> Any:
         result, vars(self)["_xparl_shadowed"], verdict = _unpack(reply)
         if verdict:
-            io_thread.wait_for(_end(handles.link_of(self._xparl_handle), verdict))
+            _end(handles.link_of(self._xparl_handle), verdict)._wait()
         return result
 
 
@@ -211,7 +206,7 @@ class FutureProxy(Proxy):
             link = handles.link_of(self._xparl_handle)
 
             def end(_: object = None) -> None:
-                _end(link, "was ended by destroy()", graceful=True)
+                link.end(because(Code.DESTROYED))
 
             if self._xparl_previous:
                 self._xparl_previous[1].add_done_callback(end)

@@ -1,0 +1,250 @@
+"""The caller's core: one process's calls to one actor. It has no I/O, lock or clock.
+
+::
+
+    IDLE ─look─▶ WAITING ─placed─▶ DIALLING ─connected─▶ OPEN ─pause─▶ PAUSED
+                    ▲                  └──────────────────┴──cut_off───┴─▶ CUT_OFF
+                    └── restart, from any of these
+    reset leads from anywhere back to IDLE, or to ENDED for good.
+
+Invariants, after every method:
+
+- Ids rise in the order in which calls are added, and frames are given out in that order.
+- Frames of calls are given out only while OPEN. A call that is added at another time is *kept*.
+- Every pending call has been sent on the present connection, or is kept, or both. It is both only if
+  it may be sent again: with ``retry_calls``, or because it changes nothing.
+- A waiter leaves exactly once: through `answer`, `cancel`, `restart` or `reset`.
+- A receipt never lets the actor forget the reply to a call that is still pending.
+"""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from asyncluster._wire import calls
+from asyncluster._wire import messages as m
+from asyncluster._wire.buffers import snapshot
+from asyncluster._wire.frames import MAX_ITEMS, encode
+from asyncluster._wire.shm.sender import Broadcast
+from asyncluster.errors import ResourceError
+
+MAX_KILLS = 3  # deaths of the actor while this very call was running
+MAX_UNEXPLAINED_DEATHS = 12  # while it had been sent, and no single call is known to have been running
+
+_HARMLESS = frozenset({calls.CREATE, calls.PING, calls.STOP})  # always admitted, and always sent again
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()  # nobody is looking for the actor
+    WAITING = enum.auto()  # for the master to say where it is
+    DIALLING = enum.auto()
+    OPEN = enum.auto()
+    PAUSED = enum.auto()  # the actor is moving: it finishes what it has, and gets no more
+    CUT_OFF = enum.auto()  # the connection has failed, and the master has yet to say why
+    ENDED = enum.auto()
+
+
+_OPEN = Phase.OPEN
+
+
+class Loss(enum.Enum):
+    """Why a restart ends a call."""
+
+    MAY_HAVE_RUN = enum.auto()
+    KILLS_THE_ACTOR = enum.auto()
+
+
+class Numbered(Protocol):
+    _call_id: int
+    _size: int  # what it counts for against max_pending_bytes
+
+
+W = TypeVar("W", bound=Numbered)
+
+
+@dataclass(slots=True)
+class _Kept:
+    frame: list[memoryview]
+    operation: int
+    suspicion: int = 0  # at `MAX_UNEXPLAINED_DEATHS` the call is given up
+
+
+class PendingCalls(Generic[W]):
+    """``new_id`` gives the name under which an actor with ``retry_calls`` saves this caller's replies."""
+
+    def __init__(self, ref: m.ActorRef, new_id: Callable[[], str]) -> None:
+        self.phase = Phase.IDLE
+        self.incarnation: m.Incarnation | None = None  # the one being dialled or called
+        self.waiters: OrderedDict[int, W] = OrderedDict()  # a dict is slow to find its oldest
+        self.last_id = 0
+        self.size = 0
+        self.resends = ref.resends
+        self._ref, self._new_id, self._caller_id = ref, new_id, new_id()
+        self._kept: dict[int, _Kept] = {}
+        self._last_sent = 0  # while not OPEN: the last id that went to the present incarnation
+        self._is_pause_due = False  # the actor began to move while it was being dialled
+        self._ended: list[int] = []  # since the last receipt
+        self._constructor_id = self.oversized_id = -1  # the latter is the one call that may be of any size
+        self._largest = 0
+
+    @property
+    def oldest_id(self) -> int:
+        return next(iter(self.waiters), self.last_id + 1)
+
+    @property
+    def has_only_constructor(self) -> bool:
+        return self.waiters.keys() == {self._constructor_id}
+
+    def suspicion_of(self, call_id: int) -> float:
+        """Return how far the call has come towards being given up for killing the actor, from 0 to 1."""
+        return kept.suspicion / MAX_UNEXPLAINED_DEATHS if (kept := self._kept.get(call_id)) else 0.0
+
+    # Calls
+
+    def add(self, waiter: W, request: calls.Outgoing, unsent: int) -> bytes | None:
+        """Return the call's frame without its buffers, or None if it has to wait for a connection.
+
+        Raises `ResourceError` past the limits, of which one is on the connection's ``unsent`` bytes.
+        If a signal handler raises in here, `cancel` puts things right.
+        """
+        operation, name, payload, buffers, extras = request
+        ref, waiters = self._ref, self.waiters
+        waiter._call_id = self.last_id = call_id = self.last_id + 1
+        head = encode((operation, call_id, name, payload, extras), buffers)
+        size = len(head) + sum(map(len, buffers)) if buffers else len(head)
+        limit = ref.max_pending_bytes
+        if self.size + size > limit or unsent > limit or len(waiters) >= ref.max_pending_calls:
+            size = self._admit(operation, size, unsent)
+        is_open = self.phase is _OPEN
+        if not is_open or (ref.max_restarts and self._may_resend(operation)):
+            self._keep(operation, head, buffers)
+        waiter._size = size
+        self.size += size
+        waiters[call_id] = waiter
+        return head if is_open else None
+
+    def _admit(self, operation: int, size: int, unsent: int) -> int:
+        """Decide on a call that is near the limits. Returns how many bytes to count for it."""
+        if operation in _HARMLESS:
+            return 0
+        ref, limit = self._ref, self._ref.max_pending_bytes
+        is_over = self.size + size > limit
+        if len(self.waiters) - (self._constructor_id in self.waiters) >= ref.max_pending_calls:
+            reached, option = f"{ref.max_pending_calls} calls", "max_pending_calls"
+        # The bytes of a cancelled call are no longer pending, but still have to leave.
+        elif (is_over and self.oversized_id in self.waiters) or unsent > limit + self._largest:
+            reached, option = f"more than {limit} bytes of calls", "max_pending_bytes"
+        elif is_over:
+            self.oversized_id, self._largest = self.last_id, max(self._largest, size)
+            return 0
+        else:
+            return size
+        raise ResourceError(
+            f"{ref} has {reached} pending from this process; wait for some, or raise {option}"
+        )
+
+    def _may_resend(self, operation: int) -> bool:
+        return self.resends or (operation in _HARMLESS and bool(self._ref.max_restarts))
+
+    def _keep(self, operation: int, head: bytes, buffers: Sequence[memoryview]) -> None:
+        frame = [memoryview(head)]
+        if buffers:
+            frame.append(buffers.frozen if isinstance(buffers, Broadcast) else snapshot(buffers))
+        if operation == calls.CREATE:
+            self._constructor_id = self.last_id
+        self._kept[self.last_id] = _Kept(frame, operation)
+
+    def answer(self, call_id: int) -> W | None:
+        """The call has ended. Returns its waiter, unless that has left already."""
+        if self._kept and self._kept.pop(call_id, None) is not None and self.resends:
+            self._ended.append(call_id)
+        if (waiter := self.waiters.pop(call_id, None)) is not None:
+            self.size -= waiter._size
+        return waiter
+
+    def cancel(self, call_id: int) -> bytes | None:
+        """Returns the frame that tells the actor, if the call has been sent to it."""
+        if self.answer(call_id) is None or not self._was_sent(call_id):
+            return None
+        return encode((calls.CANCEL, call_id, "", None, None))
+
+    def receipt(self) -> bytes:
+        """Return the frame that names this caller, and says which replies the actor may forget."""
+        if not self.resends:
+            return b""
+        oldest = self.oldest_id
+        ended, self._ended = [each for each in self._ended if each > oldest], []
+        return encode((calls.RECEIPT, oldest, self._caller_id, ended[:MAX_ITEMS], None))
+
+    def _was_sent(self, call_id: int) -> bool:
+        return self.phase is _OPEN or call_id <= self._last_sent
+
+    # The actor
+
+    def look(self) -> None:
+        assert self.phase is Phase.IDLE
+        self.phase = Phase.WAITING
+
+    def placed(self, incarnation: m.Incarnation) -> bool:
+        """Returns whether to dial it."""
+        if self.phase is not Phase.WAITING:
+            return False
+        self.phase, self.incarnation, self._is_pause_due = Phase.DIALLING, incarnation, False
+        return True
+
+    def connected(self) -> list[memoryview]:
+        """Returns all that is to be sent first."""
+        assert self.phase is Phase.DIALLING
+        self.phase = Phase.OPEN
+        frames = [view for kept in self._kept.values() for view in kept.frame]
+        self._kept = {key: kept for key, kept in self._kept.items() if self._may_resend(kept.operation)}
+        first, last = self.receipt(), self.pause() if self._is_pause_due else None
+        return [view for view in (memoryview(first), *frames, memoryview(last or b"")) if view]
+
+    def pause(self) -> bytes | None:
+        """Returns the frame that tells the actor that no more calls will come."""
+        if self.phase is not Phase.OPEN:
+            self._is_pause_due = True
+            return None
+        self._stop_sending(Phase.PAUSED)
+        return encode((calls.PAUSED, 0, "", None, None))
+
+    def cut_off(self) -> None:
+        if self.phase in (Phase.DIALLING, Phase.OPEN, Phase.PAUSED):
+            self._stop_sending(Phase.CUT_OFF)
+
+    def restart(self, news: m.Restarting) -> list[tuple[W, Loss]]:
+        """The incarnation has ended, and no more of its replies will be read. Returns the calls that fail."""
+        has_crashed = not self.incarnation or news.incarnation.crashes > self.incarnation.crashes
+        losses = {}
+        for call_id in filter(self._was_sent, self.waiters):
+            if (kept := self._kept.get(call_id)) is None:
+                losses[call_id] = Loss.MAY_HAVE_RUN
+            elif has_crashed and kept.operation not in _HARMLESS:
+                kept.suspicion += self._blame(call_id, news.culprit)
+                if kept.suspicion >= MAX_UNEXPLAINED_DEATHS:
+                    losses[call_id] = Loss.KILLS_THE_ACTOR
+        self.phase, self.incarnation, self._last_sent = Phase.WAITING, None, 0
+        return [(waiter, loss) for key, loss in losses.items() if (waiter := self.answer(key)) is not None]
+
+    def _blame(self, call_id: int, culprit: Sequence[int] | None) -> int:
+        if culprit is None:
+            return 1
+        is_guilty = tuple(culprit) == (calls.caller_number(self._caller_id), call_id)
+        return MAX_UNEXPLAINED_DEATHS // MAX_KILLS if is_guilty else 0
+
+    def reset(self, *, has_ended: bool) -> tuple[list[W], bytes]:
+        """Give up every call. Returns their waiters, and a last receipt for the connection."""
+        waiters = list(self.waiters.values())
+        self.waiters.clear()
+        self._kept, self.size, self._ended = {}, 0, []
+        receipt, self._caller_id = self.receipt(), self._new_id()
+        self.phase, self.incarnation, self._last_sent = Phase.ENDED if has_ended else Phase.IDLE, None, 0
+        return waiters, receipt
+
+    def _stop_sending(self, phase: Phase) -> None:
+        if self.phase is _OPEN:
+            self._last_sent = self.last_id
+        self.phase = phase

@@ -1,0 +1,138 @@
+"""Keeping Python's signal handlers out of the few lines that change shared state.
+
+A `KeyboardInterrupt` between a ``recv`` and the use of its result would lose part of the stream. And a
+handler that calls an actor, to save its state say, needs the lock to be free. These ways fail:
+
+- Blocking the signals: the kernel gives them to another thread, and Python still runs the handler here.
+- Installing a handler of ours for good: `asyncio.run`, and any code that saves a handler, would see it.
+- Leaving the work to the I/O thread: each call would cross threads twice, and take twice as long.
+
+So the handlers are replaced for those lines alone. `signal.signal` also resets what the kernel knows of
+a signal, which is where C libraries' handlers and `signal.siginterrupt` live, so that is put back at once.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` adds enum conversions that cost microseconds
+import asyncio
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable
+from itertools import compress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_SIGNALS = [getattr(_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")]
+_SIGINT = _signal.SIGINT
+_USUAL_HANDLERS = (_signal.default_int_handler, *[_signal.SIG_DFL] * (len(_SIGNALS) - 1))
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
+_essentials = struct.Struct("16s120x4s").unpack_from  # its handler, mask and flags; the rest is not set
+_pythons_action: object = None
+_getsignal, _get_ident, _main_thread = _signal.getsignal, threading.get_ident, threading.main_thread
+
+
+def deferred(function: Callable[..., T], *args: Any) -> T:
+    """Call ``function`` in a `Deferral`, unless that is needless."""
+    if _get_ident() != _main_thread().ident or is_ctrl_c_harmless():
+        return function(*args)
+    signals = Deferral()
+    try:
+        signals.begin()
+        return function(*args)
+    finally:
+        signals.end()
+
+
+def has_own_handlers() -> bool:
+    """Whether a signal might do anything other than raise `KeyboardInterrupt`."""
+    return tuple(map(_getsignal, _SIGNALS)) != _USUAL_HANDLERS
+
+
+def is_ctrl_c_harmless() -> bool:
+    """Whether `asyncio.run` has the signal, which only cancels a task until it comes a second time.
+
+    Calls on such a loop then go without a `Deferral`, which would halve their rate. Another signal's handler
+    that raises there has ended the loop anyway, and at worst closes the connection that was being read.
+    """
+    handler = _getsignal(_SIGINT)
+    if type(handler) is not functools.partial:
+        return False
+    runner = getattr(handler.func, "__self__", None)
+    return type(runner) is asyncio.Runner and not getattr(runner, "_interrupt_count", True)
+
+
+def _read_action(number: int) -> Any:
+    """Return what the kernel does with the signal, or None if that is what `signal.signal` sets."""
+    action = _Action()
+    _sigaction(number, None, action)
+    return None if _essentials(action) == _pythons_action else action
+
+
+def _replace_handler(number: int, handler: Any, action: Any) -> None:
+    global _pythons_action
+    try:
+        _signal.signal(number, handler)
+        if _pythons_action is None:
+            _pythons_action = _essentials(_read_action(number))
+    finally:
+        if action is not None:
+            _sigaction(number, action, None)
+
+
+class Deferral:
+    """From `begin` on, the usual signals' Python handlers run only inside `wait`, or else at `end`."""
+
+    _handlers: dict[int, Any]
+    _replaced: list[tuple[int, Any]] | None = None  # the signals that have yet to be put back, with actions
+    _arrived: tuple[tuple[Any, int, Any], ...] = ()  # handlers, with their arguments
+    _is_open = False
+
+    def begin(self) -> None:
+        """It does nothing the second time. Even if it raises, `end` has to follow."""
+        if self._replaced is None and _get_ident() == _main_thread().ident:
+            self._handlers, self._replaced = {}, []
+            for number in compress(_SIGNALS, map(callable, map(_getsignal, _SIGNALS))):
+                self._handlers[number], action = _getsignal(number), _read_action(number)
+                self._replaced.append((number, action))
+                _replace_handler(number, self._intercept, action)
+
+    def end(self) -> None:
+        try:
+            while self._replaced:
+                number, action = self._replaced[-1]
+                if _getsignal(number) == self._intercept:  # unless a handler has installed another
+                    _replace_handler(number, self._handlers[number], action)
+                del self._replaced[-1]
+        except BaseException:  # from a handler that is back, which must not keep the others away
+            self.end()
+            raise
+        self._is_open = True
+        if self._arrived:
+            self._run_arrived()
+
+    def wait(self, function: Callable[..., object], *args: object) -> None:
+        """Call ``function``, which only waits, and so may be interrupted."""
+        try:
+            self._is_open = True
+            self._run_arrived()
+            function(*args)
+        finally:
+            self._is_open = False
+            if self._replaced:  # a handler, or another thread, may have changed them meanwhile
+                self._replaced = [(number, _read_action(number)) for number, _ in self._replaced]
+
+    def _intercept(self, number: int, frame: Any) -> None:
+        if self._is_open:
+            self._handlers[number](number, frame)
+        else:
+            self._arrived += ((self._handlers[number], number, frame),)
+
+    def _run_arrived(self) -> None:
+        if self._arrived:
+            (handler, number, frame), self._arrived = self._arrived[0], self._arrived[1:]
+            try:
+                handler(number, frame)
+            finally:
+                self._run_arrived()
