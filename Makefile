@@ -11,7 +11,7 @@ demo: $(VENV)/.has-package
 
 test: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/python -m compileall -q src  # hundreds of processes import it
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not system" $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/ruff check .
@@ -20,6 +20,7 @@ lint: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/lint-imports
 
 system-test: $(VENV)/.has-$(EXTRAS)
+	$(BIN)/pytest --numprocesses 2 -m system $(PYTEST_FLAGS)
 	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
 
 bench:  # the calls; docs/benchmarks.md has the commands for the rest

@@ -1,17 +1,21 @@
 import asyncio
+import contextlib
 import gc
 import logging
 import os
 import socket
+import sys
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
-from support import descendants, descriptors, eventually
+from support import PERMANENT, descendants, descriptors, eventually
+from template import Template
 
 import asyncluster
 from asyncluster import sync
-from asyncluster._runtime import io_thread
+from asyncluster._runtime import io_thread, processes
+from asyncluster._worker import hardware
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -44,8 +48,25 @@ def own_settings(tmp_path_factory):
         ):
             patch.delenv(name, raising=False)
         io_thread.block(_use_a_transport())
+        if hardware.find_gpus(None) and (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.ones(1, device="cuda", requires_grad=True).sum().backward()  # drivers keep descriptors too
         gc.collect()
         gc.freeze()  # keeps the collection after each test short
+        yield
+
+
+@pytest.fixture(scope="session")
+def template(own_settings):
+    with contextlib.closing(Template()) as running:
+        PERMANENT.add(running.process.pid)
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def quick_fork_servers(template, request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("worker", "system", "gpu"):
+            patch.setattr(processes, "start_module", template.start_module)
         yield
 
 
@@ -59,7 +80,7 @@ class ErrorLog(logging.Handler):
 
 
 @pytest.fixture(autouse=True)
-def logged_errors(own_settings):
+def logged_errors(template):
     """Fail on a leaked process, descriptor or task, and on an error that was only logged.
 
     A test that expects such errors takes them out of this list.

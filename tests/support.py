@@ -19,6 +19,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 ASYNCLUSTER = [sys.executable, "-m", "asyncluster"]
+PERMANENT = set()  # ids of processes that last for the whole run
 _PORTS = itertools.count(10_000 + secrets.randbelow(9000))
 
 
@@ -67,7 +68,8 @@ def descendants(pid=None):
     found = []
     for process in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if is_running(process) and "from multiprocessing" not in " ".join(process.cmdline()):
+            is_kept = process.pid in PERMANENT or "from multiprocessing" in " ".join(process.cmdline())
+            if is_running(process) and not is_kept:
                 found.append(process)
     return found
 

@@ -16,6 +16,7 @@ LAST_LINES = {
 
 
 @pytest.mark.parametrize("name", sorted(EXAMPLES - NEED_TORCH))
+@pytest.mark.system
 def test_each_example_runs(name):
     done = run([sys.executable, ROOT / "examples" / name])
     own_output = re.sub(r"\(\w+ \w{8}\) .*\n", "", done.stdout)  # what actors print may come at any time

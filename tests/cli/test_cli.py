@@ -30,6 +30,7 @@ from asyncluster import ActorDiedError, sync
 from asyncluster.cli import main
 
 
+@pytest.mark.system
 def test_the_first_example_runs_against_a_master_and_two_workers():
     with started([*ASYNCLUSTER, "master", "--port", 0]) as master:
         join = shlex.split(read_until(master, "Join a worker: +asyncluster (.*)")[1])
@@ -124,6 +125,7 @@ def test_stack_shows_a_method_that_holds_the_gil_and_a_call_that_awaits(quiet_cl
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("target", ["master", "worker"])
+@pytest.mark.system
 def test_a_signal_shuts_down_cleanly(tmp_path, target, number):
     with master_process() as master, worker_process(master.address, "--log-dir", tmp_path) as worker:
         with sync.connect(master.address):
@@ -141,6 +143,7 @@ def test_a_signal_shuts_down_cleanly(tmp_path, target, number):
         assert target == "worker" or master.wait(20) == 0
 
 
+@pytest.mark.system
 def test_stop_ends_only_the_cluster_that_it_names(tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfown token\r\n")
     flags = ["--token-file", tmp_path / "token"]
@@ -162,6 +165,7 @@ def test_stop_ends_only_the_cluster_that_it_names(tmp_path):
             assert BlockingProbe().add_one(1) == 2
 
 
+@pytest.mark.system
 def test_mistakes_give_one_line_and_no_traceback():
     with master_process() as master:
         port = master.address.split(":")[1]

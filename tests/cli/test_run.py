@@ -19,6 +19,7 @@ from asyncluster.cli.script import Script
 RUN = [*ASYNCLUSTER, "run"]
 
 
+@pytest.mark.system
 def test_a_laptops_script_runs_unchanged_with_its_arguments_input_and_exit_code(tmp_path):
     source = """
         import os, sys
@@ -82,6 +83,7 @@ COUNTING = """
 """
 
 
+@pytest.mark.system
 def test_sigterm_ends_the_script_and_drains_the_worker_into_the_store(tmp_path):
     with started([*RUN, "--store", tmp_path / "store", write(tmp_path / "main.py", COUNTING)]) as process:
         read_until(process, "ready")
@@ -177,6 +179,7 @@ def outcome(process):
     return process.stdout.read(), process.wait()
 
 
+@pytest.mark.system
 def test_tasks_form_one_cluster_with_what_each_was_given(srun, tmp_path):
     source = """
         import json, sys
@@ -191,6 +194,7 @@ def test_tasks_form_one_cluster_with_what_each_was_given(srun, tmp_path):
     assert outcome(second) == ("", 0)
 
 
+@pytest.mark.system
 def test_a_task_that_cannot_start_ends_the_others_wait(srun):
     for culprit, arguments, reason in [
         (0, ["absent.py"], "there is no script 'absent.py'"),

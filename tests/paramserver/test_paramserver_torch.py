@@ -39,6 +39,7 @@ def gradients(model, batch):
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "weight_decay": 0.01}])
+@pytest.mark.system
 def test_two_trainers_over_two_shards_match_single_process_sgd(options):
     def optimizer(params):
         return torch.optim.SGD(params, lr=0.01, **options)

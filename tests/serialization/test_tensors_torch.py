@@ -105,6 +105,7 @@ def test_sending_leaves_a_tensor_resizable():
     assert sent.resize_(100).shape == arrived.resize_(100).shape == (100,)
 
 
+@pytest.mark.system
 async def test_preloaded_jobs_have_their_own_random_state_and_thread_counts():
     def draw():
         return random.random(), np.random.random(), torch.rand(1).item()
@@ -115,6 +116,7 @@ async def test_preloaded_jobs_have_their_own_random_state_and_thread_counts():
         assert [await actor.run(lambda: torch.get_num_threads()) for actor in (one, three)] == [1, 3]
 
 
+@pytest.mark.system
 async def test_a_method_may_use_a_data_loader_and_return_a_model():
     def train():
         loader = torch.utils.data.DataLoader(torch.arange(10), batch_size=5, num_workers=2)

@@ -202,7 +202,7 @@ FAMILY = """
 """
 
 
-@pytest.mark.parametrize("start", ["connect", "LocalCluster"])
+@pytest.mark.parametrize("start", ["connect", pytest.param("LocalCluster", marks=pytest.mark.system)])
 @pytest.mark.parametrize("method", ["fork", "os.fork", "spawn", "forkserver"])
 def test_children_use_the_cluster_without_set_up_and_harm_nothing(tmp_path, method, start):
     assert run_script(tmp_path, FAMILY, method, start) == "[0, 0] 3 1\n"

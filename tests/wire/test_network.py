@@ -266,6 +266,7 @@ async def test_a_silent_worker_is_lost_ends_its_jobs_on_finding_out_and_joins_ag
             read_until(worker, "gave up on this worker")
 
 
+@pytest.mark.system
 async def test_with_no_master_timeout_losing_the_master_ends_the_cluster_and_says_so(tmp_path):
     with (
         master_process("--master-timeout", 0) as master,

@@ -169,6 +169,7 @@ def test_a_folder_that_will_not_do_is_named(folder, tmp_path):
         Master(tls=folder)
 
 
+@pytest.mark.system
 def test_the_commands_make_a_folder_and_serve_https_with_it(tmp_path):
     folder = tmp_path / "my tls"
     assert "export ASYNCLUSTER_TLS='" in run([*ASYNCLUSTER, "certificates", folder]).stdout

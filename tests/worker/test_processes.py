@@ -175,6 +175,7 @@ time.sleep(300)
 
 
 @pytest.mark.parametrize("own_cluster", [True, False])
+@pytest.mark.system
 async def test_killing_a_client_leaves_nothing_although_its_forked_child_lives(tmp_path, own_cluster):
     async with LocalCluster(cpu_num=1) as cluster:
         command = [

@@ -67,28 +67,22 @@ class Channel:
     def submit(self, waiter: Waiter, request: calls.Outgoing) -> None:
         """Send a call. It raises only `ResourceError`, past the limits: other failures go to the waiter."""
         home = waiter._home
-        try:
-            # A loop's small calls are too quick to defer signals for: `withdraw` mends an interruption.
-            if home is self._reader and not (
-                request[_BUFFERS] or _postponed or _is_held() or self._is_encrypted
-            ):
-                try:
-                    if _acquire(False) and home is self._reader and home and (connection := self.connection):
-                        if head := self.pending.add(waiter, request, connection.unsent):
-                            self._write_for_loop(connection, head, home, waiter._call_id)
-                        return
-                finally:
-                    try:  # noqa: SIM105, for the reason in `lock`
-                        _release()
-                    except RuntimeError:
-                        pass
-            outcome = steps.attempt(self.send, (waiter, request))
-        except ResourceError:
-            raise
-        except BaseException:
-            steps.postpone(self.withdraw, waiter)
-            raise
-        if outcome is BUSY:
+        # A loop's small calls are too quick to defer signals for: `withdraw` mends an interruption.
+        if home is self._reader and not (request[_BUFFERS] or _postponed or _is_held() or self._is_encrypted):
+            try:
+                if _acquire(False) and home is self._reader and home and (connection := self.connection):
+                    if head := self.pending.add(waiter, request, connection.unsent):
+                        self._write_for_loop(connection, head, home, waiter._call_id)
+                    return
+            except BaseException:
+                steps.postpone(self.withdraw, waiter)
+                raise
+            finally:
+                try:  # noqa: SIM105, for the reason in `lock`
+                    _release()
+                except RuntimeError:
+                    pass
+        if steps.attempt(self.send, (waiter, request)) is BUSY:
             operation, name, payload, buffers, extras = request
             copies = [snapshot([buffer]) for buffer in buffers]
             steps.postpone(self._send_or_fail, waiter, (operation, name, payload, copies, extras))
@@ -230,7 +224,7 @@ class Channel:
     def _on_readable(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
         to_finish: list[Call] = []
         try:
-            if is_ctrl_c_harmless():
+            if is_ctrl_c_harmless():  # another signal that raises here ends the loop, and this connection
                 self._read(connection, loop, to_finish)
             else:
                 deferred(self._read, connection, loop, to_finish)

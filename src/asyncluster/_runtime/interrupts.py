@@ -24,8 +24,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")]
-_SIGINT = _signal.SIGINT
-_USUAL_HANDLERS = (_signal.default_int_handler, *[_signal.SIG_DFL] * (len(_SIGNALS) - 1))
+_SIGINT, *_OTHER_SIGNALS = _SIGNALS
 _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
 _essentials = struct.Struct("16s120x4s").unpack_from  # its handler, mask and flags; the rest is not set
@@ -35,7 +34,7 @@ _getsignal, _get_ident, _main_thread = _signal.getsignal, threading.get_ident, t
 
 def deferred(function: Callable[..., T], *args: Any) -> T:
     """Call ``function`` in a `Deferral`, unless that is needless."""
-    if _get_ident() != _main_thread().ident or is_ctrl_c_harmless():
+    if _get_ident() != _main_thread().ident or (is_ctrl_c_harmless() and not _has_other_handlers()):
         return function(*args)
     signals = Deferral()
     try:
@@ -47,15 +46,15 @@ def deferred(function: Callable[..., T], *args: Any) -> T:
 
 def has_own_handlers() -> bool:
     """Whether a signal might do anything other than raise `KeyboardInterrupt`."""
-    return tuple(map(_getsignal, _SIGNALS)) != _USUAL_HANDLERS
+    return _getsignal(_SIGINT) is not _signal.default_int_handler or _has_other_handlers()
+
+
+def _has_other_handlers() -> bool:
+    return any(map(callable, map(_getsignal, _OTHER_SIGNALS)))
 
 
 def is_ctrl_c_harmless() -> bool:
-    """Whether `asyncio.run` has the signal, which only cancels a task until it comes a second time.
-
-    Calls on such a loop then go without a `Deferral`, which would halve their rate. Another signal's handler
-    that raises there has ended the loop anyway, and at worst closes the connection that was being read.
-    """
+    """Whether `asyncio.run` has the signal, which only cancels a task until it comes a second time."""
     handler = _getsignal(_SIGINT)
     if type(handler) is not functools.partial:
         return False
