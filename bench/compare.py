@@ -23,28 +23,27 @@ PACKAGES = {OURS: "asyncluster", "Ray": "ray", "xoscar": "xoscar", "Dask": "dist
 class Row(NamedTuple):
     title: str
     format: str
-    goal: str
     lower_is_better: bool = False
 
 
 ROWS = {
-    "awaited": Row("one awaited call at a time, calls/s", ",.0f", "5x"),
-    "in_flight": Row("1,000 calls in flight, calls/s", ",.0f", "15x"),
-    "blocking": Row("blocking calls, calls/s", ",.0f", "1.25x"),
-    "array": Row("1 MiB array argument, GB/s", ".2f", "4x"),
-    "rollout": Row("2.8 MB rollout returned, calls/s", ",.0f", "2.5x"),
-    "weights": Row("6.5 MB of weights sent, calls/s", ",.0f", "1.5x"),
-    "startup": Row("import to first result, s", ".2f", "2x", lower_is_better=True),
-    "memory": Row("memory with two actors, MB", ",.0f", "2x", lower_is_better=True),
-    "new_actor": Row("new actor to first result, ms", ".1f", "10 ms", lower_is_better=True),
-    "big_array": Row("64 MiB array argument, GB/s", ".2f", "2x"),
-    "broadcast": Row("11 MB of weights to 8 actors that read all of it, rounds/s", ",.0f", "1.5x"),
-    "env_step": Row("one CartPole step on each of 8 actors, rounds/s", ",.0f", "4x"),
-    "restart": Row("kill -9 to the next answer, ms", ",.0f", "250 ms, and 1x", lower_is_better=True),
-    "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f", ""),
-    "durable_in_flight": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f", ""),
-    "start_few": Row("starting 20 actors, actors/s", ",.1f", ""),
-    "start_many": Row("starting 200 actors, actors/s", ",.1f", "10x"),
+    "awaited": Row("one awaited call at a time, calls/s", ",.0f"),
+    "in_flight": Row("1,000 calls in flight, calls/s", ",.0f"),
+    "blocking": Row("blocking calls, calls/s", ",.0f"),
+    "array": Row("1 MiB array argument, GB/s", ".2f"),
+    "rollout": Row("2.8 MB rollout returned, calls/s", ",.0f"),
+    "weights": Row("6.5 MB of weights sent, calls/s", ",.0f"),
+    "startup": Row("import to first result, s", ".2f", lower_is_better=True),
+    "memory": Row("memory with two actors, MB", ",.0f", lower_is_better=True),
+    "new_actor": Row("new actor to first result, ms", ".1f", lower_is_better=True),
+    "big_array": Row("64 MiB array argument, GB/s", ".2f"),
+    "broadcast": Row("11 MB of weights to 8 actors that read all of it, rounds/s", ",.0f"),
+    "env_step": Row("one CartPole step on each of 8 actors, rounds/s", ",.0f"),
+    "restart": Row("kill -9 to the next answer, ms", ",.0f", lower_is_better=True),
+    "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f"),
+    "durable_in_flight": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f"),
+    "start_few": Row("starting 20 actors, actors/s", ",.1f"),
+    "start_many": Row("starting 200 actors, actors/s", ",.1f"),
 }
 SUITES = {  # each script, with the runtimes that it can time
     "calls": {"calls.py": list(PACKAGES), "startup.py": [OURS, "Ray", "xoscar", "Dask"]},
@@ -68,8 +67,8 @@ def run_once(script, runtime, python=sys.executable):
 
 
 def print_table(samples, runtimes):
-    print(f"| workload | {' | '.join(runtimes)} | against the best peer | range | goal |")
-    print("|---|" + "--:|" * (len(runtimes) + 3))
+    print(f"| workload | {' | '.join(runtimes)} | against the best peer | range |")
+    print("|---|" + "--:|" * (len(runtimes) + 2))
     for key, row in ROWS.items():
         power = -1 if row.lower_is_better else 1
         measured = {  # each runtime in the idiom that has its best median
@@ -88,7 +87,7 @@ def print_table(samples, runtimes):
             rounds = [(a / b) ** power for a, b in zip(measured[OURS], measured[peer], strict=True)]
             ratio = f"**{(medians[OURS] / medians[peer]) ** power:.1f}x**"
             spread = f"{min(rounds):.1f} to {max(rounds):.1f}"
-        print(f"| {row.title} | {' | '.join(cells)} | {ratio} | {spread} | {row.goal} |")
+        print(f"| {row.title} | {' | '.join(cells)} | {ratio} | {spread} |")
     print()
     for key, row in ROWS.items():
         for idiom, values in samples[key, OURS].items():

@@ -298,15 +298,15 @@ def compare(repeats):
             print(f"run {number} of {repeats}: {runtime}", file=sys.stderr)
             for column, layout, idiom, taken in run_once("paramserver.py", f"--only={runtime}")["found"]:
                 samples[column, layout][idiom].append(taken)
-    print(f"| ms a round | {' | '.join(COLUMNS.values())} | against Ray | range | goal |")
-    print("|---|" + "--:|" * (len(COLUMNS) + 3))
+    print(f"| ms a round | {' | '.join(COLUMNS.values())} | against Ray | range |")
+    print("|---|" + "--:|" * (len(COLUMNS) + 2))
     for layout in LAYOUTS:
         best = [min(samples[column, layout].values(), key=statistics.median) for column in COLUMNS]
         medians = list(map(statistics.median, best))
         ratios = [ray / ours for ours, ray in zip(*best[:2], strict=True)]
         cells = " | ".join(f"{median:.1f}" for median in medians)
         spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-        print(f"| 11 MB in {layout} | {cells} | **{medians[1] / medians[0]:.1f}x** | {spread} | 2x |")
+        print(f"| 11 MB in {layout} | {cells} | **{medians[1] / medians[0]:.1f}x** | {spread} |")
     print()
     for (column, layout), idioms in samples.items():
         if column in (OURS, "Ray"):

@@ -150,14 +150,14 @@ async def speed(folder, options):
     seconds = {(kind, step): [] for kind in kinds for step in ("add", "get")}
     for _ in range(options.rounds):
         for kind in kinds:
-            durability = kind(folder / kind.__name__)
-            seconds[kind, "add"].append((await timed(durability.add(state)))[0])
-            await durability.get()  # so that all of them read from the page cache
-            took, got = await timed(durability.get())
+            saver = kind(folder / kind.__name__)
+            seconds[kind, "add"].append((await timed(saver.add(state)))[0])
+            await saver.get()  # so that all of them read from the page cache
+            took, got = await timed(saver.get())
             seconds[kind, "get"].append(took)
             assert all(torch.equal(got[key], state[key]) for key in state)
             del got
-            remove(durability.path)
+            remove(saver.path)
     rows = []
     for step in ("add", "get"):
         rates = [size_of(state) / 1e6 / statistics.median(seconds[kind, step]) for kind in kinds]
@@ -166,11 +166,11 @@ async def speed(folder, options):
         ]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         rows.append(
-            [f"{step}, MB/s", *(f"{r:,.0f}" for r in rates), f"**{rates[0] / rates[1]:.2f}x**", spread, "1x"]
+            [f"{step}, MB/s", *(f"{r:,.0f}" for r in rates), f"**{rates[0] / rates[1]:.2f}x**", spread]
         )
     table(
         "speed",
-        ["store", "torch", "safetensors", "store, compress=False", "store against torch", "range", "goal"],
+        ["store", "torch", "safetensors", "store, compress=False", "store against torch", "range"],
         rows,
     )
 
@@ -178,21 +178,19 @@ async def speed(folder, options):
 async def size(folder, options):
     state, kinds, rows = load_model(options.model), (Ours, Torch, Safetensors), []
     halved = {key: tensor.bfloat16() for key, tensor in state.items()}
-    for label, weights, goal in (("float32", state, "0.84"), ("bfloat16", halved, "0.68")):
-        keepers = [kind(folder / f"{kind.__name__}-{label}") for kind in kinds]
-        for durability in keepers:
-            await durability.add(weights)
-        rows.append([label, *(f"{on_disk(each.path) / size_of(weights):.3f}" for each in keepers), goal])
+    for label, weights in (("float32", state), ("bfloat16", halved)):
+        savers = [kind(folder / f"{kind.__name__}-{label}") for kind in kinds]
+        for saver in savers:
+            await saver.add(weights)
+        rows.append([label, *(f"{on_disk(each.path) / size_of(weights):.3f}" for each in savers)])
     ours = Ours(folder / "Ours-float32")
     one = on_disk(ours.path)
     for _ in range(9):
         for key in filter(lambda key: key.startswith(LAST_LAYER), state):
             state[key] += 1e-4 * torch.randn_like(state[key])
         await ours.add(state)
-    rows.append(
-        ["10 checkpoints, last layer trained", f"{on_disk(ours.path) / one:.2f}x one", "10x", "10x", "2x"]
-    )
-    table("bytes on disk", ["store", "torch", "safetensors", "goal"], rows)
+    rows.append(["10 checkpoints, last layer trained", f"{on_disk(ours.path) / one:.2f}x one", "10x", "10x"])
+    table("bytes on disk", ["store", "torch", "safetensors"], rows)
 
 
 def fill(store, values):
@@ -228,8 +226,8 @@ async def scale(folder, options):
         for store, times in zip(stores, seconds, strict=True):
             times.append((await timed(store.add(small(number))))[0])
     few, many = map(statistics.mean, seconds)
-    row = ["mean ms", f"{few * 1e3:.2f}", f"{many * 1e3:.2f}", f"**{many / few:.2f}x**", "2x"]
-    table("one add of 2 kB", [*(f"at {count:,} objects" for count in counts), "ratio", "goal"], [row])
+    row = ["mean ms", f"{few * 1e3:.2f}", f"{many * 1e3:.2f}", f"**{many / few:.2f}x**"]
+    table("one add of 2 kB", [*(f"at {count:,} objects" for count in counts), "ratio"], [row])
 
 
 def large_file(folder, options):
@@ -264,7 +262,7 @@ async def memory(folder, options):
     sha1 = await measure(f"add a {large_size / 2**30:g} GiB file", lambda: store.add(large), large_size)
     await measure("export it", lambda: store.export(sha1, folder / "copy"), large_size)
     assert (folder / "copy").stat().st_size == large_size
-    table("", ["more memory, MB (goal 256)", "longest stall, ms (goal 50)", "MB/s"], rows)
+    table("", ["more memory, MB", "longest stall, ms", "MB/s"], rows)
 
 
 async def serve(folder, descriptor):
