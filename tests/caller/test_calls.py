@@ -72,6 +72,15 @@ async def test_calls_start_in_the_order_made_whatever_their_kind():
     assert await actor.notes == list(range(600))
 
 
+async def test_replies_that_arrive_together_wake_their_awaiters_in_order():
+    actor, woken = await Probe(), []
+    calls = [actor.echo([number] if number % 2 else number) for number in range(20)]
+    for call in calls:
+        call.add_done_callback(woken.append)
+    await asyncio.gather(*calls)
+    assert woken == calls
+
+
 async def test_async_methods_interleave_up_to_max_concurrency_on_the_main_thread():
     async def overlap(self, peak):
         self.value += 1

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 from actors import BlockingProbe, FutureProbe, Gate
-from support import eventually
+from support import eventually, run_script
 
 from asyncluster import sync
 from asyncluster._runtime import callbacks
@@ -106,3 +106,43 @@ def test_making_calls_costs_the_same_however_many_are_pending_from_whichever_thr
     few, many = (asyncio.run(steps_for_a_hundred(actor, pending)) for pending in (100, 3000))
     gate.open()
     assert held.result() == "released" and many < 1.2 * few
+
+
+def test_the_standard_librarys_waiting_does_not_wait_for_callbacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(callbacks, "STUCK_SECONDS", 5)
+    gate, waited = Gate(tmp_path), threading.Event()
+    future = FutureProbe().hold(gate)
+    future.add_done_callback(lambda _: waited.wait(20))
+    threading.Timer(0.01, gate.open).start()
+    assert concurrent.futures.wait([future], timeout=4).done == {future}
+    waited.set()
+
+
+def test_a_future_can_be_given_its_outcome_by_hand(tmp_path):
+    gate = Gate(tmp_path)
+    future = FutureProbe().hold(gate)
+    future.set_exception(TimeoutError("given up"))
+    gate.open()
+    with pytest.raises(concurrent.futures.InvalidStateError):
+        future.set_result(1)
+    assert str(future.exception()) == "given up"
+
+
+def test_a_script_ends_only_after_its_callbacks(tmp_path):
+    source = """
+        import time
+        from asyncluster import sync
+        from asyncluster._runtime import callbacks
+
+        callbacks.STUCK_SECONDS = 0.01
+        with sync.connect():
+            future = sync.remote_class(dict, wait=False)().get(1)
+            future.add_done_callback(lambda _: time.sleep(0.5) or print("saved"))
+            future.result()
+    """
+    assert run_script(tmp_path, source) == "saved\n"
+
+
+def test_a_blocking_calls_result_is_not_kept(blocking_cluster):
+    BlockingProbe().count_to(9)  # a stream, which holds the handle
+    eventually(lambda: blocking_cluster.client.status().vacant_cpus == 4)

@@ -6,12 +6,14 @@ import contextlib
 import ctypes
 import faulthandler
 import itertools
+import os
 import signal
 import sys
 
 import numpy as np
 import pytest
-from actors import BlockingProbe
+from actors import BlockingProbe, Gate
+from support import eventually
 
 import asyncluster
 from asyncluster import sync
@@ -49,13 +51,14 @@ def at_every_point(action, number=signal.SIGINT):
         yield
 
 
-def on_a_loop(actor):
-    async def call():
-        await actor.echo(1)
-        await asyncio.gather(actor.echo([1]), actor.echo(2))
+async def few_calls(actor):
+    await actor.echo(1)
+    await asyncio.gather(actor.echo([1]), actor.echo(2), actor.echo(3))
 
+
+def on_a_loop(actor):
     with contextlib.closing(asyncio.new_event_loop()) as loop:  # asyncio.run would take the signal itself
-        task = loop.create_task(call())
+        task = loop.create_task(few_calls(actor))
         try:
             loop.run_until_complete(task)
         finally:
@@ -74,13 +77,14 @@ FACES = {
     "map": lambda group: list(group.echo.map(range(2))),
     "stream": lambda group: list(group[0].count_to(1)),
     "loop": lambda group: on_a_loop(sync.unwrap(group[0])),
+    "asyncio.run": lambda group: asyncio.run(few_calls(sync.unwrap(group[1]))),
     "info": lambda group: sync.info(group[0]),
 }
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a press inside a finaliser
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize("face", FACES)
+@pytest.mark.parametrize("face", [face for face in FACES if face != "asyncio.run"])
 def test_ctrl_c_at_any_point_leaves_the_connection_and_other_calls_whole(blocking_cluster, monkeypatch, face):
     monkeypatch.setattr("asyncluster._caller.channel.EAGER_CALLS", 1)
     monkeypatch.setattr("asyncluster._runtime.callbacks.STUCK_SECONDS", 0.01)
@@ -95,18 +99,19 @@ def test_ctrl_c_at_any_point_leaves_the_connection_and_other_calls_whole(blockin
     assert not channel.pending.waiters and not channel.pending.size
 
 
-@pytest.mark.parametrize("face", ["blocking", "array", "future", "group"])
+@pytest.mark.parametrize("face", ["blocking", "array", "future", "group", "asyncio.run"])
 def test_a_handler_may_make_a_blocking_call_at_any_point(blocking_cluster, monkeypatch, face):
     monkeypatch.setattr("asyncluster._caller.channel._RECHECK_MILLISECONDS", 1)
     group, answers = asyncluster.Group([BlockingProbe(), BlockingProbe()]), []
 
     def save(*_):
-        answers.append(group[0].add_one(1))
+        answers.append(group[0].add_one(1) + pool.submit(group[0].add_one, -1).result())
 
-    previous = signal.signal(signal.SIGUSR1, save)
+    pool, previous = concurrent.futures.ThreadPoolExecutor(1), signal.signal(signal.SIGUSR1, save)
     try:
         signals = len(list(at_every_point(lambda: FACES[face](group), signal.SIGUSR1)))
     finally:
+        pool.shutdown()
         assert signal.signal(signal.SIGUSR1, previous) is save
     assert answers == [2] * signals
 
@@ -132,3 +137,18 @@ def test_a_call_leaves_c_handlers_and_siginterrupt_as_it_found_them(blocking_clu
         finally:
             faulthandler.unregister(signal.SIGUSR1)
             list(map(signal.signal, numbers, previous))
+
+
+def test_a_child_that_another_thread_forks_during_a_call_has_the_real_handlers(blocking_cluster, tmp_path):
+    def fork():
+        eventually(gate.is_reached)
+        if not (pid := os.fork()):
+            os._exit(signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
+        gate.open()
+        return os.waitpid(pid, 0)[1]
+
+    gate = Gate(tmp_path)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        status = pool.submit(fork)
+        BlockingProbe().hold(gate)
+    assert status.result() == 0

@@ -10,13 +10,16 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import run
 
 import asyncluster
 from asyncluster import StoreError, sync
+from asyncluster._serialization.definitions import is_named
 from asyncluster._serialization.pickler import is_definition
 from asyncluster._wire.frames import Parser
+from asyncluster.paramserver._parameters import _Parameter
 from asyncluster.store import aliases, pickles
 
 HERE = Path(__file__).parent
@@ -48,7 +51,12 @@ def test_none_of_our_classes_and_functions_is_stored_under_the_name_of_its_modul
     for found in pkgutil.walk_packages(asyncluster.__path__, "asyncluster."):
         module = None if found.name.endswith("__main__") else importlib.import_module(found.name)
         for value in vars(module).values() if module else ():
-            if is_definition(value) and value.__module__ == found.name and value is not aliases.resolve:
+            if (
+                is_definition(value)
+                and value.__module__ == found.name
+                and value is not aliases.resolve
+                and is_named(value)
+            ):
                 with contextlib.suppress(StoreError):
                     data = pickles.dumps(value, None)
                     assert pickles.loads(data, None) is value
@@ -66,6 +74,13 @@ def test_a_part_of_the_runtime_is_refused_by_name(tmp_path):
         pytest.raises(StoreError, match=r"holds a Parser.*leave that part"),
     ):
         store.add({"parser": Parser}, allow_pickle=True)
+
+
+def test_decorators_methods_and_an_optimizers_arrays_can_be_stored(tmp_path):
+    with sync.SHA1Store(tmp_path) as store:
+        value = [asyncluster.remote_class(n_cpu=2), sync.SHA1Store.add, np.ones(3).view(_Parameter)]
+        decorator, method, array = store.get(store.add(value, allow_pickle=True), allow_pickle=True)
+    assert asyncluster.original(decorator(dict)) is dict and method is sync.SHA1Store.add and array.sum() == 3
 
 
 def test_every_alias_leads_somewhere():

@@ -1,8 +1,8 @@
 """The rule for concurrency in docs/design.md."""
 
+import gc
 import json
 import re
-import threading
 from pathlib import Path
 
 from actors import BlockingProbe
@@ -126,28 +126,31 @@ def test_calls_from_a_finaliser_under_the_lock_are_made_in_order_once_it_is_free
     stream, futures = actor.count_to(9), sync.wrap(actor, wait=False)
     with lock.LOCK:
         del stream
-        futures.note("first"), futures.note("cancelled").cancel()
+        futures.note("first"), futures.pid().cancel()
         created = sync.wrap(BlockingProbe, wait=False)("made under the lock")
     actor.note("second")
     assert actor.notes == ["first", "second"] and created.value == "made under the lock"
 
 
-def test_a_call_does_not_wait_for_ever_for_a_finaliser_that_wants_its_callers_lock(
-    blocking_cluster, monkeypatch
-):
-    """As when a logging handler calls an actor, while another thread's finaliser logs."""
-    monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0.01)
-    actor, handlers_lock, entered = sync.wrap(BlockingProbe(), wait=False), threading.Lock(), []
+def test_no_finaliser_runs_under_the_lock_and_collection_is_left_as_it_was(blocking_cluster):
+    """One could wait there for a logging handler's lock, say, whose holder is calling an actor."""
 
-    @lock.locked
-    def finalise():
-        entered.append(True)
-        with handlers_lock:
-            pass
+    class Garbage:
+        def __init__(self):
+            self.me = self
 
-    with handlers_lock:
-        (other := threading.Thread(target=finalise)).start()
-        eventually(lambda: entered)
-        future = actor.add_one(1)
-    assert future.result() == 2
-    other.join()
+        def __del__(self):
+            found_held.append(lock.is_held())
+            if len(found_held) < 2000:
+                Garbage()
+
+    actor, found_held, threshold = BlockingProbe(), [], gc.get_threshold()
+    gc.set_threshold(1, 1, 10**6)
+    try:
+        Garbage()
+        while len(found_held) < 2000:
+            actor.echo([1]), gc.collect(1)
+    finally:
+        gc.set_threshold(*threshold)
+    assert not any(found_held) and lock.locked(gc.isenabled)() is False
+    eventually(gc.isenabled)

@@ -5,10 +5,14 @@ While calls are pending, one *reader* is responsible for the connection. If they
 way. Otherwise it is the I/O thread. A blocked thread that is reading goes on doing so, for everybody,
 until it has its own reply.
 
+Past a few pending calls, a loop's small calls are put in a batch, without the lock, and sent in one step
+at the end of its turn. Every other step sends the batch first, which keeps the order.
+
 `submit`, `call_and_wait` and `cancel` are for any thread at any moment. The rest needs the lock.
 """
 
 import asyncio
+import functools
 import queue
 import secrets
 import threading
@@ -19,22 +23,24 @@ from asyncluster._caller import outcomes
 from asyncluster._caller.outcomes import FAILED, Outcome
 from asyncluster._caller.pending import PendingCalls, Phase
 from asyncluster._caller.waiters import BlockedThread, Call, Waiter, finish
-from asyncluster._runtime import io_thread, lock, steps
-from asyncluster._runtime.interrupts import Deferral, deferred, has_own_handlers, is_ctrl_c_harmless
-from asyncluster._runtime.lock import BUSY, locked
+from asyncluster._runtime import io_thread, steps
+from asyncluster._runtime.interrupts import Deferral, deferred, only_ctrl_c_raises
+from asyncluster._runtime.lock import is_held, locked
+from asyncluster._runtime.steps import postponed, run_locked
 from asyncluster._wire import calls
-from asyncluster._wire.buffers import snapshot
+from asyncluster._wire.batching import MAX_ITEMS, Batch
+from asyncluster._wire.buffers import Broadcast, snapshot
 from asyncluster._wire.connection import READ_BYTES, Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.messages import ActorRef
 from asyncluster._wire.polling import Polling
-from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.errors import ResourceError
 
-EAGER_CALLS = 4  # with more than this many pending, calls from one loop turn share writes
+EAGER_CALLS = 4  # with this many pending, calls from one loop turn share writes
 _RECHECK_MILLISECONDS = 100  # how soon a blocked thread notices that a nested call took its place
 _BUFFERS: Final = 3  # in a `calls.Outgoing`
-_acquire, _release, _is_held, _postponed = lock.acquire, lock.release, lock.is_held, steps.postponed
+_MAX_BATCH_BYTES = MAX_ITEMS << 21  # a call without buffers has at most 16 strings of 64 KiB
+_NOBODY = object()
 
 
 class Owner(Protocol):
@@ -56,7 +62,10 @@ class Channel:
         self.pending: PendingCalls[Waiter] = PendingCalls(ref, lambda: secrets.token_hex(16))
         self.connection: Connection | None = None
         self._ref, self._owner = ref, owner
-        self._is_encrypted = False
+        self._is_plain_and_open = False  # there is a connection, without TLS
+        self._batch: Batch[tuple[Waiter, calls.Outgoing]] = Batch(self._flush)
+        self._batched = self._batch.items
+        self._batching_home: Any = _NOBODY  # the loop whose small calls join the batch
         self._reader: Any = None
         self._latest_home: object = None
         self._latest_home_since = 0  # the id from which every call has had that home
@@ -67,42 +76,26 @@ class Channel:
     def submit(self, waiter: Waiter, request: calls.Outgoing) -> None:
         """Send a call. It raises only `ResourceError`, past the limits: other failures go to the waiter."""
         home = waiter._home
-        # A loop's small calls are too quick to defer signals for: `withdraw` mends an interruption.
-        if home is self._reader and not (request[_BUFFERS] or _postponed or _is_held() or self._is_encrypted):
-            try:
-                if _acquire(False) and home is self._reader and home and (connection := self.connection):
-                    if head := self.pending.add(waiter, request, connection.unsent):
-                        self._write_for_loop(connection, head, home, waiter._call_id)
-                    return
-            except BaseException:
-                steps.postpone(self.withdraw, waiter)
-                raise
-            finally:
-                try:  # noqa: SIM105, for the reason in `lock`
-                    _release()
-                except RuntimeError:
-                    pass
-        if steps.attempt(self.send, (waiter, request)) is BUSY:
+        if home is self._batching_home and not (request[_BUFFERS] or postponed):
+            if self._batch.add((waiter, request)):
+                home.call_soon(self._batch.flush)
+        elif is_held():
             operation, name, payload, buffers, extras = request
             copies = [snapshot([buffer]) for buffer in buffers]
             steps.postpone(self._send_or_fail, waiter, (operation, name, payload, copies, extras))
+        else:
+            deferred(run_locked, self.send_now, (waiter, request))
 
     def call_and_wait(self, handle: object, request: calls.Outgoing) -> Outcome:
         """Send a call and return its outcome. An interruption cancels it."""
         waiter, signals = BlockedThread(handle), Deferral()
         try:
-            # A small call can bear a KeyboardInterrupt, so `send` may defer signals while the job works.
-            if (
-                request[_BUFFERS]
-                or _postponed
-                or self._is_encrypted
-                or not self.connection
-                or has_own_handlers()
-            ):
+            # A small call can bear a KeyboardInterrupt, so signals are deferred only while the job works.
+            is_alone = self._is_plain_and_open and not (self.pending.waiters or postponed)
+            if request[_BUFFERS] or not (is_alone and only_ctrl_c_raises()):
                 signals.begin()
-            arguments = waiter, request, signals.begin
-            while (_postponed and not steps.catch_up()) or lock.attempt(self.send, arguments) is BUSY:
-                pass
+            self._send_blocking(waiter, request, signals)
+            signals.before_handler = functools.partial(self._stop_reading, waiter)  # it may take long
             while self._reader is waiter and waiter.reading:
                 connection, poller = waiter.reading
                 if not (self._polling.is_due() and self._polling.spin(poller.poll)):
@@ -121,51 +114,83 @@ class Channel:
             self.cancel(waiter)
             raise
         finally:
+            waiter.outcome = None  # the channel may still know the waiter as the latest home
             signals.end()
+
+    @locked
+    def _send_blocking(self, waiter: BlockedThread, request: calls.Outgoing, signals: Deferral) -> None:
+        if postponed or self._batched:  # other calls are at stake too
+            signals.begin()
+            steps.catch_up()
+        self.send_now(waiter, request, signals.begin)
 
     def cancel(self, waiter: Waiter) -> None:
         steps.run(self.withdraw, waiter)
 
     def _send_or_fail(self, waiter: Waiter, request: calls.Outgoing) -> None:
         try:
-            self.send(waiter, request)
+            self.send_now(waiter, request)
         except (ResourceError, MemoryError) as error:
             waiter._settle(FAILED, error, (), None)
 
-    def send(
+    def send_now(
         self, waiter: Waiter, request: calls.Outgoing, once_sent: Callable[[], None] | None = None
     ) -> None:
+        if self._batched:
+            self._send_batch()
         pending, connection, home = self.pending, self.connection, waiter._home
-        if (
-            connection is None
-            and pending.phase in (Phase.IDLE, Phase.ENDED)
-            and (error := self._owner.look_for_actor())
-        ):
-            waiter._settle(FAILED, error, (), asyncio._get_running_loop())
+        if connection is None and self._is_refused(waiter):
             return
-        head = pending.add(waiter, request, connection.unsent if connection else 0)
-        if head and connection:
+        if (head := pending.add(waiter, request, connection.unsent if connection else 0)) and connection:
             if buffers := request[_BUFFERS]:
                 connection.write(*self._divert(waiter._call_id, request) or (head, buffers))
-            elif home is None or type(home) is BlockedThread:
-                connection.write(head)
             else:
-                self._write_for_loop(connection, head, home, waiter._call_id)
+                connection.write(head)
         if once_sent:  # the rest is done while the job works
             once_sent()
         if home is not self._latest_home:
             self._latest_home, self._latest_home_since = home, waiter._call_id
-        if head and connection and (home is not self._reader or home is None):
-            self._choose_reader(connection, home)
+        if head and connection:
+            if home is not self._reader or home is None:
+                self._choose_reader(connection, home)
+            if len(pending.waiters) == 1 and self._reader is home and type(home) is not BlockedThread:
+                if self._polling.is_due():
+                    self._polling.keep_turning(home, pending.waiters, waiter._call_id)
+            else:
+                self._decide_on_batching()
 
-    def _write_for_loop(self, connection: Connection, head: bytes, loop: Any, call_id: int) -> None:
-        waiters = self.pending.waiters
-        if len(waiters) <= EAGER_CALLS:
-            connection.write(head)
-            if len(waiters) == 1 and self._reader is loop and self._polling.is_due():
-                self._polling.keep_turning(loop, waiters, call_id)
-        elif connection.hold(head):
-            loop.call_soon(connection.flush)
+    def _is_refused(self, waiter: Waiter) -> bool:
+        if self.pending.phase in (Phase.IDLE, Phase.ENDED) and (error := self._owner.look_for_actor()):
+            waiter._settle(FAILED, error, (), asyncio._get_running_loop())
+            return True
+        return False
+
+    def _flush(self) -> None:
+        steps.run(self._send_batch)
+
+    def _send_batch(self) -> None:
+        pending, connection, batch = self.pending, self.connection, self._batched[:]
+        del self._batched[: len(batch)]
+        self._decide_on_batching()
+        home = self._batching_home
+        if connection and len(batch) <= MAX_ITEMS and {waiter._home for waiter, _ in batch} == {home}:
+            connection.write(b"".join([pending.add(waiter, request, 0) or b"" for waiter, request in batch]))
+            self._decide_on_batching()
+        else:  # things have changed since
+            for waiter, request in batch:
+                self._send_or_fail(waiter, request)
+
+    def _decide_on_batching(self) -> None:
+        """Only a loop that reads its own replies may batch, and only while no limit could be reached."""
+        connection, reader = self.connection, self._reader
+        may_batch = (
+            len(self.pending.waiters) >= EAGER_CALLS
+            and connection
+            and reader is self._latest_home
+            and isinstance(reader, asyncio.AbstractEventLoop)
+            and self.pending.has_room(MAX_ITEMS, _MAX_BATCH_BYTES + connection.unsent)
+        )
+        self._batching_home = reader if may_batch else _NOBODY
 
     def _divert(self, call_id: int, request: calls.Outgoing) -> tuple[bytes, tuple[()]] | None:
         """If the buffers go through the worker, return what to send in place of the call."""
@@ -176,6 +201,8 @@ class Channel:
         return encode((calls.RELAYED, call_id, name, (operation, payload), extras)), ()
 
     def withdraw(self, waiter: Waiter) -> None:
+        if self._batched:
+            self._send_batch()
         pending, call_id, waiter._handle = self.pending, waiter._call_id, None
         if (frame := pending.cancel(call_id)) and (connection := self.connection):
             connection.write(frame)
@@ -224,10 +251,7 @@ class Channel:
     def _on_readable(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
         to_finish: list[Call] = []
         try:
-            if is_ctrl_c_harmless():  # another signal that raises here ends the loop, and this connection
-                self._read(connection, loop, to_finish)
-            else:
-                deferred(self._read, connection, loop, to_finish)
+            deferred(self._read, connection, loop, to_finish)
             if to_finish:
                 finish(to_finish)
         except BaseException:
@@ -244,6 +268,8 @@ class Channel:
         self._collect(connection, reader, to_finish, False)
         if self.pending.waiters:
             self._collect(connection, reader, to_finish, True)
+        if len(self.pending.waiters) < EAGER_CALLS:
+            self._batching_home = _NOBODY
         if connection.lost:
             connection.close()
             self._reader = None
@@ -259,6 +285,8 @@ class Channel:
                     continue
                 if outcome > calls.RAISED:
                     outcome, payload = outcomes.interpret(self._ref, waiter._handle, outcome, payload)
+                if to_finish and outcome == calls.PLAIN and waiter._home is reader:
+                    outcome = outcomes.IN_TURN
                 if (call := waiter._settle(outcome, payload, buffers, reader)) is not None:
                     to_finish.append(call)
         except BaseException as error:  # the rest of the replies are gone, so nothing may follow them
@@ -273,7 +301,7 @@ class Channel:
     # Connecting and disconnecting
 
     def attach(self, connection: Connection) -> None:
-        self.connection, self._is_encrypted = connection, connection.is_encrypted
+        self.connection, self._is_plain_and_open = connection, not connection.is_encrypted
         connection.on_broken = lambda: self._owner.connection_lost(connection)
         self.read_on_io_thread()
         connection.send_owned(self.pending.connected())
@@ -286,6 +314,8 @@ class Channel:
                 self.read_on_io_thread()
 
     def read_last_replies(self) -> None:
+        if self._batched:
+            self._send_batch()
         if self.connection:
             self._collect(self.connection, None, [], True)
 
@@ -294,3 +324,4 @@ class Channel:
             self.connection.write(last_frame)
             self.connection.close()
         self.connection = self._reader = self._latest_home = None
+        self._is_plain_and_open, self._batching_home = False, _NOBODY

@@ -10,9 +10,11 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import operator
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from asyncluster._caller import deadlock
@@ -46,7 +48,7 @@ class Unseen:
     def log(self) -> None:
         outcome, self.outcome = self.outcome, None
         if outcome and (lock.is_held() or io_thread.is_current()):
-            callbacks.run(Unseen(self._what, outcome).log)
+            callbacks.users.run(Unseen(self._what, outcome).log)
         elif outcome:
             logger.error("%s", self._what, exc_info=decode(*outcome, awaited=False)[1])
 
@@ -62,7 +64,7 @@ class CallFuture(concurrent.futures.Future[Any]):
     _call_id = -1
     _size = 0
     _home = None
-    _steps: Generator[Any, None, Any] | None = None
+    _awaiting: Generator[Any, None, Any] | None = None
     _is_seen = False  # a failure that is not is logged in the end
     _unseen: Unseen | None = None
 
@@ -101,13 +103,13 @@ class CallFuture(concurrent.futures.Future[Any]):
             self._mark_seen()
         self._tell_watchers()
         if self._callbacks:
-            callbacks.run(self._run_callbacks)
+            self._take_callbacks(callbacks.users.run)
 
     def cancel(self) -> bool:
         if not self._outcomes:
             deferred(self._cancel)
             if self.cancelled():
-                self._run_callbacks()
+                self._take_callbacks(operator.call)
         return self.cancelled()
 
     def _cancel(self) -> None:
@@ -115,6 +117,20 @@ class CallFuture(concurrent.futures.Future[Any]):
         if self.cancelled():
             self._origin.cancel(self)
             self._tell_watchers()
+
+    def set_result(self, result: Any) -> None:
+        self._set(PLAIN, result)
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._set(ABANDONED, exception)
+
+    def _set(self, kind: int, payload: object) -> None:
+        if self._outcomes:
+            raise concurrent.futures.InvalidStateError(repr(self))
+        deferred(self._settle, kind, payload, (), None)
+
+    def set_running_or_notify_cancel(self) -> bool:
+        return not self.cancelled()
 
     def done(self) -> bool:
         return bool(self._outcomes)
@@ -203,17 +219,17 @@ class CallFuture(concurrent.futures.Future[Any]):
             return
         self._callbacks.append(fn)
         if self._outcomes:
-            callbacks.run(self._run_callbacks)
+            self._take_callbacks(callbacks.users.run)
 
     def remove_done_callback(self, callback: Callable[[Any], object]) -> None:
         with contextlib.suppress(ValueError):
             while not self._outcomes:
                 self._callbacks.remove(callback)
 
-    def _run_callbacks(self) -> None:
+    def _take_callbacks(self, run: Callable[[Callable[[], None]], object]) -> None:
         with contextlib.suppress(IndexError):  # each is taken by one thread alone
             while True:
-                self._call_back(self._callbacks.pop(0))
+                run(functools.partial(self._call_back, self._callbacks.pop(0)))
 
     def _call_back(self, callback: Callable[[Any], object]) -> None:
         try:
@@ -221,35 +237,19 @@ class CallFuture(concurrent.futures.Future[Any]):
         except Exception:
             logger.exception("a future's callback failed")
 
-    # `concurrent.futures.wait` and `as_completed` use these three, and always begin with the lock.
-
-    _state = "PENDING"
-    _waiters: list[Any]
+    # `concurrent.futures.wait` and `as_completed` lock, read the state, add a waiter, and unlock.
 
     @property
-    def _condition(self) -> Any:  # type: ignore[override]
-        if "_waiters" not in vars(self):
-            vars(self).setdefault("_state_lock", threading.RLock())
-            self.add_done_callback(CallFuture._publish_state)
-            vars(self).setdefault("_waiters", [])
-        if self._outcomes and self._state == "PENDING":
-            self._publish_state()
-        return vars(self)["_state_lock"]
+    def _waiters(self) -> "_Waiters":  # type: ignore[override]
+        return _Waiters(self, vars(self).setdefault("_states", {}), vars(self).setdefault("_wakers", {}))
 
-    def _publish_state(self) -> None:
-        state_lock = vars(self)["_state_lock"]
-        try:
-            state_lock.acquire(timeout=callbacks.STUCK_SECONDS)  # Ctrl-C in `wait` can leave it held
-            if self._state == "PENDING":
-                waiters = vars(self).get("_waiters", [])[:]
-                kind = self._decode()[0] if waiters else self._outcomes[0][0]
-                self._state = "CANCELLED_AND_NOTIFIED" if kind == CANCELLED else "FINISHED"
-                news = {PLAIN: "add_result", CANCELLED: "add_cancelled"}.get(kind, "add_exception")
-                for waiter in waiters:
-                    getattr(waiter, news)(self)
-        finally:
-            with contextlib.suppress(RuntimeError):
-                state_lock.release()
+    @property
+    def _condition(self) -> "_Waiters":  # type: ignore[override]
+        return self._waiters
+
+    @property
+    def _state(self) -> str:  # type: ignore[override]
+        return self._waiters.states[threading.get_ident()]
 
     # Awaiting
 
@@ -279,8 +279,8 @@ class CallFuture(concurrent.futures.Future[Any]):
         return self.result()
 
     def send(self, value: None) -> Any:
-        self._steps = self._steps or self.__await__()
-        return self._steps.send(value)
+        self._awaiting = self._awaiting or self.__await__()
+        return self._awaiting.send(value)
 
     def throw(self, error: Any, *legacy: object) -> NoReturn:
         self.cancel()
@@ -288,3 +288,46 @@ class CallFuture(concurrent.futures.Future[Any]):
 
     def close(self) -> None:
         pass
+
+
+@dataclass(slots=True)
+class _Waiters:
+    """Stands in for a future's lock and for its list of waiters, where the standard library looks for them.
+
+    In place of locking, it notes the state, which that thread then goes on seeing. A waiter that is added
+    to a future which it saw pending is told of the end, even if that has come meanwhile.
+    """
+
+    future: CallFuture
+    states: dict[int, str]  # by thread
+    wakers: dict[object, Callable[[object], None]]  # by waiter
+
+    def acquire(self, *_: object) -> None:
+        state = "CANCELLED_AND_NOTIFIED" if self.future.cancelled() else "FINISHED"
+        self.states[threading.get_ident()] = state if self.future.done() else "PENDING"
+
+    def release(self, *_: object) -> None:
+        pass
+
+    __enter__, __exit__ = acquire, release
+
+    def append(self, waiter: Any) -> None:
+        if self.states[threading.get_ident()] == "PENDING":
+            self.wakers[waiter] = waker = functools.partial(_wake, self.wakers, waiter)
+            self.future._watch(waker)
+
+    def remove(self, waiter: Any) -> None:
+        if waker := self.wakers.pop(waiter, None):
+            self.future._unwatch(waker)
+
+
+def _wake(wakers: dict[object, Any], waiter: Any, future: Any) -> None:
+    def tell() -> None:
+        kind = future._decode()[0] if getattr(waiter, "stop_on_exception", False) else PLAIN
+        if future.cancelled():
+            waiter.add_cancelled(future)
+        else:
+            (waiter.add_result if kind == PLAIN else waiter.add_exception)(future)
+
+    if wakers.pop(waiter, None):
+        callbacks.wakers.run(tell)  # a waiter has locks, which Ctrl-C can leave held

@@ -17,7 +17,7 @@ from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.outcomes import ABANDONED, FAILED, Outcome, died
 from asyncluster._caller.pending import Loss, Phase
 from asyncluster._caller.session import Session
-from asyncluster._caller.waiters import ASYNC, Listener, Waiter
+from asyncluster._caller.waiters import ASYNC, OnOutcome, Waiter
 from asyncluster._runtime import forks, io_thread, lock, steps
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
@@ -129,7 +129,7 @@ class Link:
         self.kept, self._request = request.detached or request.name is not None, request
         self.constructed = CallFuture(self, ASYNC, None)
         self.channel.submit(
-            Listener(self._constructor_ended), (calls.CREATE, "__init__", *constructor, extras)
+            OnOutcome(self._constructor_ended), (calls.CREATE, "__init__", *constructor, extras)
         )
         return self.constructed
 
@@ -326,7 +326,7 @@ class Link:
             session.order(m.Withdraw(job_id))
         if self.ref.max_restarts:
             session.order(m.Retire(job_id))
-        self.channel.send(Listener(self._exit_failed), (calls.STOP, "__exit__", (), (), None))
+        self.channel.send_now(OnOutcome(self._exit_failed), (calls.STOP, "__exit__", (), (), None))
 
     def _exit_failed(self, outcome: Outcome) -> None:
         if outcome[0] == calls.RAISED:
@@ -352,7 +352,7 @@ class Link:
         waiters, receipt = self.channel.pending.reset(has_ended=bool(self.death))
         self.channel.hang_up(receipt)
         session, self._session, self.worker_address, self._away_since = self._session, None, None, None
-        unanswered = [waiter for waiter in waiters if not isinstance(waiter, Listener)]
+        unanswered = [waiter for waiter in waiters if not isinstance(waiter, OnOutcome)]
         if session:
             session.unwatch(self.ref.job_id, self)
             session.abandoned_calls += len(unanswered) if session.leaving else 0
@@ -374,7 +374,7 @@ class Link:
 
 
 @forks.in_child
-def _start_afresh() -> None:
+def _start_afresh_in_child() -> None:
     """Inherited handles work, as a stranger's would: over new connections, and owning nothing."""
     for link in list(_links.values()):
         forks.leave_alone(dict(vars(link)))

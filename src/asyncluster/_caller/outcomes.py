@@ -19,6 +19,7 @@ FAILED = -1  # the payload is an exception
 ABANDONED = -2  # likewise, but this process ended the actor or disconnected, so it is no news worth logging
 GATHERED = -3  # the payload is a list of outcomes, from a group's members
 CANCELLED = -4
+IN_TURN = -5  # as PLAIN, but it came after a reply that has yet to be decoded, and so waits for that
 
 FAILURES = (calls.RAISED, FAILED, ABANDONED)
 
@@ -44,7 +45,7 @@ def interpret(ref: ActorRef, handle: Any, kind: int, payload: Any) -> tuple[int,
 def decode(kind: int, payload: Any, buffers: Sequence[Any], *, awaited: bool) -> tuple[Any, Any]:
     """Return ``(result, None)`` or ``(None, exception)``."""
     try:
-        if kind == calls.PLAIN:
+        if kind in (calls.PLAIN, IN_TURN):
             return payload, None
         if kind == calls.PICKLED:
             return values.loads(payload, buffers), None

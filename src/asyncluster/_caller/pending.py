@@ -25,9 +25,8 @@ from typing import Generic, Protocol, TypeVar
 
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
-from asyncluster._wire.buffers import snapshot
+from asyncluster._wire.buffers import Broadcast, snapshot
 from asyncluster._wire.frames import MAX_ITEMS, encode
-from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.errors import ResourceError
 
 MAX_KILLS = 3  # deaths of the actor while this very call was running
@@ -96,6 +95,12 @@ class PendingCalls(Generic[W]):
     @property
     def has_only_constructor(self) -> bool:
         return self.waiters.keys() == {self._constructor_id}
+
+    def has_room(self, count: int, size: int) -> bool:
+        ref = self._ref
+        return (
+            len(self.waiters) + count <= ref.max_pending_calls and self.size + size <= ref.max_pending_bytes
+        )
 
     def suspicion_of(self, call_id: int) -> float:
         """Return how far the call has come towards being given up for killing the actor, from 0 to 1."""

@@ -189,7 +189,7 @@ class Session:
         finally:
             self._close(NotConnectedError(_NEVER_CONNECTED))
             await self.tasks.close()
-            await callbacks.catch_up()
+            await callbacks.users.all_begun()
             if store := self.membership.store:
                 await store.__aexit__()
         if self.abandoned_calls:

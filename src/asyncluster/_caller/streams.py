@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 from asyncluster._caller.futures import CallFuture, Unseen, new_call
 from asyncluster._caller.outcomes import EXHAUSTED, Outcome
-from asyncluster._caller.waiters import Listener
+from asyncluster._caller.waiters import OnOutcome
 from asyncluster._wire import calls
 from asyncluster.errors import ClusterError
 
@@ -42,9 +42,9 @@ class Stream:
         return item
 
     def __next__(self) -> Any:
-        call = self._ask()
+        call = None
         try:
-            item = _blocking(call).result() if call else EXHAUSTED
+            item = _blocking(call).result() if (call := self._ask()) else EXHAUSTED
         except BaseException:
             if call:
                 call.cancel()
@@ -89,7 +89,7 @@ class Stream:
         if handle is None:
             return None
         if quietly:
-            return self._send(calls.CLOSE, Listener(_report_own_failure, handle))
+            return self._send(calls.CLOSE, OnOutcome(_report_own_failure, handle))
         return self._send(calls.CLOSE, new_call(self._link, handle._asyncluster_face, handle))
 
     def _leave_quietly(self) -> None:

@@ -212,7 +212,7 @@ class BlockedThread:
             self.arrived.put(None)
 
 
-class Listener:
+class OnOutcome:
     """Hands an outcome to a function of ours, under the lock."""
 
     _call_id = -1

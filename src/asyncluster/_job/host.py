@@ -244,7 +244,7 @@ class Host:
             if _is_plain(result) and not self.durability.is_active:
                 if not self.calls.queue:
                     request.caller.reply(request.call_id, _PLAIN, result)
-                elif request.caller.connection.hold(encode((_PLAIN, request.call_id, result, None))):
+                elif request.caller.connection.held.add(encode((_PLAIN, request.call_id, result, None))):
                     self._holding.append(request.caller)
             elif request.operation != calls.GET and issubclass(type(result), Coroutine):
                 self._start_task(request, cast(Coroutine[Any, Any, Any], result))

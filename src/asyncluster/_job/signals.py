@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from asyncluster._runtime import forks
+from asyncluster._runtime import forks, interrupts
 
 _SLURMS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _callbacks: list[Callable[[], object]] = []
@@ -45,3 +45,6 @@ def exempt_children() -> None:
 def _pass(number: int, frame: object) -> None:
     for callback in _callbacks:
         callback()
+
+
+interrupts.harmless_handlers.append(_pass)

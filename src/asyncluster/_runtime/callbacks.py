@@ -1,72 +1,88 @@
-"""The thread that runs futures' callbacks, so that none of them can hold up a call.
-
-They run one at a time and in order. But a thread that one callback has kept for `STUCK_SECONDS` is left
-to it, and a new thread takes the others.
-"""
+"""Threads for what follows the end of a call, so that none of it can hold up another call."""
 
 import asyncio
+import atexit
 import contextlib
 import queue
+import threading
+import time
 from collections.abc import Callable
 
 from asyncluster._runtime import forks, io_thread
 from asyncluster._runtime.tasks import logger
 
 STUCK_SECONDS = 1.0
+_POLL_SECONDS = 0.002
 
 
-class _Runner:
-    def __init__(self) -> None:
-        self.waiting: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self.is_watched = False
+class Runner:
+    """Runs callbacks one at a time and in order, on a thread that it starts when it is first needed.
+
+    But a thread that one callback has kept for `STUCK_SECONDS` is left to it, and a new one takes the others.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._start_afresh()
+        forks.in_child(self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        forks.leave_alone(dict(vars(self)))
+        self._waiting: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._unfinished: list[None] = []  # one for each callback that is waiting or running
+        self._is_watched = False
         self._threads = 0  # that were ever started; only the last takes callbacks
-        self._started = 0  # callbacks
+        self._begun = 0
 
-    def watch(self, started_before: int | None = None) -> None:
+    def run(self, callback: Callable[[], object]) -> None:
+        """For any thread, with or without the lock."""
+        self._unfinished.append(None)
+        self._waiting.put(callback)
+        if not self._is_watched:
+            io_thread.call_soon(self._watch)
+
+    async def all_begun(self) -> None:
+        if self._unfinished:
+            reached = asyncio.get_running_loop().create_future()
+            self.run(lambda: io_thread.wake_from_any_thread(reached))
+            await reached
+
+    def wait_until_idle(self) -> None:
+        while self._unfinished:
+            with contextlib.suppress(queue.Empty):
+                if not self._threads:  # Python starts none as it ends
+                    self._call(self._waiting.get_nowait())
+            time.sleep(_POLL_SECONDS)
+
+    def _watch(self, begun_before: int | None = None) -> None:
         """On the I/O thread: see that a thread is taking the callbacks, for as long as any are waiting."""
-        if started_before is None and self.is_watched:
+        if begun_before is None and self._is_watched:
             return
-        self.is_watched = False  # before looking, so that whoever adds one after that comes here again
-        if not self.waiting.empty():
-            self.is_watched = True
-            if not self._threads or self._started == started_before:
+        self._is_watched = False  # before looking, so that whoever adds one after that comes here again
+        if not self._waiting.empty():
+            self._is_watched = True
+            if not self._threads or self._begun == begun_before:
                 with contextlib.suppress(RuntimeError):  # the system has no thread just now
-                    io_thread.start_thread("asyncluster-callbacks", self._serve, self._threads + 1)
-                    self._threads += 1
-            io_thread.loop().call_later(STUCK_SECONDS, self.watch, self._started)
+                    number = self._threads + 1
+                    threading.Thread(target=self._serve, args=[number], name=self._name, daemon=True).start()
+                    self._threads = number
+            io_thread.loop().call_later(STUCK_SECONDS, self._watch, self._begun)
 
     def _serve(self, number: int) -> None:
         while number >= self._threads:
-            self._call(self.waiting.get())
+            self._call(self._waiting.get())
 
     def _call(self, callback: Callable[[], object]) -> None:
-        self._started += 1
+        self._begun += 1
         try:
             callback()
         except BaseException:
             logger.exception("a future's callback failed")
+        finally:
+            self._unfinished.pop()
 
 
-_runner = _Runner()
+users = Runner("asyncluster-callbacks")
+wakers = Runner("asyncluster-wakers")  # for `concurrent.futures.wait`, which must not wait for those
 
-
-def run(callback: Callable[[], object]) -> None:
-    """For any thread, with or without the lock."""
-    _runner.waiting.put(callback)
-    if not _runner.is_watched:
-        io_thread.call_soon(_runner.watch)
-
-
-async def catch_up() -> None:
-    """Wait until the callbacks that are due have begun."""
-    if _runner.is_watched or not _runner.waiting.empty():
-        reached = asyncio.get_running_loop().create_future()
-        run(lambda: io_thread.wake_from_any_thread(reached))
-        await reached
-
-
-@forks.in_child
-def _forget() -> None:
-    global _runner
-    forks.leave_alone(_runner)
-    _runner = _Runner()
+atexit.register(users.wait_until_idle)

@@ -21,6 +21,8 @@ from collections.abc import Callable
 from itertools import compress
 from typing import Any, TypeVar
 
+from asyncluster._runtime import forks
+
 T = TypeVar("T")
 
 _SIGNALS = [getattr(_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")]
@@ -29,12 +31,17 @@ _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
 _essentials = struct.Struct("16s120x4s").unpack_from  # its handler, mask and flags; the rest is not set
 _pythons_action: object = None
+_harmless_others: list[object] = []  # as they were last found
 _getsignal, _get_ident, _main_thread = _signal.getsignal, threading.get_ident, threading.main_thread
+
+harmless_handlers = [getattr(asyncio.unix_events, "_sighandler_noop", None)]
 
 
 def deferred(function: Callable[..., T], *args: Any) -> T:
-    """Call ``function`` in a `Deferral`, unless that is needless."""
-    if _get_ident() != _main_thread().ident or (is_ctrl_c_harmless() and not _has_other_handlers()):
+    """Call ``function`` in a `Deferral`, unless no handler could do it harm."""
+    if (
+        _is_harmless(_getsignal(_SIGINT)) and not has_other_handlers()
+    ) or _get_ident() != _main_thread().ident:
         return function(*args)
     signals = Deferral()
     try:
@@ -44,22 +51,26 @@ def deferred(function: Callable[..., T], *args: Any) -> T:
         signals.end()
 
 
-def has_own_handlers() -> bool:
-    """Whether a signal might do anything other than raise `KeyboardInterrupt`."""
-    return _getsignal(_SIGINT) is not _signal.default_int_handler or _has_other_handlers()
+def only_ctrl_c_raises() -> bool:
+    return _getsignal(_SIGINT) is _signal.default_int_handler and not has_other_handlers()
 
 
-def _has_other_handlers() -> bool:
-    return any(map(callable, map(_getsignal, _OTHER_SIGNALS)))
+def has_other_handlers() -> bool:
+    global _harmless_others
+    if (handlers := [*map(_getsignal, _OTHER_SIGNALS)]) != _harmless_others:
+        if not all(map(_is_harmless, handlers)):
+            return True
+        _harmless_others = handlers
+    return False
 
 
-def is_ctrl_c_harmless() -> bool:
-    """Whether `asyncio.run` has the signal, which only cancels a task until it comes a second time."""
-    handler = _getsignal(_SIGINT)
-    if type(handler) is not functools.partial:
-        return False
-    runner = getattr(handler.func, "__self__", None)
-    return type(runner) is asyncio.Runner and not getattr(runner, "_interrupt_count", True)
+def _is_harmless(handler: Any) -> bool:
+    """Whether it is none, or only tells a loop. That of `asyncio.run` raises when it comes a second time."""
+    if type(handler) is functools.partial:
+        runner = getattr(handler.func, "__self__", None)
+        return type(runner) is asyncio.Runner and not getattr(runner, "_interrupt_count", True)
+    is_a_loops = isinstance(getattr(handler, "__self__", None), asyncio.AbstractEventLoop)
+    return is_a_loops or not callable(handler) or handler in harmless_handlers
 
 
 def _read_action(number: int) -> Any:
@@ -85,8 +96,9 @@ class Deferral:
 
     _handlers: dict[int, Any]
     _replaced: list[tuple[int, Any]] | None = None  # the signals that have yet to be put back, with actions
-    _arrived: tuple[tuple[Any, int, Any], ...] = ()  # handlers, with their arguments
+    _arrived: tuple[tuple[int, Any], ...] = ()  # signals, with the frames that they interrupted
     _is_open = False
+    before_handler: Callable[[], object] | None = None  # for one that is about to run inside `wait`
 
     def begin(self) -> None:
         """It does nothing the second time. Even if it raises, `end` has to follow."""
@@ -123,15 +135,27 @@ class Deferral:
                 self._replaced = [(number, _read_action(number)) for number, _ in self._replaced]
 
     def _intercept(self, number: int, frame: Any) -> None:
+        self._arrived += ((number, frame),)
         if self._is_open:
-            self._handlers[number](number, frame)
-        else:
-            self._arrived += ((self._handlers[number], number, frame),)
+            self._run_arrived()
 
     def _run_arrived(self) -> None:
         if self._arrived:
-            (handler, number, frame), self._arrived = self._arrived[0], self._arrived[1:]
+            was_open, self._is_open = self._is_open, False
+            (number, frame), self._arrived = self._arrived[0], self._arrived[1:]
             try:
-                handler(number, frame)
+                if self.before_handler:
+                    self.before_handler()
+                self._is_open = was_open
+                self._handlers[number](number, frame)
             finally:
+                self._is_open = was_open
                 self._run_arrived()
+
+
+@forks.in_child
+def _put_handlers_back() -> None:
+    """The main thread may have been in a call, and if another thread has forked, it never returns here."""
+    for number in _SIGNALS:
+        while isinstance(deferral := getattr(_getsignal(number), "__self__", None), Deferral):
+            _replace_handler(number, deferral._handlers[number], _read_action(number))

@@ -9,7 +9,6 @@ Nothing here uses a `concurrent.futures.Future`: Ctrl-C can leave the lock of on
 
 from __future__ import annotations
 
-import _thread
 import asyncio
 import atexit
 import contextlib
@@ -44,25 +43,14 @@ def loop() -> asyncio.AbstractEventLoop:
 def _start() -> asyncio.AbstractEventLoop:
     global _loop
     if _loop is None:
-        _loop = created = uvloop.new_event_loop()  # set first, for a finaliser that the new thread runs
+        created = uvloop.new_event_loop()
         try:
-            start_thread("asyncluster-io", _run, created)
+            threading.Thread(target=_run, args=[created], name="asyncluster-io", daemon=True).start()
         except RuntimeError as error:
-            _loop = None
             created.close()
             raise ResourceError(f"{error}; check this process's memory, and `ulimit -u`") from None
-        serving_loops.append(created)
+        serving_loops.append(_loop := created)
     return _loop
-
-
-def start_thread(name: str, function: Callable[..., object], *args: object) -> None:
-    """Start a daemon thread. `threading.Thread.start` would wait for it, which the lock's holder may not."""
-
-    def main() -> None:
-        threading.current_thread().name = name
-        function(*args)
-
-    _thread.start_new_thread(main, ())
 
 
 def _run(own_loop: asyncio.AbstractEventLoop) -> None:

@@ -1,7 +1,6 @@
-"""How a user's thread changes shared state: in a *step*, which is whole or has not begun.
+"""How a user's thread changes shared state: in a *step*, under the lock and with signal handlers deferred.
 
-A step runs under the lock, with signal handlers deferred. One that cannot have the lock, as in a
-finaliser that has interrupted another, is postponed. Postponed steps run before any later one.
+A step that is asked for in the middle of another is postponed. Postponed steps run before any later one.
 """
 
 import functools
@@ -9,36 +8,35 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from asyncluster._runtime import forks, io_thread, lock
+from asyncluster._runtime import forks, io_thread
 from asyncluster._runtime.interrupts import deferred
-from asyncluster._runtime.lock import BUSY
+from asyncluster._runtime.lock import is_held, locked
 
 postponed: deque[Callable[[], object]] = deque()
 forks.in_child(postponed.clear)
 
 
 def run(step: Callable[..., object], *args: Any) -> None:
-    """Run ``step`` now or soon. It never waits for long, and so is fit for a finaliser."""
-    if attempt(step, args) is BUSY:
+    """Run ``step`` now or soon. It is fit for any thread at any moment."""
+    if is_held():
         postpone(step, *args)
-
-
-def attempt(step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Run ``step`` now, or return `BUSY`."""
-    return deferred(lock.attempt, step, arguments) if catch_up() else BUSY
-
-
-def catch_up() -> bool:
-    """Run the postponed steps, and return whether that could be done."""
-    return not postponed or deferred(lock.attempt, _run_postponed, ()) is not BUSY
+    else:
+        deferred(run_locked, step, args)
 
 
 def postpone(step: Callable[..., object], *args: Any) -> None:
     postponed.append(functools.partial(step, *args))
-    io_thread.call_soon(_run_postponed)
+    io_thread.call_soon(catch_up)
 
 
-@lock.locked
-def _run_postponed() -> None:
-    while postponed:
+@locked
+def catch_up() -> None:
+    for _ in range(len(postponed)):  # not those that are added meanwhile, which might never end
         postponed.popleft()()
+
+
+@locked
+def run_locked(step: Callable[..., object], args: tuple[Any, ...]) -> None:
+    if postponed:
+        catch_up()
+    step(*args)

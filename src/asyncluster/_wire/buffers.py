@@ -20,6 +20,17 @@ class NoRoom(tuple[int, ...]):
     """In place of a frame's buffers, for which the receiver had no memory: their sizes."""
 
 
+class Broadcast(list[memoryview]):
+    """Buffers that go to several connections, and are copied once for all. Drop it when they are sent."""
+
+    slot: Any = None  # of shared memory, once they have been copied there
+
+    @functools.cached_property
+    def frozen(self) -> memoryview:
+        """The bytes as they were when first asked for, for connections that share no memory."""
+        return snapshot(self)
+
+
 def check_received(buffers: Sequence[Any], place: str) -> None:
     if type(buffers) is NoRoom:
         raise ResourceError(

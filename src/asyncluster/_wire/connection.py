@@ -4,7 +4,7 @@ Invariants:
 
 - `send` never waits, and when it returns it no longer refers to the caller's buffers.
 - Bytes that were accepted leave without further help: what the kernel will not take at once, and
-  what `hold` kept back for too long, is written by the I/O thread.
+  what has been `held` for too long, is written by the I/O thread.
 - The descriptor is closed only when no loop or thread is watching it, so none can be left watching
   a number that has been reused.
 
@@ -27,16 +27,15 @@ from asyncluster._runtime import io_thread
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
 from asyncluster._wire import tls
-from asyncluster._wire.buffers import consume, snapshot
+from asyncluster._wire.batching import Batch
+from asyncluster._wire.buffers import Broadcast, consume, snapshot
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, Frame, Parser, ProtocolError
 from asyncluster._wire.shm.receiver import ShmReceiver
-from asyncluster._wire.shm.sender import Broadcast, ShmSender
+from asyncluster._wire.shm.sender import ShmSender
 from asyncluster.errors import ResourceError
 
 READ_BYTES = 64 << 10  # one read, except straight into a frame's buffers
 MAX_TURN_BYTES = 64 << 20  # moved at a time before the loop gets a turn; more than a socket holds
-MAX_HELD_FRAMES = 128
-MAX_HOLD_SECONDS = 0.002
 _MAX_BACKGROUND_BYTES = 4 << 20  # written at a time by the I/O thread, which holds the lock meanwhile
 _MAX_JOINED_BYTES = 64 << 10
 _TLS_READ_BYTES = 112 << 10  # larger, and each read would be a fresh mapping
@@ -59,10 +58,9 @@ class Connection:
         self.is_encrypted = self._cipher is not None
         self._shm_receiver, self._shm_sender = ShmReceiver(), ShmSender()
         self._parser = Parser(max_buffer_bytes, self._shm_receiver if max_buffer_bytes else None)
-        self._held: list[bytes] = []
+        self.held: Batch[bytes] = Batch(self.flush)  # frames that wait to share a write with the next ones
+        self._held = self.held.items
         self._outbox: deque[bytes | memoryview] = deque()
-        self._timer_set = False
-        self._is_batching = False  # held frames have left since the timer last went off
         self._writing = False
         self._watchers: set[object] = set()
         self._closed = False
@@ -82,9 +80,9 @@ class Connection:
         if buffers:
             note, buffers = self._shm_sender.divert(buffers)
             data = note + head
-        count = len(self._held) if self._held else 0  # `hold` may add more meanwhile
+        count = len(self._held) if self._held else 0  # more may be added meanwhile
         if count:
-            data, self._is_batching = b"".join([*self._held[:count], data]), True
+            data = b"".join([*self._held[:count], data])
         size, sent = len(data), [0]
         if count:  # a handler can raise only where a function is called, so not from here to the `try`
             del self._held[:count]
@@ -155,32 +153,8 @@ class Connection:
             self.send(offer)
         return self._shm_sender.is_open
 
-    def hold(self, head: bytes) -> bool:
-        """Keep a frame back to share a write with the next ones. True if it is the first held.
-
-        It takes no lock, and so is for one thread at a time.
-        """
-        held = self._held
-        held.append(head)
-        if not self._timer_set:
-            self._set_timer()
-        count = len(held)
-        if count >= MAX_HELD_FRAMES:
-            self.flush()
-        return count == 1
-
-    def _set_timer(self) -> None:
-        try:
-            self._timer_set = True
-            io_thread.call_soon(io_thread.loop().call_later, MAX_HOLD_SECONDS, self._flush_overdue)
-        except BaseException as error:
-            self._timer_set = False
-            self.flush()
-            if not isinstance(error, ResourceError):
-                raise
-
     def flush(self) -> None:
-        """Write what `hold` kept back."""
+        """Write what is `held`."""
         if self._held:
             deferred(self.send, b"")
 
@@ -194,14 +168,6 @@ class Connection:
         except OSError:
             queued = 0
         return not (queued or self._outbox or self._held)
-
-    def _flush_overdue(self) -> None:
-        if self._is_batching:  # `hold` would only wake this thread once more, to set the timer again
-            io_thread.loop().call_later(MAX_HOLD_SECONDS, self._flush_overdue)
-        else:
-            self._timer_set = False
-        self._is_batching = False
-        self.flush()
 
     def _write(self, views: deque[Any], limit: int = MAX_TURN_BYTES) -> int:
         """Move bytes from ``views`` to the kernel until it is full or the turn is over."""

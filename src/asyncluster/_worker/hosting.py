@@ -11,11 +11,10 @@ from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import Tasks, one_round
 from asyncluster._wire import activity
 from asyncluster._wire import messages as m
-from asyncluster._wire.buffers import NoRoom
+from asyncluster._wire.buffers import Broadcast, NoRoom
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.handshake import route_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
-from asyncluster._wire.shm.sender import Broadcast
 from asyncluster._worker import memory
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.job import Job, last_lines

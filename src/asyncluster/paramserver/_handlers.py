@@ -14,9 +14,8 @@ from typing import Any
 from asyncluster._runtime.tasks import FairTimer, Tasks, logger
 from asyncluster._serialization.failures import encode_failure
 from asyncluster._serialization.values import Encoded
-from asyncluster._wire.buffers import check_received
+from asyncluster._wire.buffers import Broadcast, check_received
 from asyncluster._wire.peer import Peer
-from asyncluster._wire.shm.sender import Broadcast
 from asyncluster.paramserver import _named
 from asyncluster.paramserver._parameters import Parameters
 from asyncluster.paramserver._protocol import PACKED, SendDropped, SendEnded, SendFailed, SendResult

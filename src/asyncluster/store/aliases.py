@@ -7,6 +7,7 @@ A name in this table is never taken out, and what it leads to keeps taking the a
 attributes that were stored with it.
 """
 
+import functools
 import pickle
 import pkgutil
 import sys
@@ -36,6 +37,7 @@ _TABLE = {
         "asyncluster._serialization.definitions:_fill_function",
         "_wire.definitions _fill_function",
     ),
+    "future handle": ("asyncluster._caller.handles:FutureHandle", "_caller.handles FutureHandle"),
     "group": ("asyncluster.group:with_members", "group with_members"),
     "group method": ("asyncluster.group:_Method", "group _Method"),
     "handle": ("asyncluster._caller.handles:handle_for", "_caller.handles handle_for"),
@@ -45,6 +47,8 @@ _TABLE = {
     "map": ("asyncluster._caller.mapping:Results", "_caller.mapping Results"),
     "object info": ("asyncluster.store.records:ObjectInfo", "store.records ObjectInfo"),
     "options": ("asyncluster._caller.options:Options", "_caller.options Options"),
+    "parameter": ("asyncluster.paramserver._parameters:_Parameter", "paramserver._parameters _Parameter"),
+    "plain class": ("asyncluster._caller.classes:plain_class", "_caller.classes plain_class"),
     "send call": ("asyncluster._caller.handles:send_call", "_caller.handles send_call"),
     "set attributes": ("asyncluster._serialization.pickler:set_attributes",),
     "shipped code": ("asyncluster._wire.messages:ShippedCode", "_wire.messages ShippedCode"),
@@ -97,9 +101,13 @@ def stable_name(definition: Any) -> str:
     if stable := _BY_PLACE.get(f"{definition.__module__}:{name}"):
         return stable
     for module in filter(None, map(sys.modules.get, _PUBLIC_MODULES)):
-        if name in module.__all__ and getattr(module, name) is definition:
+        if name.partition(".")[0] in module.__all__ and _find(module, name) is definition:
             return f"{module.__name__}:{name}"
     raise pickle.PicklingError(f"it holds a {name}, which is a part of asyncluster's own workings")
+
+
+def _find(module: object, qualname: str) -> object:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), qualname.split("."), module)
 
 
 class Unpickler(pickle.Unpickler):

@@ -65,7 +65,7 @@ class _StorePickler(Pickler):
     def reduce_definition(self, obj: Any) -> Any:
         if obj is aliases.resolve:
             return NotImplemented
-        if is_ours(obj):
+        if is_ours(obj) and definitions.is_named(obj):
             return aliases.resolve, (aliases.stable_name(obj),)
         # A script's class goes by name, as with torch.save, so that the next run gets its own class back.
         name = getattr(obj, "__qualname__", "")

@@ -14,7 +14,6 @@ So a slot is free when first its tickets, and then its first byte, are found unl
 """
 
 import contextlib
-import functools
 import io
 import itertools
 import mmap
@@ -24,11 +23,12 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from asyncluster._runtime import forks, io_thread
 from asyncluster._runtime.lock import locked
 from asyncluster._wire import frames
-from asyncluster._wire.buffers import snapshot
+from asyncluster._wire.buffers import Broadcast
 from asyncluster._wire.shm.files import (
     OFFER,
     PLACE,
@@ -46,17 +46,6 @@ MAX_SLOTS = 256
 IDLE_SECONDS = 2.0  # after which a free slot goes back to the system
 
 _FIRST_TICKET = 1 << 62  # beyond every slot
-
-
-class Broadcast(list[memoryview]):
-    """Buffers that go to several connections, and are copied once for all. Drop it when they are sent."""
-
-    slot: "_Slot | None" = None
-
-    @functools.cached_property
-    def frozen(self) -> memoryview:
-        """The bytes as they were when first asked for, for connections that share no memory."""
-        return snapshot(self)
 
 
 @dataclass(eq=False)
@@ -97,7 +86,7 @@ class _Arena:
     def fill(self, buffers: Broadcast) -> _Slot | None:
         """Return a slot that holds ``buffers``, or None if there is no room."""
         if buffers.slot and buffers.slot.arena == self.name:
-            return buffers.slot
+            return cast(_Slot, buffers.slot)
         *starts, size = layout(map(len, buffers))
         if slot := self._claim(size, weakref.ref(buffers)):
             with memoryview(slot.memory) as target:
