@@ -23,10 +23,10 @@ from asyncluster._caller import outcomes
 from asyncluster._caller.outcomes import FAILED, Outcome
 from asyncluster._caller.pending import PendingCalls, Phase
 from asyncluster._caller.waiters import BlockedThread, Call, Waiter, finish
-from asyncluster._runtime import io_thread, steps
-from asyncluster._runtime.interrupts import Deferral, deferred, only_ctrl_c_raises
+from asyncluster._runtime import io_thread, lock, steps
+from asyncluster._runtime.interrupts import Deferral, only_ctrl_c_raises
 from asyncluster._runtime.lock import is_held, locked
-from asyncluster._runtime.steps import postponed, run_locked
+from asyncluster._runtime.steps import postponed, run_now
 from asyncluster._wire import calls
 from asyncluster._wire.batching import MAX_ITEMS, Batch
 from asyncluster._wire.buffers import Broadcast, snapshot
@@ -84,7 +84,7 @@ class Channel:
             copies = [snapshot([buffer]) for buffer in buffers]
             steps.postpone(self._send_or_fail, waiter, (operation, name, payload, copies, extras))
         else:
-            deferred(run_locked, self.send_now, (waiter, request))
+            run_now(self.send_now, (waiter, request))
 
     def call_and_wait(self, handle: object, request: calls.Outgoing) -> Outcome:
         """Send a call and return its outcome. An interruption cancels it."""
@@ -94,13 +94,13 @@ class Channel:
             is_alone = self._is_plain_and_open and not (self.pending.waiters or postponed)
             if request[_BUFFERS] or not (is_alone and only_ctrl_c_raises()):
                 signals.begin()
-            self._send_blocking(waiter, request, signals)
+            lock.call(self._send_blocking, (waiter, request, signals))
             signals.before_handler = functools.partial(self._stop_reading, waiter)  # it may take long
             while self._reader is waiter and waiter.reading:
                 connection, poller = waiter.reading
                 if not (self._polling.is_due() and self._polling.spin(poller.poll)):
                     signals.wait(poller.poll, _RECHECK_MILLISECONDS)
-                self._read(connection, waiter, [])
+                lock.call(self._read, (connection, waiter, []))
             if waiter.reading:
                 self._stop_reading(waiter)
             if waiter.outcome is None:
@@ -117,7 +117,6 @@ class Channel:
             waiter.outcome = None  # the channel may still know the waiter as the latest home
             signals.end()
 
-    @locked
     def _send_blocking(self, waiter: BlockedThread, request: calls.Outgoing, signals: Deferral) -> None:
         if postponed or self._batched:  # other calls are at stake too
             signals.begin()
@@ -251,14 +250,13 @@ class Channel:
     def _on_readable(self, connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
         to_finish: list[Call] = []
         try:
-            deferred(self._read, connection, loop, to_finish)
+            run_now(self._read, (connection, loop, to_finish))
             if to_finish:
                 finish(to_finish)
         except BaseException:
             loop.call_soon(finish, to_finish)
             raise
 
-    @locked
     def _read(self, connection: Connection, reader: Any, to_finish: list[Call]) -> None:
         """Leaves in ``to_finish`` the calls whose results the reading loop has yet to rebuild."""
         if reader is not self._reader or self.connection is not connection:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from asyncluster._job import call_queue
 from asyncluster._job.generators import Source
+from asyncluster._runtime import lock
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.polling import Polling
@@ -27,7 +28,7 @@ class Caller(call_queue.Caller):
         return not self.connection.lost and bool(self.poll(0))
 
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
-        self.connection.send(encode((outcome, call_id, payload, None), buffers), buffers)
+        lock.call(self.connection.write, (encode((outcome, call_id, payload, None), buffers), buffers))
         self.replies += 1
 
     def interrupt(self, call_id: int) -> None:

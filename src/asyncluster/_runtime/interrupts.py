@@ -14,10 +14,12 @@ a signal, which is where C libraries' handlers and `signal.siginterrupt` live, s
 import _signal  # type: ignore[import-not-found]  # `signal` adds enum conversions that cost microseconds
 import asyncio
 import ctypes
-import functools
 import struct
 import threading
+from _signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
+from asyncio import Runner
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -25,13 +27,12 @@ from asyncluster._runtime import forks
 
 T = TypeVar("T")
 
-_SIGNALS = [getattr(_signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")]
-_SIGINT, *_OTHER_SIGNALS = _SIGNALS
+_SIGNALS = SIGINT, SIGTERM, SIGHUP, SIGALRM, SIGUSR1, SIGUSR2
 _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_char * 256  # room for any system's `struct sigaction`
 _essentials = struct.Struct("16s120x4s").unpack_from  # its handler, mask and flags; the rest is not set
 _pythons_action: object = None
-_harmless_others: list[object] = []  # as they were last found
+_harmless_others: tuple[object, ...] = ()  # as they were last found
 _getsignal, _get_ident, _main_thread = _signal.getsignal, threading.get_ident, threading.main_thread
 
 harmless_handlers = [getattr(asyncio.unix_events, "_sighandler_noop", None)]
@@ -39,9 +40,7 @@ harmless_handlers = [getattr(asyncio.unix_events, "_sighandler_noop", None)]
 
 def deferred(function: Callable[..., T], *args: Any) -> T:
     """Call ``function`` in a `Deferral`, unless no handler could do it harm."""
-    if (
-        _is_harmless(_getsignal(_SIGINT)) and not has_other_handlers()
-    ) or _get_ident() != _main_thread().ident:
+    if are_harmless() or _get_ident() != _main_thread().ident:
         return function(*args)
     signals = Deferral()
     try:
@@ -51,24 +50,34 @@ def deferred(function: Callable[..., T], *args: Any) -> T:
         signals.end()
 
 
+def are_harmless() -> bool:
+    """Whether none of the handlers would raise or call an actor. It is asked twice in each call."""
+    handler = _getsignal(SIGINT)
+    if type(handler) is partial:  # that of `asyncio.run` raises when the signal comes a second time
+        runner = getattr(handler.func, "__self__", None)
+        return (
+            type(runner) is Runner and not getattr(runner, "_interrupt_count", 1) and _others_are_harmless()
+        )
+    return _is_harmless(handler) and _others_are_harmless()
+
+
 def only_ctrl_c_raises() -> bool:
-    return _getsignal(_SIGINT) is _signal.default_int_handler and not has_other_handlers()
+    return _getsignal(SIGINT) is _signal.default_int_handler and _others_are_harmless()
 
 
-def has_other_handlers() -> bool:
+def _others_are_harmless() -> bool:
     global _harmless_others
-    if (handlers := [*map(_getsignal, _OTHER_SIGNALS)]) != _harmless_others:
+    get = _getsignal
+    handlers = get(SIGTERM), get(SIGHUP), get(SIGALRM), get(SIGUSR1), get(SIGUSR2)
+    if handlers != _harmless_others:
         if not all(map(_is_harmless, handlers)):
-            return True
+            return False
         _harmless_others = handlers
-    return False
+    return True
 
 
 def _is_harmless(handler: Any) -> bool:
-    """Whether it is none, or only tells a loop. That of `asyncio.run` raises when it comes a second time."""
-    if type(handler) is functools.partial:
-        runner = getattr(handler.func, "__self__", None)
-        return type(runner) is asyncio.Runner and not getattr(runner, "_interrupt_count", True)
+    """Whether it is none, or only tells a loop."""
     is_a_loops = isinstance(getattr(handler, "__self__", None), asyncio.AbstractEventLoop)
     return is_a_loops or not callable(handler) or handler in harmless_handlers
 

@@ -20,28 +20,32 @@ LOCK: Any = threading.RLock()
 is_held: Callable[[], bool] = LOCK._is_owned
 
 
+def call(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    """Call ``function`` under the lock, which this thread does not hold yet."""
+    was_collecting = False
+    try:  # not `with`: in Python 3.14, Ctrl-C can land between its acquiring and its block
+        LOCK.acquire()
+        was_collecting = gc.isenabled()
+        gc.disable()
+        return function(*args)
+    finally:
+        try:
+            if was_collecting:
+                gc.enable()
+        finally:
+            try:  # noqa: SIM105
+                LOCK.release()
+            except RuntimeError:  # the wait for it was interrupted
+                pass
+
+
 def locked(function: Callable[P, T]) -> Callable[P, T]:
     """Have ``function`` run under the lock."""
-    acquire, release = LOCK.acquire, LOCK.release
 
     @functools.wraps(function)
     def under_lock(*args: P.args, **kwargs: P.kwargs) -> T:
         if is_held():
             return function(*args, **kwargs)
-        was_collecting = False
-        try:  # not `with`: in Python 3.14, Ctrl-C can land between its acquiring and its block
-            acquire()
-            was_collecting = gc.isenabled()
-            gc.disable()
-            return function(*args, **kwargs)
-        finally:
-            try:
-                if was_collecting:
-                    gc.enable()
-            finally:
-                try:  # noqa: SIM105
-                    release()
-                except RuntimeError:  # the wait for it was interrupted
-                    pass
+        return call(functools.partial(function, **kwargs) if kwargs else function, args)
 
     return under_lock

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from asyncluster._runtime import forks, io_thread
-from asyncluster._runtime.interrupts import deferred
+from asyncluster._runtime import forks, io_thread, lock
+from asyncluster._runtime.interrupts import are_harmless, deferred
 from asyncluster._runtime.lock import is_held, locked
 
 postponed: deque[Callable[[], object]] = deque()
@@ -21,7 +21,17 @@ def run(step: Callable[..., object], *args: Any) -> None:
     if is_held():
         postpone(step, *args)
     else:
-        deferred(run_locked, step, args)
+        run_now(step, args)
+
+
+def run_now(step: Callable[..., object], args: tuple[Any, ...]) -> None:
+    """As `run`, for a thread that is known not to hold the lock."""
+    if postponed:
+        deferred(catch_up)
+    if are_harmless():
+        lock.call(step, args)
+    else:
+        deferred(lock.call, step, args)
 
 
 def postpone(step: Callable[..., object], *args: Any) -> None:
@@ -33,10 +43,3 @@ def postpone(step: Callable[..., object], *args: Any) -> None:
 def catch_up() -> None:
     for _ in range(len(postponed)):  # not those that are added meanwhile, which might never end
         postponed.popleft()()
-
-
-@locked
-def run_locked(step: Callable[..., object], args: tuple[Any, ...]) -> None:
-    if postponed:
-        catch_up()
-    step(*args)
