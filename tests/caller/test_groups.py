@@ -13,6 +13,7 @@ from support import soon, vacant_cpus_reach
 
 import asyncluster
 from asyncluster import ActorDiedError, Group, SerializationError, sync
+from asyncluster._caller.handles import link_of
 from asyncluster._wire.shm import files, sender
 
 WEIGHTS = 3 << 20
@@ -73,6 +74,7 @@ async def test_the_first_failure_is_raised_and_cancels_the_rest(group, tmp_path)
     await soon(gate.is_reached)
     with pytest.raises(ZeroDivisionError):
         await group.run_on_self(lambda self: self.notes.append(1 / (self.value // 2)))
+    assert list(link_of(group[2]).channel.pending.waiters.values()) == [held]
     gate.open()
     await held
     assert await group.notes == [[], [], ["held"]]

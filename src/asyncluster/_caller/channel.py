@@ -200,7 +200,7 @@ class Channel:
         return encode((calls.RELAYED, call_id, name, (operation, payload), extras)), ()
 
     def withdraw(self, waiter: Waiter) -> None:
-        if self._batched:
+        if waiter._call_id < 0 and self._batched:
             self._send_batch()
         pending, call_id, waiter._handle = self.pending, waiter._call_id, None
         if (frame := pending.cancel(call_id)) and (connection := self.connection):

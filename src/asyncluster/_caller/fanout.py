@@ -93,7 +93,10 @@ class Gathering:
             return None
         if outcome[0] in FAILURES:
             self._call = None
-            steps.postpone(self._cancel)
+            for part in self._parts:  # those that have been sent, before anybody hears of the failure
+                if part._call_id >= 0:
+                    self._links[part.index].channel.withdraw(part)
+            steps.postpone(self._cancel)  # the others, as this may be the middle of sending a batch
             return call._settle(*outcome, reader)  # type: ignore[no-any-return]
         self._outcomes[index] = outcome
         self._missing -= 1
