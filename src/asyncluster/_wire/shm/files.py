@@ -1,5 +1,6 @@
 """What the two sides of shared memory agree on. `sender` explains it."""
 
+import ctypes
 import fcntl
 import functools
 import io
@@ -21,6 +22,7 @@ TICKETS = 1 << 36  # for each peer
 OFFER = struct.Struct("<IIQ16s")  # pid, descriptor, first ticket, the arena's name
 PLACE = struct.Struct("<QQQ")  # ticket, and the slot's offset and capacity
 
+_MFD_CLOEXEC = 1
 _FLOCK = struct.Struct("hhqqi4x")
 _files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 _warn_once = functools.cache(logger.warning)
@@ -30,6 +32,14 @@ def track(descriptor: int) -> io.FileIO:
     """Return a file that forked children close."""
     _files.add(file := io.FileIO(descriptor))
     return file
+
+
+def create(name: str) -> io.FileIO:
+    """Return a new file in memory. conda's builds of Python have no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return track(descriptor)
 
 
 def layout(sizes: Iterable[int]) -> Iterator[int]:

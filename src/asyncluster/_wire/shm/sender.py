@@ -33,11 +33,11 @@ from asyncluster._wire.shm.files import (
     OFFER,
     PLACE,
     TICKETS,
+    create,
     is_locked,
     layout,
     lease,
     limit,
-    track,
 )
 from asyncluster.errors import ResourceError
 
@@ -65,7 +65,7 @@ class _Arena:
         self._limit = limit
         self._slots: list[_Slot] = []  # the most recently used first
         self._end = mmap.PAGESIZE  # the first page is for `_probe`
-        self.file = track(os.memfd_create(f"asyncluster-{self.name}"))
+        self.file = create(f"asyncluster-{self.name}")
         # Peers' mappings keep the whole file, so what they do not use must go now.
         weakref.finalize(self, _close_arena, self.file, self._slots)
         os.fchmod(self.file.fileno(), 0o400)
@@ -211,7 +211,7 @@ _arenas: weakref.WeakSet[_Arena] = weakref.WeakSet()  # the one that some connec
 def _own_arena() -> _Arena | None:
     if not (size := limit()):
         return None
-    with contextlib.suppress(OSError, AttributeError, ResourceError):  # some builds lack memfd_create
+    with contextlib.suppress(OSError, AttributeError, ResourceError):  # glibc before 2.27 lacks memfd_create
         io_thread.loop()  # which gives idle slots back
         _arenas.add(arena := next(iter(_arenas), None) or _Arena(size))
         return arena
