@@ -122,8 +122,7 @@ def write(store, folder):
 
 def read(store, folder):
     Trainer.options(restore="trainer")().check()
-    if sys.argv[3:] == ["with code"]:
-        Trainer.options(restore="code")().check_code()
+    Trainer.options(restore="code")().check_code()
     parl.connect(sync.connect().address)
     values = store.get("values", allow_pickle=True)
     assert values["legacy class"]().double(2) == 4 and isinstance(values["legacy actor"], Legacy)

@@ -26,15 +26,15 @@ HERE = Path(__file__).parent
 SCRIPT = [sys.executable, HERE / "checkpointing_script.py"]
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hold the bytecode of Python 3.11")
 def test_the_first_releases_checkpoints_restore(tmp_path):
     store = shutil.copytree(HERE / "checkpoints-1", tmp_path / "store")
-    with_code = ["with code"] if sys.version_info[:2] == (3, 11) else []
-    assert run([*SCRIPT, "read", store, *with_code], cwd=HERE).stdout == "restored\n"
+    assert run([*SCRIPT, "read", store], cwd=HERE).stdout == "restored\n"
 
 
 def test_todays_checkpoints_restore_and_name_nothing_that_may_move(tmp_path, monkeypatch):
     run([*SCRIPT, "write", "store"], cwd=tmp_path)
-    assert run([*SCRIPT, "read", "store", "with code"], cwd=tmp_path).stdout == "restored\n"
+    assert run([*SCRIPT, "read", "store"], cwd=tmp_path).stdout == "restored\n"
     stored = []
     monkeypatch.setattr("asyncluster.store.pickles.loads", lambda data, _: stored.append(bytes(data)))
     with sync.SHA1Store(tmp_path / "store") as store:
@@ -81,6 +81,16 @@ def test_decorators_methods_and_an_optimizers_arrays_can_be_stored(tmp_path):
         value = [asyncluster.remote_class(n_cpu=2), sync.SHA1Store.add, np.ones(3).view(_Parameter)]
         decorator, method, array = store.get(store.add(value, allow_pickle=True), allow_pickle=True)
     assert asyncluster.original(decorator(dict)) is dict and method is sync.SHA1Store.add and array.sum() == 3
+
+
+def test_another_pythons_code_is_refused_and_the_plain_parts_can_be_read(tmp_path, monkeypatch):
+    with sync.SHA1Store(tmp_path) as store:
+        with monkeypatch.context() as patch:
+            patch.setattr(pickles, "_PYTHON", "3.0")
+            sha1 = store.add({"schedule": lambda step: step, "step": 7}, allow_pickle=True)
+        with pytest.raises(StoreError, match=r"^the value holds a function.*read it with 3\.0"):
+            store.get(sha1, allow_pickle=True)
+        assert store.get(sha1, keys=["step"]) == {"step": 7}
 
 
 def test_every_alias_leads_somewhere():

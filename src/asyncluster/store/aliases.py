@@ -30,6 +30,7 @@ _TABLE = {
     ),
     "class members": ("asyncluster._serialization.definitions:_fill_class", "_wire.definitions _fill_class"),
     "client": ("asyncluster.client:own_client",),
+    "code": ("asyncluster.store.pickles:make_code",),
     "decorated class": ("asyncluster._caller.classes:RemoteClass", "_caller.classes RemoteClass"),
     "dispatch cases": ("asyncluster._serialization.wrappers:_register", "_wire.wrappers _register"),
     "exception": ("asyncluster._serialization.pickler:_rebuild_exception",),

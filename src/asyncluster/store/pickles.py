@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, Protocol
 
 import numpy
@@ -12,6 +13,8 @@ from asyncluster._serialization.pickler import Pickler, is_ours
 from asyncluster.errors import StoreError
 from asyncluster.store import aliases
 from asyncluster.store.records import MIN_BUFFER_BYTES
+
+_PYTHON = "{}.{}".format(*sys.version_info)
 
 
 class Items(Protocol):
@@ -39,11 +42,22 @@ def loads(data: Any, build: Callable[[Any], Any]) -> Any:
 
     try:
         return Unpickler(io.BytesIO(data)).load()
+    except StoreError:
+        raise
     except Exception as error:
         raise StoreError(
             f"cannot unpickle the value: {type(error).__name__}: {error}; "
             "define or install its classes in this process, or read only its plain parts with keys="
         ) from error
+
+
+def make_code(python: str, fields: tuple[Any, ...]) -> CodeType:
+    if python != _PYTHON:  # whose bytecode would crash this one
+        raise StoreError(
+            f"the value holds a function or a class that Python {python} stored with its code, which "
+            f"Python {_PYTHON} cannot run; read it with {python}, or read only its plain parts with keys="
+        )
+    return CodeType(*fields)
 
 
 class _StorePickler(Pickler):
@@ -76,4 +90,6 @@ class _StorePickler(Pickler):
     def reduce_instance(self, obj: Any) -> Any:
         if type(obj) is definitions.ClassByName and definitions.is_named(obj.cls):
             return NotImplemented  # and so does a decorated one
+        if type(obj) is CodeType:
+            return make_code, (_PYTHON, self.dispatch_table[CodeType](obj)[1])
         return super().reduce_instance(obj)
