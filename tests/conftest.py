@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import inspect
 import logging
 import os
 import socket
@@ -120,7 +121,7 @@ def logged_errors(template):
 def pytest_runtest_call(item):
     """Have each async test check that it leaves no task of its own behind."""
     test = item.obj
-    if asyncio.iscoroutinefunction(test):
+    if inspect.iscoroutinefunction(test):
 
         async def checked(*args, **kwargs):
             before = asyncio.all_tasks()

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 
@@ -529,7 +530,8 @@ async def test_an_actor_may_use_the_default_loop_and_cancel_every_task():
         await asyncio.sleep(0)
 
     actor = Probe()
-    assert await actor.run(lambda: asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, 1))) == 1
+    if sys.version_info < (3, 14):  # which has no default loop
+        assert await actor.run(lambda: asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, 1))) == 1
     await actor.run_async(cancel_all)
     assert await actor.add_one(1) == 2
 

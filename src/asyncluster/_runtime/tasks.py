@@ -55,6 +55,13 @@ async def off_loop(function: Callable[[], T], *, to_the_end: bool = False) -> T:
     return await (wait_out(running) if to_the_end else running)
 
 
+async def shielded(running: asyncio.Future[T]) -> T:
+    """`asyncio.shield`, which since Python 3.14 logs a failure that comes after the wait was cancelled."""
+    running.add_done_callback(lambda _: running.cancelled() or running.exception())
+    await asyncio.wait([running])
+    return running.result()
+
+
 async def wait_out(running: asyncio.Future[T]) -> T:
     """Await ``running``. Cancellation, however often it comes, waits until that has ended."""
     try:

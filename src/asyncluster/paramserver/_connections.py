@@ -8,7 +8,7 @@ import asyncio
 import socket
 
 from asyncluster._runtime import forks
-from asyncluster._runtime.tasks import patiently, wake
+from asyncluster._runtime.tasks import patiently, shielded, wake
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.dialling import dial
 from asyncluster._wire.frames import MAX_BUFFER_BYTES
@@ -73,7 +73,7 @@ class _Dialling:
     async def join(self) -> RemoteServer:
         self._waiters += 1
         try:
-            return await asyncio.shield(self._task)
+            return await shielded(self._task)
         finally:
             self._waiters -= 1
             if (self._task.done() or not self._waiters) and _dialling.get(self._key) is self:

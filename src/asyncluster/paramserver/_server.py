@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncluster._runtime import checks, io_thread, processes
 from asyncluster._runtime.service import Service
+from asyncluster._runtime.tasks import shielded
 from asyncluster._wire import handshake, sockets
 from asyncluster._wire.addresses import reachable_here
 from asyncluster._wire.frames import MAX_BUFFER_BYTES
@@ -122,7 +123,7 @@ class Server(Service):
         self._hello = encode_message(ServerHello(_protocol.this_thread(), specs))
         # Shielded, so that `_stop` always finds the listener that it has to close.
         self._listening = asyncio.create_task(io_thread.run(self._listen()))
-        await asyncio.shield(self._listening)
+        await shielded(self._listening)
 
     async def _listen(self) -> None:
         """Senders are let in on the I/O thread, so that a long step is not taken for a dead server."""
