@@ -165,10 +165,10 @@ async def test_a_handle_that_was_sent_or_named_outlives_being_dropped(cluster):
     async def ask(self):
         return await (await self.value).add_one(1)
 
-    durability = await Probe(Probe())
+    keeper = await Probe(Probe())
     await Probe.options(name="by name")(7)
     await asyncluster.stop(await Probe())  # time enough for any drop to have been acted on
-    assert await durability.run_async(ask) == 2
+    assert await keeper.run_async(ask) == 2
     assert await (await asyncluster.get_actor("by name")).value == 7
 
 

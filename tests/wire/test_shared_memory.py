@@ -109,11 +109,11 @@ async def test_a_result_outlives_its_actor_even_if_it_is_read_after_the_death(ac
 
 async def test_idle_slots_and_those_of_dead_receivers_go_back_to_the_system(cluster, monkeypatch):
     monkeypatch.setattr(sender, "IDLE_SECONDS", 0.05)
-    survivor, durability = await Probe(), await Probe()
-    for each in survivor, durability, durability:
+    survivor, keeper = await Probe(), await Probe()
+    for each in survivor, keeper, keeper:
         await each.note(filled(1))
     assert arena_bytes() >= SIZE
-    await asyncluster.kill(durability)
+    await asyncluster.kill(keeper)
     await soon(lambda: arena_bytes() == 0)
 
 
@@ -178,14 +178,14 @@ def test_nothing_is_left_after_kill_9(tmp_path):
         from asyncluster import sync
 
         @sync.remote_class
-        class Durability:
+        class Keeper:
             def keep(self, value):
                 self.value = value
 
         sync.connect()
-        durability = Durability()
+        keeper = Keeper()
         for _ in range(2):
-            durability.keep(np.ones(1 << 20))
+            keeper.keep(np.ones(1 << 20))
         print(open("/proc/self/maps").read())
         sys.stdin.read()
     """
