@@ -8,6 +8,7 @@ import msgpack
 import pytest
 import requests
 from actors import BlockingProbe, FutureProbe, Gate
+from log_routes import check_two_dropped_actors
 from prometheus_client.parser import text_string_to_metric_families
 from support import eventually
 
@@ -30,28 +31,6 @@ def view(client, route, **query):
 @pytest.fixture
 def client(blocking_cluster):
     return blocking_cluster.client._inner
-
-
-def check_two_dropped_actors(client, monitor_url):
-    @sync.remote_class
-    class Talker:
-        def __init__(self, number):
-            print("constructed", number)
-
-        def speak(self, number):
-            print("called", number)
-
-    for number in range(2):
-        Talker(number).speak(number)
-    eventually(lambda: not client.status().actors)
-    jobs = requests.get(f"{monitor_url}/get-jobs", params={"client_id": client.client_id}).json()
-    assert [list(job) for job in jobs] == [["id", "job_id", "log_url", "download_url"]] * 2
-    for number, job in enumerate(jobs):
-        printed = f"constructed {number}\ncalled {number}\n"
-        assert requests.get(job["log_url"]).json()["log"] == requests.get(job["download_url"]).text == printed
-        assert (
-            requests.get(f"{monitor_url}/ui/download-log", params={"job_id": job["job_id"]}).text == printed
-        )
 
 
 def test_the_logs_of_dropped_actors_are_found_through_a_scripts_own_monitor():

@@ -7,8 +7,8 @@ import signal
 import requests
 from actors import FutureProbe, Gate
 from kernels import notebook_kernel
+from log_routes import check_two_dropped_actors
 from support import ASYNCLUSTER, eventually, master_process, read_until, run_script, started
-from test_monitor import check_two_dropped_actors
 
 from asyncluster import sync
 
