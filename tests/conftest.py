@@ -4,6 +4,7 @@ import gc
 import inspect
 import logging
 import os
+import signal
 import socket
 import sys
 
@@ -22,6 +23,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # shells start background commands with it ignored
 
 
 async def _use_a_transport():

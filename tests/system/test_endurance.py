@@ -62,7 +62,7 @@ async def test_descriptors_and_processes_are_flat_over_a_thousand_actors():
                 await (asyncluster.kill if index % 3 == 1 else asyncluster.stop)(actor)
 
     def census():
-        (fork_server,) = psutil.Process().children()
+        (fork_server,) = [process for process in descendants() if process.ppid() == os.getpid()]
         return psutil.Process().num_fds(), fork_server.num_fds(), len(descendants()), len(os.listdir(scratch))
 
     async with asyncluster.LocalCluster(cpu_num=4) as cluster:
