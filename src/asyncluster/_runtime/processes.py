@@ -32,9 +32,10 @@ def start_module(
     home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
     # -c leaves the child with an empty __main__, so that nothing ever imports a script again.
     # -P keeps a stray random.py in the working folder from shadowing the standard library.
+    # What the imports make lasts, so the collector would only waste a tenth of their time on it.
     program = (
-        "import sys; sys.argv[2] in sys.path or sys.path.insert(0, sys.argv[2]); "
-        "__import__(sys.argv[1], fromlist=['main']).main(int(sys.argv[3]))"
+        "import gc, sys; sys.argv[2] in sys.path or sys.path.insert(0, sys.argv[2]); gc.disable(); "
+        "__import__(sys.argv[1]); gc.freeze(); gc.enable(); sys.modules[sys.argv[1]].main(int(sys.argv[3]))"
     )
     return subprocess.Popen(
         [sys.executable, "-u", "-P", "-c", program, module, home, str(channel.fileno())],
