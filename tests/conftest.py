@@ -53,9 +53,14 @@ def own_settings(tmp_path_factory):
         io_thread.block(_use_a_transport())
         if hardware.find_gpus(None) and (torch := sys.modules.get("torch")) and torch.cuda.is_available():
             torch.ones(1, device="cuda", requires_grad=True).sum().backward()  # drivers keep descriptors too
-        gc.collect()
-        gc.freeze()  # keeps the collection after each test short
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections(own_settings):
+    """The collection after each test need not look at what earlier modules have imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -90,7 +95,7 @@ def logged_errors(template):
     """
 
     def new_descriptors():
-        return sorted(descriptors() - before), psutil.Process().net_connections("all")
+        return sorted(map(os.path.realpath, descriptors() - before)), psutil.Process().net_connections("all")
 
     def io_tasks():
         async def others():

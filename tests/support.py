@@ -75,13 +75,8 @@ def descendants(pid=None):
 
 
 def descriptors():
-    """This process's open descriptors, each with what it refers to where the system tells."""
-    found = set()
-    for number in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing's own, or one that has just been closed
-            os.fstat(number)
-            found.add((number, os.path.realpath(f"/dev/fd/{number}")))
-    return found
+    """This process's open descriptors, without the one that listed them."""
+    return {path for number in os.listdir("/dev/fd") if os.path.exists(path := f"/dev/fd/{number}")}
 
 
 def write(path, text):

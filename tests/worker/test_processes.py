@@ -1,5 +1,6 @@
 import asyncio
 import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -223,6 +224,7 @@ async def test_preloaded_modules_are_there_and_the_fork_server_has_one_thread():
     async with LocalCluster(cpu_num=1, preload=["colorsys", "actors"]):
         loaded, parent = await Probe().run(lambda: ("colorsys" in sys.modules, os.getppid()))
         assert loaded and psutil.Process(parent).num_threads() == 1
+        assert await Probe().run(gc.isenabled)  # it is off during the fork server's imports
 
 
 def test_a_jobs_rehearsal_leaves_nothing_behind(tmp_path):
