@@ -124,7 +124,7 @@ class SimulatedClient(Simulated):
             ref = m.ActorRef(
                 secrets.token_hex(16), "Simulator", ("reset", "step", "close"), "async", 100_000, 2 << 30
             )
-            self.requests[ref.job_id] = m.Create(ref, self.spec, 0.0, {}, None, False, 300.0)
+            self.requests[ref.job_id] = m.Create(ref, self.spec, 0.0, {}, False, 300.0)
             self.uplink.peer.send_soon(self.requests[ref.job_id])
 
     def receive(self, message):

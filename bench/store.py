@@ -25,6 +25,7 @@ import asyncluster
 from asyncluster import SHA1Store
 from asyncluster.store import index, records
 from asyncluster.store.encoding import Encoder
+from asyncluster.store.records import Checkpoint
 from asyncluster.store.remote import RemoteBackend
 from asyncluster.store.server import StoreServer
 
@@ -298,7 +299,7 @@ async def remote(folder, options):
             for step in range(repeats):
                 state = {"step": step, "w": random.standard_normal(count, numpy.float32)}
                 for store, commit, get in zip((near, far), commits, gets, strict=True):
-                    commit.append((await timed(store._commit(state, name="a", keep=2, fence=("a", 0))))[0])
+                    commit.append((await timed(store._commit(state, "a", Checkpoint(2, 0, keep=2))))[0])
                     took, got = await timed(store.get("a"))
                     get.append(took)
                     assert got["step"] == step and (got["w"] == state["w"]).all()

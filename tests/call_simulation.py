@@ -82,7 +82,7 @@ class Job:
             action, request = self.queue.actions.popleft()
             caller = request.caller
             if action is Action.TAKE_RECEIPT:
-                caller.saved = caller.saved or self.replies.open(request.name)
+                caller.saved = caller.saved or self.replies.open(request.name, "")
                 caller.saved.acknowledge(request.call_id, request.payload)
             elif action is Action.INTERRUPT:
                 self.tasks.pop((caller, request.call_id), None)
@@ -203,7 +203,7 @@ class Caller:
         if is_dialling_it and job.queue.takes_callers:
             self.connection = Connection(next(self.world.names))
             job.queue.callers[self.connection.name] = self.connection
-            self.send(b"".join(self.pending.connected()))
+            self.send(b"".join(self.pending.connected("")))
 
     def cut(self):
         if self.connection:

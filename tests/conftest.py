@@ -156,6 +156,7 @@ def _serves_a_fixture(task):
         "HttpPort",
         "_Acceptor",
         "RequestHandler",
+        "keep_fresh",
     )
 
 

@@ -15,11 +15,10 @@ def client_hello(name="c", python="3.x"):
 def create(job_id, n_cpu=1, n_gpu=0, name=None, detached=False, timeout=300, restarts=0, **resources):
     spec = m.JobSpec(n_cpu, None, 1, {}, m.LocalCode("", (), ""), None)
     return m.Create(
-        m.ActorRef(job_id, "A", (), "async", 1, 1, max_restarts=restarts),
+        m.ActorRef(job_id, "A", (), "async", 1, 1, max_restarts=restarts, name=name),
         spec,
         n_gpu,
         resources,
-        name,
         detached,
         timeout,
     )

@@ -9,6 +9,7 @@ import re
 import secrets
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -77,6 +78,12 @@ def descendants(pid=None):
 def descriptors():
     """This process's open descriptors, without the one that listed them."""
     return {path for number in os.listdir("/dev/fd") if os.path.exists(path := f"/dev/fd/{number}")}
+
+
+def sql(folder, statement, *parameters):
+    """Run it on the index of the store in that folder."""
+    with contextlib.closing(sqlite3.connect(Path(folder, "store.sqlite"), isolation_level=None)) as db:
+        return db.execute(statement, parameters).fetchall()
 
 
 def write(path, text):

@@ -25,7 +25,18 @@ from asyncluster import sync
 from asyncluster._caller.handles import ActorHandle
 from asyncluster._caller.waiters import Call
 from asyncluster._runtime import lazy
-from asyncluster.actor import checkpoint, get_actor, info, kill, original, remote_class, set_attr, stop, wait
+from asyncluster.actor import (
+    checkpoint,
+    checkpoint_here,
+    get_actor,
+    info,
+    kill,
+    original,
+    remote_class,
+    set_attr,
+    stop,
+    wait,
+)
 from asyncluster.client import Client
 from asyncluster.cluster import LocalCluster, connect, disconnect, run
 from asyncluster.errors import (
@@ -76,6 +87,7 @@ __all__ = [
     "Worker",
     "WorkerInfo",
     "checkpoint",
+    "checkpoint_here",
     "connect",
     "disconnect",
     "get_actor",

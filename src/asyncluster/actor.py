@@ -6,6 +6,7 @@ Control is by function rather than by method, so that no name of the user's is s
 import asyncio
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
@@ -43,9 +44,12 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``prefetch=1``: how many items a generator method may run ahead of its reader.
     - ``placement_timeout=300``: seconds to wait for a worker, or None for no limit.
     - ``name``: for `get_actor`. ``detached``: whether the actor outlives its creator.
+    - ``get_if_exists=False``: whether to give the living actor of that name, if there is one.
     - ``max_restarts=0``: how often it is restarted after a crash or the loss of its worker; -1 for always.
     - ``checkpoint_every``: a number of calls or a `timedelta`. A restart loads the newest checkpoint.
-    - ``restore``: the name or SHA-1, in the cluster's store, of a state to begin with.
+    - ``keep_checkpoints=2``: how many of its own it keeps.
+    - ``restore``: the name or SHA-1, in the cluster's store, of a state to begin with. ``True`` means the
+      newest checkpoint under the actor's name, and a fresh start if there is none.
     - ``retry_calls=False``: whether calls that a restart interrupts are sent again.
     - ``max_pending_calls=100_000``, ``max_pending_bytes="2GiB"``: past them a call is a `ResourceError`.
     """
@@ -96,10 +100,32 @@ async def checkpoint(actor: Handle) -> str:
     return sha1
 
 
+def checkpoint_here() -> None:
+    """Inside a method, such as a training loop: copy the actor's state now, and save it meanwhile.
+
+    A state that cannot be copied raises here. If saving fails, the actor's users get a warning.
+    """
+    if deadlock.hosted is None:
+        raise RuntimeError("checkpoint_here is for an actor's methods; from outside, use checkpoint(actor)")
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError(
+            "on another thread, checkpoint_here could copy a state that a method is changing; "
+            "call it from the method itself"
+        )
+    if deadlock.hosted.checkpoint is None:
+        raise RuntimeError(
+            "checkpoint_here cannot save an actor that is still being made, or is ending; "
+            "move it, and any training loop, from __init__, __enter__ or __exit__ into a method"
+        )
+    deadlock.hosted.checkpoint()
+
+
 async def info(actor: Handle) -> ActorInfo:
     """Return what the master knows about the actor. It does not wait for a running method."""
     link = handles.link_of(actor)
-    report = await io_thread.run(session.current().find_actor(m.ActorQuery(link.ref.job_id, None)))
+    report = await io_thread.run(
+        session.current().find_actor(m.ActorQuery(link.ref.job_id, link.sought_name))
+    )
     if report.info is None:
         raise died(link.ref, link.death or "is unknown to this cluster, or ended long ago")
     return report.info

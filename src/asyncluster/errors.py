@@ -63,6 +63,8 @@ class NotConnectedError(ClusterError):
 class StoreError(ClusterError):
     """The store cannot do what was asked, and is as it was before."""
 
+    _may_pass = False  # its disk is full, locked or away, so the same may work later
+
 
 class UnknownObjectError(StoreError, ValueError):
     """No object in the store has that SHA-1 or name."""
@@ -70,3 +72,14 @@ class UnknownObjectError(StoreError, ValueError):
 
 class CorruptObjectError(StoreError):
     """Stored data is missing, or does not match its hash. Adding the content again heals it."""
+
+
+def passing_store_error(message: str) -> StoreError:
+    error = StoreError(message)
+    error._may_pass = True
+    return error
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether it says only that the cluster's store cannot be used just now."""
+    return isinstance(error, NotConnectedError) or (isinstance(error, StoreError) and error._may_pass)

@@ -63,9 +63,12 @@ class Master(Service):
             master_id=secrets.token_hex(8),
             first_epoch=time.time_ns(),
             has_store=store is not None,
+            patience=self._master_timeout,
         )
-        actors = self._scheduler.actors, self._scheduler.ended
-        self._store = None if store is None else MasterStore(store, *actors)
+        self._store = None if store is None else MasterStore(store)
+        if self._store:
+            self._scheduler.on_ended = self._store.note_end
+            self._scheduler.is_store_temporary = self._store.is_temporary
         self._leaves_cluster_running = False
         self._observer = Observer(self._scheduler, lambda: self._now)
         self._listener: sockets.Listener | None = None
@@ -160,6 +163,8 @@ class Master(Service):
     def _receive(self, number: int, received: Received) -> None:
         match message := received.message:
             case m.AboutJob() | m.Create():
+                if type(message) is m.Trouble and not self._scheduler.is_watched(message.job_id):
+                    logger.warning("actor %s %s", message.job_id[:8], message.text)
                 self._apply(number, message)
             case m.Heartbeat(usage):
                 self._apply(number, message)
@@ -184,8 +189,7 @@ class Master(Service):
     def _lose(self, number: int, goodbye: m.Goodbye) -> None:
         if (worker := self._scheduler.workers.get(number)) and not self._scheduler.stopping:
             logger.info("worker %s is gone: %s", worker.worker_id, goodbye.reason)
-        del self._peers[number]
-        self._apply(number, Disconnected(goodbye.reason))
+        self._apply(number, Disconnected(goodbye.reason, self._peers.pop(number).was_broken))
 
     def _apply(self, number: int, event: Event, question: int = 0) -> None:
         """If the event is a ``question``, the `Answer` among the scheduler's messages gets its number."""

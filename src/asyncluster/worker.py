@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import os
-import shutil
 import socket
 import tempfile
 from collections.abc import Awaitable, Iterable, Mapping
@@ -13,8 +12,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from asyncluster._code.cache import CodeCache
+from asyncluster._code.cache import CodeCache, CodeMissing
 from asyncluster._runtime import checks, processes
+from asyncluster._runtime.cleaners import keep_fresh
 from asyncluster._runtime.service import Service
 from asyncluster._runtime.tasks import Tasks, logger, off_loop, one_round
 from asyncluster._wire import addresses, handshake, http, sockets
@@ -27,6 +27,7 @@ from asyncluster._worker import hardware, logs
 from asyncluster._worker.hosting import Hosting
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.pool import Pool
+from asyncluster._worker.scratch import Scratch
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
 A = TypeVar("A", bound=m.Answer)
@@ -128,12 +129,10 @@ class Worker(Service):
         sockets.warn_if_exposed(listener.address, self._credentials)
         cleanup.callback(self._dismiss_callers)
         cleanup.push_async_callback(listener.close)
-        self._scratch = Path(tempfile.mkdtemp(prefix="asyncluster-"))
-        cleanup.push_async_callback(
-            off_loop, lambda: shutil.rmtree(self._scratch, ignore_errors=True), to_the_end=True
-        )
+        self._scratch = Scratch()
+        cleanup.push_async_callback(off_loop, self._scratch.remove, to_the_end=True)
         self._inspector = Inspector(
-            self._scratch, logs.Logs(self._log_dir or self._scratch, *self._log_limits)
+            self._scratch, logs.Logs(self._log_dir or self._scratch.path, *self._log_limits)
         )
         cleanup.push_async_callback(self._inspector.close)
         log_server = await http.HttpPort.open(
@@ -143,7 +142,8 @@ class Worker(Service):
             self._inspector.logs,
         )
         cleanup.push_async_callback(log_server.close)
-        self._code = CodeCache(self._scratch, self._fetch_bundle)
+        self._code = CodeCache(self._scratch.ensure, self._fetch_bundle)
+        cleanup.push_async_callback(off_loop, self._code.close, to_the_end=True)
         self._pool = Pool(math.ceil(self._cpus), self._preload, self._scratch)
         cleanup.push_async_callback(self._pool.close)
         await self._pool.start()
@@ -169,6 +169,7 @@ class Worker(Service):
         self._joined()
         self._tasks.spawn(self._stay_joined())
         self._tasks.spawn(self._beat_forever())
+        self._tasks.spawn(keep_fresh(self._scratch.path))
 
     def _public_address(self, bound: addresses.Address, own_ip: str) -> addresses.Address:
         if self._advertise:
@@ -204,6 +205,7 @@ class Worker(Service):
             previous_id=self.worker_id,
             holdings=len(holdings),
             leaving=self._teardown is not None,
+            is_beside_master=sockets.is_within_machine(master.connection.socket),
         )
         welcome = master.ask(hello, m.Welcome)
         for holding in holdings:
@@ -233,6 +235,9 @@ class Worker(Service):
                 self._hosting.end(message)
             case m.Forget(job_id):
                 self._hosting.forget(job_id)
+            case m.Callers(job_id):
+                if job := self._hosting.job(job_id):
+                    job.control.send(message)
             case _:
                 raise ProtocolError(f"the master sent {type(message).__name__}")
 
@@ -258,7 +263,7 @@ class Worker(Service):
                     return data
                 waited += _CODE_RETRY_SECONDS
             await asyncio.sleep(_CODE_RETRY_SECONDS)
-        raise FileNotFoundError("the master no longer holds its creator's files; connect again")
+        raise CodeMissing("the master no longer holds its creator's files; connect again")
 
     async def _return_bundles(self) -> None:
         """A new master needs our actors' code: to restart them elsewhere, and for those that they create."""

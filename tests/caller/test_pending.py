@@ -31,7 +31,7 @@ def connect(pending, crashes=0):
     """Returns the operations and ids that are sent."""
     assert pending.placed(m.Incarnation(crashes + 1, crashes, crashes))
     frames = []
-    Parser().feed(b"".join(pending.connected()), frames)
+    Parser().feed(b"".join(pending.connected("client")), frames)
     return [fields[:2] for fields, _ in frames]
 
 
@@ -72,7 +72,7 @@ def test_a_kept_call_has_its_buffers_as_they_were_and_a_cancelled_one_is_never_s
     pending.add(kept, (calls.CALL, "method", (), [memoryview(memory)], None), 0)
     memory[:] = b"after!"
     pending.placed(m.Incarnation(1))
-    Parser().feed(b"".join(pending.connected()), frames := [])
+    Parser().feed(b"".join(pending.connected("client")), frames := [])
     assert [(fields[1], bytes(buffers[0])) for fields, buffers in frames] == [(kept._call_id, b"before")]
 
 
@@ -101,7 +101,7 @@ def test_a_move_that_is_heard_of_while_dialling_pauses_the_new_connection():
     add(pending)
     pending.placed(m.Incarnation(1))
     assert pending.pause() is None
-    Parser().feed(b"".join(pending.connected()), frames := [])
+    Parser().feed(b"".join(pending.connected("client")), frames := [])
     assert [fields[0] for fields, _ in frames] == [calls.CALL, calls.PAUSED]
     add(pending)
     assert [waiter._call_id for waiter, _ in crash(pending)] == [1]

@@ -5,7 +5,6 @@ import datetime
 import gc
 import os
 import pickle
-import pickletools
 import signal
 import sys
 import threading
@@ -270,7 +269,6 @@ def test_a_handle_opens_as_checkpoints_have_it():
     )
     handle = pickle.loads(saved)
     assert repr(handle) == "<actor Diary (0123abcd)>" and callable(type(handle).write)
-    assert pickletools.optimize(pickle.dumps(handle, 0)) == saved
 
 
 async def test_without_a_store_checkpoints_are_an_error_but_restarts_work():

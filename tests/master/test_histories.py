@@ -7,3 +7,4 @@ def test_seeded_histories_with_crashes_partitions_and_new_masters_keep_the_invar
     """tests/system runs 10,000 more."""
     seen = sum(map(simulate, range(150)), Counter())
     assert min(seen[kind] for kind in ("Restarting", "Holding", "Claim", "Forget", "Goodbye")) > 100
+    assert min(seen[kind] for kind in ("Saved", "Ping", "Redirect", "discarded", "taken back")) > 10

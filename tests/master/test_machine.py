@@ -43,7 +43,8 @@ def test_a_waiting_actor_is_explained_after_five_seconds_and_fails_after_its_tim
 
 def test_a_worker_is_lost_after_ten_silent_seconds(scheduler):
     scheduler.handle(CLIENT, create("a"), 0)
-    assert scheduler.handle(0, Tick(), 10) == []
+    scheduler.handle(CLIENT, m.Ping(), 9)
+    assert scheduler.handle(0, Tick(), 10) == [(CLIENT, m.Ping())]
     (to_worker, goodbye), (to_client, ended) = scheduler.handle(0, Tick(), 10.1)
     assert (to_worker, goodbye.deliberate, to_client) == (WORKER, False, CLIENT)
     assert "no heartbeat for 10 s" in str(ended.cause)
@@ -54,6 +55,7 @@ def test_a_handle_may_arrive_before_its_actor_but_an_unknown_one_fails(scheduler
     assert scheduler.handle(3, m.Watch("late"), 0) == scheduler.handle(3, m.Watch("never"), 0) == []
     scheduler.handle(CLIENT, create("late"), 1)
     assert {peer for peer, _ in scheduler.handle(WORKER, m.Started("late", 1, ""), 1)} == {CLIENT, 3}
+    scheduler.handle(WORKER, m.Heartbeat(), 6)
     assert [ended.job_id for ended in sent(scheduler.handle(0, Tick(), 6), m.Ended)] == ["never"]
 
 

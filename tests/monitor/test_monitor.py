@@ -147,7 +147,7 @@ async def test_a_large_overview_is_bounded_shared_and_made_in_slices(monkeypatch
     )
     for number in range(6000):
         ref = m.ActorRef(f"job{number}", "A", (), "async", 1, 1)
-        scheduler.handle(1, m.Create(ref, spec, 0, {}, None, False, None), 0)
+        scheduler.handle(1, m.Create(ref, spec, 0, {}, False, None), 0)
         if number < 2000:
             scheduler.handle(1, m.Withdraw(ref.job_id), 0)
     observer, answers = overview.Observer(scheduler, time.monotonic), Asker()

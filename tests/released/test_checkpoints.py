@@ -1,5 +1,6 @@
 """What a release has stored opens in every later one."""
 
+import asyncio
 import contextlib
 import functools
 import importlib
@@ -8,6 +9,8 @@ import pkgutil
 import re
 import shutil
 import sys
+import types
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -20,16 +23,29 @@ from asyncluster._serialization.definitions import is_named
 from asyncluster._serialization.pickler import is_definition
 from asyncluster._wire.frames import Parser
 from asyncluster.paramserver._parameters import _Parameter
-from asyncluster.store import aliases, pickles
+from asyncluster.store import aliases, bytecode, pickles
 
 HERE = Path(__file__).parent
 SCRIPT = [sys.executable, HERE / "checkpointing_script.py"]
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hold the bytecode of Python 3.11")
-def test_the_first_releases_checkpoints_restore(tmp_path):
-    store = shutil.copytree(HERE / "checkpoints-1", tmp_path / "store")
-    assert run([*SCRIPT, "read", store], cwd=HERE).stdout == "restored\n"
+def test_the_first_releases_checkpoints_restore_and_their_bytecode_runs_on_no_other_python(tmp_path):
+    with sync.SHA1Store(shutil.copytree(HERE / "checkpoints-1", tmp_path / "store")) as store:
+        assert store.get("code", keys=["step"]) == {"step": 0}
+    done = run([*SCRIPT, "read", tmp_path / "store"], cwd=HERE, check=False)
+    is_refused = "StoreError: the value holds a function or a class that another minor version" in done.stderr
+    assert (done.returncode, is_refused) == ((0, False) if sys.version_info[:2] == (3, 11) else (1, True))
+
+
+def test_no_code_of_this_python_is_taken_for_anothers():
+    waiting = [
+        compile(Path(module.__file__).read_text(), "", "exec") for module in (asyncio.tasks, typing, re)
+    ]
+    while waiting:
+        code = waiting.pop()
+        waiting += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        assert bytecode._is_well_formed(code.co_code)
+        assert not bytecode._is_well_formed(code.co_code + bytes(2))
 
 
 def test_todays_checkpoints_restore_and_name_nothing_that_may_move(tmp_path, monkeypatch):
@@ -86,7 +102,7 @@ def test_decorators_methods_and_an_optimizers_arrays_can_be_stored(tmp_path):
 def test_another_pythons_code_is_refused_and_the_plain_parts_can_be_read(tmp_path, monkeypatch):
     with sync.SHA1Store(tmp_path) as store:
         with monkeypatch.context() as patch:
-            patch.setattr(pickles, "_PYTHON", "3.0")
+            patch.setattr(bytecode, "PYTHON", "3.0")
             sha1 = store.add({"schedule": lambda step: step, "step": 7}, allow_pickle=True)
         with pytest.raises(StoreError, match=r"^the value holds a function.*read it with 3\.0"):
             store.get(sha1, allow_pickle=True)

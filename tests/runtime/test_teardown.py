@@ -108,6 +108,7 @@ async def test_a_cluster_that_stops_during_a_sweep_leaves_no_store_behind(monkey
     cluster = await asyncluster.LocalCluster(cpu_num=1).__aenter__()
     await cluster.client.store.usage()
     stall = Stall(monkeypatch, Operations, "do_open_fences")
+    await asyncluster.kill(await Probe())
     await soon(stall.reached.is_set)
     await stall.race(cluster.__aexit__())
     assert not os.path.exists(cluster._master._store._folder)
@@ -123,7 +124,7 @@ async def test_a_worker_that_stops_while_it_unpacks_code_leaves_no_folder_behind
             creation = asyncio.ensure_future(Probe())
         await soon(stall.reached.is_set)
         await stall.race(worker.__aexit__())
-        assert not worker._scratch.exists()
+        assert not worker._scratch.path.exists()
         with pytest.raises(ActorDiedError, match="ended with its worker"):
             await creation
 

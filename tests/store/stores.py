@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import json
-import sqlite3
 import struct
 from collections import OrderedDict
 
 import numpy
 from blake3 import blake3
+from support import sql
 
 from asyncluster._wire import sockets
 from asyncluster._wire.addresses import Address
@@ -135,11 +135,6 @@ def flip_a_bit(path, offset):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 1]))
-
-
-def sql(folder, statement, *parameters):
-    with contextlib.closing(sqlite3.connect(folder / "store.sqlite", isolation_level=None)) as db:
-        return db.execute(statement, parameters).fetchall()
 
 
 def assert_books_balance(folder):

@@ -17,10 +17,9 @@ from stores import (
     flip_a_bit,
     noise,
     pack_files,
-    sql,
     weights,
 )
-from support import soon
+from support import soon, sql
 
 from asyncluster import CorruptObjectError, SHA1Store, StoreError, UnknownObjectError
 from asyncluster.store import codec, database, index, operations, storage, transfers

@@ -1,6 +1,8 @@
 """The store's folder: versions, neighbours, file systems, and the processes that share it."""
 
+import fcntl
 import hashlib
+import itertools
 import os
 import pickle
 import shutil
@@ -11,11 +13,12 @@ from pathlib import Path
 
 import numpy
 import pytest
-from stores import assert_books_balance, assert_same, file_of, pack_files, safetensors_bytes, sql, weights
-from support import run_script
+from stores import assert_books_balance, assert_same, file_of, pack_files, safetensors_bytes, weights
+from support import run_script, sql
 
 from asyncluster import SHA1Store, StoreError, sync
 from asyncluster.store import database
+from asyncluster.store.records import Checkpoint
 
 VERSION_1 = Path(__file__).with_name("version-1")
 
@@ -41,13 +44,14 @@ async def test_a_store_of_version_1_can_be_read_and_added_to(tmp_path):
         assert (tmp_path / "file").read_bytes() == content
         with pytest.raises(StoreError, match="incarnation 2 to 3"):
             await store._claim("actor", 2)
-        assert await store._open_fences() == {"actor": 3}
+        assert await store._open_fences() == {"actor": (3, 1)}
         sha1, note = await store._claim("actor", 3)
         assert (await store.get(sha1), note) == (["checkpoint"], b"a note")
-        await store._commit(["next"], name="actor", keep=1, fence=("actor", 4))
+        assert await store._find_checkpoint("actor") == (sha1, 1)
+        await store._commit(["next"], "actor", Checkpoint(owner=2, epoch=4, keep=1, continues=1))
         assert [await store.get(each.sha1) for each in await store.history("actor")] == [["next"], ["added"]]
-        with pytest.raises(StoreError, match="released"):
-            await store._claim(f"asyncluster/actors/{'0' * 32}", 9)
+        await store.gc()
+        assert sql(tmp_path / "store", "SELECT key FROM fences") == [("actor",)]
         before = await store.usage()
         for again in (state, plain, tmp_path / "file"):
             assert (await store.stat(await store.add(again))).ref_count == 2
@@ -135,13 +139,67 @@ async def test_the_journal_suits_the_file_system(folder, monkeypatch):
     assert not pack_files(folder)
 
 
+def test_writers_whose_flocks_do_not_see_each_other_lose_nothing(tmp_path):
+    """As on GPFS. The writer's own process and another both sweep while a pack is not yet in the index."""
+    source = """
+        import fcntl, os, sys, numpy
+        from asyncluster import sync
+        from asyncluster.store import database, packs
+
+        database.file_system, fcntl.flock = lambda folder: "gpfs", lambda *_: None
+        store, seal = sync.SHA1Store("store"), packs.Draft.seal
+
+        def seal_and_sweep(draft):
+            seal(draft)
+            sync.SHA1Store("store").gc()
+            assert os.system(f"{sys.executable} {__file__} sweep") == 0
+
+        if sys.argv[1:]:
+            store.gc()
+        else:
+            packs.Draft.seal = seal_and_sweep
+            value = numpy.random.default_rng(0).random(50_000)
+            print((store.get(store.add(value)) == value).all())
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
+async def test_no_write_or_checkpoint_of_the_log_can_overlap_another_connections(local, folder, monkeypatch):
+    """Up to SQLite 3.51.2, that can lose commits."""
+
+    def is_locked():
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+        return False
+
+    index, traced = local._backend.storage.database, []
+    index._connection.set_trace_callback(lambda text: traced.append((text.strip(), is_locked())))
+    await local.delete(await local.add(weights(0)))
+    await local.gc()
+    index.rewind_log()
+    index._connection.set_trace_callback(None)
+    checkpoints = [is_alone for text, is_alone in traced if "wal_checkpoint" in text]
+    begins = [each for each in traced if each[0] in ("BEGIN", "BEGIN IMMEDIATE", "COMMIT")]
+    commits = [end[1] for begin, end in itertools.pairwise(begins) if begin[0] == "BEGIN IMMEDIATE"]
+    assert len(checkpoints) >= 2 and len(commits) >= 3 and all(checkpoints + commits) and not is_locked()
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0.05)
+    with index._writing_alone(), pytest.raises(StoreError, match="locked; a stopped process"):
+        async with SHA1Store(folder) as other:
+            await other.add([1])
+
+
 async def test_no_step_of_an_add_or_a_delete_scans_a_table(local):
     """So their cost does not grow with the store."""
     statements = []
     connection = local._backend.storage.database._connection
     connection.set_trace_callback(statements.append)
     old = await local.add([weights(0), weights(1)], name="a")
-    await local._commit([weights(0)], name="a", keep=2, fence=("a", 1))
+    await local._commit([weights(0)], "a", Checkpoint(owner=2, epoch=1, keep=2))
     await local.delete(old)
     await local.get("a")
     await local.delete("a")

@@ -10,7 +10,6 @@ from stores import (
     MIB,
     assert_books_balance,
     assert_same,
-    disk_bytes,
     file_of,
     noise,
     pack_bytes,
@@ -18,7 +17,7 @@ from stores import (
     weights,
 )
 
-from asyncluster import StoreError, UnknownObjectError
+from asyncluster import UnknownObjectError
 from asyncluster.store import api, index
 
 both_ways = pytest.mark.parametrize("compress", [True, False])
@@ -199,56 +198,3 @@ async def test_diff_names_what_differs(store, tmp_path):
     assert await store.diff(a, a) == {}
     one, other = [await store.add(file_of(tmp_path, content)) for content in (b"one", b"other")]
     assert await store.diff(one, other) == {"(all)": "changed"}
-
-
-async def test_an_old_incarnation_cannot_commit(store):
-    await store._claim("actor", 1)
-    for step in range(4):
-        await store._commit({"step": step}, name="counter", keep=2, fence=("actor", 1))
-    await store._claim("actor", 2)
-    await store._claim("actor", 2)
-    for state in ({"step": 9}, weights(0)):
-        with pytest.raises(StoreError, match="incarnation 1 to 2"):
-            await store._commit(state, name="counter", keep=2, fence=("actor", 1))
-    with pytest.raises(StoreError, match="incarnation 1 to 2"):
-        await store._claim("actor", 1)
-    assert [await store.get(each.sha1) for each in await store.list()] == [{"step": 3}, {"step": 2}]
-    await store._commit("any text", name="counter", keep=2, fence=("actor", 2))
-    assert await store.get("counter") == "any text"
-
-
-async def test_an_actor_drops_only_its_own_versions_of_a_name(store):
-    async def versions():
-        return [(await store.get(each.sha1))[0] for each in await store.history("policy")]
-
-    await store.add(["best"], name="policy")
-    for step in range(5):
-        await store._commit([step], name="policy", keep=2, fence=("policy", 0))
-        if step in (0, 3):
-            await store.add([step], name="policy")  # the same object as the checkpoint
-    assert await versions() == [4, 3, 3, 0, "best"]
-    assert await store.prune("policy", 4) == 1
-    await store._release("policy", "policy")
-    assert await versions() == [3, 0]
-
-
-async def test_a_released_key_stays_closed(store):
-    for key in ("named", "unnamed"):
-        await store._commit([key], name=key, keep=2, fence=(key, 0))
-    await store._release("named", None)
-    await store._release("unnamed", "unnamed")
-    await store._release("never seen", "never seen")
-    assert [each.names for each in await store.list()] == [("named",)]
-    for key in ("named", "unnamed", "never seen"):
-        with pytest.raises(StoreError, match="released"):
-            await store._claim(key, 99)
-        with pytest.raises(StoreError, match="released"):
-            await store._commit([1], name=key, keep=2, fence=(key, 99))
-
-
-@pytest.mark.parametrize(("size", "commits"), [(50_000, 100), (500_000, 12)])
-async def test_pruned_checkpoints_give_their_space_back_without_gc(store, folder, size, commits):
-    for step in range(commits):
-        await store._commit({"state": noise(step, size)}, name="actor", keep=2, fence=("actor", 0))
-    assert disk_bytes(folder) < 3 * MIB
-    assert_books_balance(folder)

@@ -25,7 +25,7 @@ from asyncluster import NotConnectedError, StoreError, sync
 from asyncluster._runtime import io_thread
 from asyncluster._wire import frames
 from asyncluster.store import codec, operations, protocol, server
-from asyncluster.store.records import Record, digest_of, pack_table, value_sha1
+from asyncluster.store.records import Checkpoint, Record, digest_of, pack_table, value_sha1
 
 
 async def test_only_blocks_that_the_other_side_lacks_cross_the_network(folder):
@@ -108,7 +108,7 @@ async def test_the_server_checks_what_it_receives(folder):
             (Record("0" * 40, "folder", "", 0, table), "kind"),
         ]:
             with pytest.raises(StoreError, match=reason):
-                await session.call("commit", 1, record, None, None, None)
+                await session.call("commit", 1, record, None, None)
         for operation, reason in [("fly", "upgrade asyncluster"), ("stat", "TypeError")]:
             with pytest.raises(StoreError, match=reason):
                 await session.call(operation)
@@ -171,7 +171,7 @@ async def test_a_small_commit_is_one_request_and_writes_no_pack(folder, monkeypa
         monkeypatch.setattr(
             operations.Operations, "serve", lambda *args: served_operations.append(args[1]) or serve(*args)
         )
-        await store._commit({"w": weights(0, 8000)}, name="a", keep=2, fence=("a", 0))
+        await store._commit({"w": weights(0, 8000)}, "a", Checkpoint(owner=2, epoch=0, keep=2))
     assert served_operations == ["commit"]
     assert not (folder / "store.packs").exists()
 

@@ -11,7 +11,7 @@ import torch
 from stores import assert_same, file_of, sha1_by_the_book
 
 from asyncluster import StoreError
-from asyncluster.store import values
+from asyncluster.store import files, values
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -202,3 +202,17 @@ async def test_a_pickled_module_stays_bound_to_its_optimizer(local):
     assert list(map(id, got["net"].parameters())) == list(map(id, got["sgd"].param_groups[0]["params"]))
     assert got["net"][0].weight.tag == "kept"
     assert_same(got["net"].state_dict(), net.state_dict())
+
+
+async def test_a_torch_whose_weights_only_is_not_safe_is_warned_of_once(local, tmp_path, monkeypatch, caplog):
+    torch.save({"w": torch.ones(2)}, tmp_path / "file.pt")
+    sha1 = await local.add(tmp_path / "file.pt")
+    files._warn_of_old_torch.cache_clear()
+    for version, allow_pickle, warnings in (
+        ("2.10.0", False, 0),
+        ("2.9.1", True, 0),
+        *[("2.9.1", False, 1)] * 2,
+    ):
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+        assert (await local.get(sha1, allow_pickle=allow_pickle))["w"].sum() == 2
+        assert caplog.text.count("CVE-2026-24747") == warnings

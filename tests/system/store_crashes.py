@@ -22,6 +22,7 @@ from stores import assert_books_balance, assert_same, pack_files, weights
 
 from asyncluster import StoreError, sync
 from asyncluster.store import database, exports, packs  # noqa: F401  (imported once, before the forks)
+from asyncluster.store.records import Checkpoint
 
 LOG, KILL, FULL = 1, 2, 3
 WATCHED = Path("watched").absolute()
@@ -123,7 +124,7 @@ def order_of_writes():
         for name, act in {
             "add": lambda: store.add(VALUES["old"], name="old"),
             "small": lambda: sync.io_thread.block(
-                store._inner._commit(VALUES["kept"], name="a", keep=1, fence=("a", 1))
+                store._inner._commit(VALUES["kept"], "a", Checkpoint(owner=2, epoch=1, keep=1))
             ),
             "delete": lambda: store.delete("old"),
             "export": lambda: export(store),

@@ -67,7 +67,7 @@ async def test_descriptors_and_processes_are_flat_over_a_thousand_actors():
 
     async with asyncluster.LocalCluster(cpu_num=4) as cluster:
         worker = cluster._workers[0]
-        scratch = worker._scratch
+        scratch = worker._scratch.path
         await churn(3)
         await soon(lambda: len(worker._pool.warm) == len(worker._pool._jobs) == 4)
         before = census()

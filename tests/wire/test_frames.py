@@ -108,7 +108,7 @@ def decoded(data):
 def test_control_messages_round_trip(text, number, mapping):
     spec = messages.JobSpec(0.5, number, 3, mapping, messages.LocalCode(text, (text,), text), None)
     message = messages.Create(
-        messages.ActorRef(text, text, (text,), text, 1, 1), spec, 0.5, {}, text, False, None
+        messages.ActorRef(text, text, (text,), text, 1, 1, name=text), spec, 0.5, {}, False, None
     )
     assert decoded(message_codec.encode_message(message)) == message
 
@@ -141,5 +141,5 @@ def test_ill_formed_control_messages_are_refused(body):
 
 
 def test_further_fields_are_ignored_and_missing_ones_have_their_defaults():
-    assert decoded(encode(("Watch", ("a", 5, "added later")))) == messages.Watch("a", 5)
+    assert decoded(encode(("Watch", ("a", 5, None, "added later")))) == messages.Watch("a", 5)
     assert decoded(encode(("Watch", ("a",)))) == messages.Watch("a", 0)

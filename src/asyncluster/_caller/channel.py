@@ -298,11 +298,15 @@ class Channel:
 
     # Connecting and disconnecting
 
-    def attach(self, connection: Connection) -> None:
+    def redirect(self, ref: ActorRef) -> None:
+        self._ref = ref
+        self.pending.redirect(ref)
+
+    def attach(self, connection: Connection, client_id: str) -> None:
         self.connection, self._is_plain_and_open = connection, not connection.is_encrypted
         connection.on_broken = lambda: self._owner.connection_lost(connection)
         self.read_on_io_thread()
-        connection.send_owned(self.pending.connected())
+        connection.send_owned(self.pending.connected(client_id))
 
     def pause(self) -> None:
         """Keep new calls back for the next incarnation, and tell this one so."""

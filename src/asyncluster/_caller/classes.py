@@ -1,13 +1,13 @@
 """What `remote_class` makes of a class."""
 
 import functools
-import re
 import secrets
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from asyncluster._caller import deadlock, handles, session
+from asyncluster._caller.link import living_by_name
 from asyncluster._caller.options import Options
 from asyncluster._caller.waiters import BLOCKING
 from asyncluster._code.local import local_code
@@ -50,7 +50,10 @@ class RemoteClass(Generic[H]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> H:
         cls, options, face = self.__asyncluster_original__, self._asyncluster_options, self._asyncluster_face
+        options.check_together()
         shipped = session.current().membership.shipped
+        if options.get_if_exists and (known := living_by_name(options.name)):
+            return cast(H, known.handle(face))
         job_id = secrets.token_hex(16)
         extras: calls.Extras = None
         if face == BLOCKING:
@@ -67,13 +70,8 @@ class RemoteClass(Generic[H]):
             options.prefetch,
             options.max_restarts,
             options.retry_calls,
+            options.name,
         )
-        if (options.checkpoint_every or options.max_restarts) and re.fullmatch(
-            "[0-9a-fA-F]{40}", options.name or ""
-        ):
-            raise ValueError(
-                f"checkpoints go under the actor's name, and {options.name!r} would pass for a SHA-1"
-            )
         kept, every = None, options.checkpoint_every
         if options.max_restarts:
             kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
@@ -88,15 +86,16 @@ class RemoteClass(Generic[H]):
             checkpoint_calls=every if isinstance(every, int) else None,
             checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
             restore=options.restore,
+            keep_checkpoints=options.keep_checkpoints,
         )
         request = m.Create(
             ref,
             spec,
             options.n_gpu,
             options.resources,
-            options.name,
             options.detached,
             options.placement_timeout,
+            options.get_if_exists,
         )
         handle: H = handles.handle_for(ref, face)
         link = handles.link_of(handle)
@@ -107,7 +106,7 @@ class RemoteClass(Generic[H]):
             if face == BLOCKING:
                 constructed.result()
         except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
-            if link.constructed:
+            if link.constructed and not options.get_if_exists:  # it may be another's
                 link.end(because(Code.INTERRUPTED), graceful=False)
             raise
         return handle

@@ -21,6 +21,8 @@ class HostedActor:
 
     job_id: str
     max_concurrency: int
+    client_id: str
+    checkpoint: Callable[[], None] | None = None  # `checkpoint_here`, while there is a state to save
     blocked_callers: tuple[str, ...] | None = None  # None unless a plain method is running
     tasks: dict[asyncio.Task[Any], tuple[str, ...]] = field(default_factory=dict)
     children: list[Any] | None = None  # collects links to the actors that its constructor creates

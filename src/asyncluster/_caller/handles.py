@@ -40,6 +40,11 @@ def handle_for(ref: m.ActorRef, face: str) -> Any:
     return link.handle_for(ref, face, _make_handle)
 
 
+def handle_by_name(ref: m.ActorRef, face: str) -> Any:
+    """Return a handle to that actor if it is alive, and else to the one that has its name now."""
+    return link.handle_by_name(ref, face, _make_handle)
+
+
 def known_face(face: str) -> str:
     """Return the very constant that ``face`` equals, as faces are compared by identity."""
     return _BASES[face]._asyncluster_face
@@ -129,16 +134,21 @@ class Handle:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Handle):
             return NotImplemented
-        return self._asyncluster_link.ref.job_id == other._asyncluster_link.ref.job_id
+        ours, theirs = self._asyncluster_link, other._asyncluster_link
+        if ours.goes_by_name or theirs.goes_by_name:
+            return ours.ref.name == theirs.ref.name
+        return ours.ref.job_id == theirs.ref.job_id
 
     def __hash__(self) -> int:
-        return hash(self._asyncluster_link.ref.job_id)
+        ref = self._asyncluster_link.ref
+        return hash(ref.name or ref.job_id)  # the id of one that goes by name may yet change
 
     def __reduce__(self) -> tuple[Any, ...]:
         if reduce := reduce_for_checkpoint.get():
             return reduce(self._asyncluster_link, self._asyncluster_face)
-        self._asyncluster_link.kept = True
-        return handle_for, (self._asyncluster_link.ref, self._asyncluster_face)
+        origin = self._asyncluster_link
+        origin.kept = True
+        return handle_by_name if origin.goes_by_name else handle_for, (origin.ref, self._asyncluster_face)
 
     def _asyncluster_stream(self, stream_id: int, name: str) -> Stream:
         return Stream(self, stream_id, name)

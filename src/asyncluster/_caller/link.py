@@ -2,6 +2,9 @@
 
 There is one link for each living actor that the process has a handle to, and one handle for each
 face. The link turns the master's news into events of `PendingCalls`, whose phase says where it stands.
+
+A link that *goes by name* does not know its actor yet, and takes the one that the master names. Should
+that have a link already, the process has two.
 """
 
 import asyncio
@@ -55,12 +58,31 @@ def handle_for(ref: m.ActorRef, face: str, make_handle: MakeHandle) -> Any:
     return (_links.get(ref.job_id) or Link(ref, make_handle)).handle(face)
 
 
+def handle_by_name(ref: m.ActorRef, face: str, make_handle: MakeHandle) -> Any:
+    if (link := living_by_name(ref.name) or _links.get(ref.job_id)) is None:
+        link = Link(ref, make_handle)
+        link.goes_by_name = True
+    return link.handle(face)
+
+
+def living_by_name(name: str | None) -> "Link | None":
+    """Return the link to the actor of that name, if this process would have heard of its end."""
+    return next((link for link in listed() if link.ref.name == name and link.is_in_use), None)
+
+
+def listed() -> list["Link"]:
+    """Return the links that have handles, oldest first."""
+    return list(_links.values())
+
+
 class Link:
     """``constructed`` is set only in the creator. ``kept`` says that dropping the handles ends nothing."""
 
     def __init__(self, ref: m.ActorRef, make_handle: MakeHandle) -> None:
         self.ref = ref
         self.refs: Sequence[m.ActorRef] = (ref,)
+        self.goes_by_name = False
+        self._key = ref.job_id  # in `_links`
         self._make_handle = make_handle
         self._handles: dict[str, weakref.ref[Any]] = {}
         self._start_afresh()
@@ -92,7 +114,7 @@ class Link:
     @locked
     def _new_handle(self, face: str) -> Any:
         """A link is listed from its first handle on, unless another has taken its place."""
-        if not self.death and (current := _links.setdefault(self.ref.job_id, self)) is not self:
+        if not self.death and (current := _links.setdefault(self._key, self)) is not self:
             return current.handle(face)
         if (handle := known() if (known := self._handles.get(face)) else None) is None:
             handle = self._make_handle(self, face)
@@ -109,7 +131,7 @@ class Link:
         job_id, session, constructed = self.ref.job_id, self._creator, self.constructed
         if self._endings or any(known() is not None for known in list(self._handles.values())):
             return
-        if _links.get(job_id) is not self:
+        if _links.get(self._key) is not self:
             if constructed and constructed._unseen:
                 constructed._unseen.log()
         elif session and constructed and not constructed.done():  # the constructor is a pending call too
@@ -117,7 +139,7 @@ class Link:
                 self._is_ending_it = True
                 session.order(m.Withdraw(job_id))
         else:
-            del _links[job_id]
+            del _links[self._key]
             if session and not self.kept:
                 session.order(m.End(job_id, because(Code.DROPPED), graceful=True))
             self._reset(lambda: died(self.ref, "was let go"))
@@ -127,7 +149,7 @@ class Link:
 
     def create(self, request: m.Create, constructor: values.Encoded, extras: calls.Extras) -> CallFuture:
         self.kept, self._request = request.detached or request.name is not None, request
-        self.constructed = CallFuture(self, ASYNC, None)
+        self.constructed, self.goes_by_name = CallFuture(self, ASYNC, None), request.get_if_exists
         self.channel.submit(
             OnOutcome(self._constructor_ended), (calls.CREATE, "__init__", *constructor, extras)
         )
@@ -151,15 +173,35 @@ class Link:
             request, self._request = self._request, None
             try:
                 session = sessions.current()
-                session.watch(self.ref.job_id, self, request)
+                session.watch(self.ref.job_id, self, request, self.sought_name)
             except NotConnectedError as error:
                 return error
             self._session, self._creator = session, session if request else self._creator
             self.channel.pending.look()
         return None
 
+    @property
+    def sought_name(self) -> str | None:
+        return self.ref.name if self.goes_by_name else None
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the master would tell of the actor's end, and this process has not asked for that."""
+        return bool(self._session and not (self._endings or self._constructor_failure))
+
+    @locked
+    def redirected(self, ref: m.ActorRef) -> None:
+        if _links.get(self._key) is self and ref.job_id not in _links:
+            del _links[self._key]
+            self._key, _links[ref.job_id] = ref.job_id, self
+        self.ref, self.refs, self.goes_by_name, self._creator = ref, (ref,), False, None
+        self.channel.redirect(ref)
+        if self.constructed:
+            self.constructed._mark_seen()  # how its constructor goes is its creator's business
+
     @locked
     def placed(self, address: Address, incarnation: m.Incarnation) -> None:
+        self.goes_by_name = False
         known = self.channel.pending.incarnation
         if known and incarnation.epoch > known.epoch:
             self.restarting(m.Restarting(self.ref.job_id, incarnation, None))  # that news was lost
@@ -179,12 +221,12 @@ class Link:
             self.worker_lost(str(error))
         else:
             sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
-            self._connected(Connection(sock))
+            self._connected(Connection(sock), session.client_id)
 
     @locked
-    def _connected(self, connection: Connection) -> None:
+    def _connected(self, connection: Connection, client_id: str) -> None:
         self._task = self._away_since = None
-        self.channel.attach(connection)
+        self.channel.attach(connection, client_id)
 
     # Calls
 
@@ -287,7 +329,7 @@ class Link:
         if session.is_without_master:
             hint = "it has probably died, but the master, which would say why, is away"
         cause = because(Code.UNREACHABLE, address, reason, hint)
-        if self.constructed and not self.constructed.done():
+        if self._creator and self.constructed and not self.constructed.done():
             session.order(m.End(self.ref.job_id, cause, graceful=False))
         self._task = None
         self._reset(lambda: died(self.ref, cause))
@@ -334,8 +376,14 @@ class Link:
 
     @locked
     def ended(self, message: m.Ended) -> None:
-        if _links.get(self.ref.job_id) is self:
-            del _links[self.ref.job_id]
+        if self.goes_by_name and not (self._creator or self._endings):  # one of that name may yet come
+            self._reset(
+                lambda: died(self.ref, f"{message.cause}\nNo actor has its name, {self.ref.name!r}, now.")
+            )
+            return
+        if _links.get(self._key) is self:
+            del _links[self._key]
+        self.goes_by_name = False
         self.death = message.cause
         self._reset(lambda: self._error_for(message.cause))
         self._let_go_if_unused()

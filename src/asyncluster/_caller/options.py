@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -28,10 +29,12 @@ class Options:
     placement_timeout: float | None = 300.0
     name: str | None = None
     detached: bool = False
+    get_if_exists: bool = False
     prefetch: int = 1
     max_restarts: int = 0
     checkpoint_every: int | timedelta | None = None
-    restore: str | None = None
+    keep_checkpoints: int = 2
+    restore: str | bool | None = None
     retry_calls: bool = False
     max_pending_calls: int = 100_000
     max_pending_bytes: int = 2 << 30
@@ -45,6 +48,17 @@ class Options:
         return dataclasses.replace(
             self, **{name: _READERS[name](name, value) for name, value in given.items()}
         )
+
+    def check_together(self) -> None:
+        """For when an actor is created: until then, a later ``options`` may give what is lacking."""
+        for option, is_set in ("restore", self.restore is True), ("get_if_exists", self.get_if_exists):
+            if is_set and self.name is None:
+                raise ValueError(f"{option}=True goes by the actor's name; give it one with name=")
+        may_save = self.checkpoint_every or self.max_restarts or self.restore is True
+        if may_save and re.fullmatch("[0-9a-fA-F]{40}", self.name or ""):
+            raise ValueError(
+                f"checkpoints go under the actor's name, and {self.name!r} would pass for a SHA-1"
+            )
 
 
 def _gpus(name: str, value: Any) -> float:
@@ -92,9 +106,11 @@ def _interval(name: str, value: Any) -> int | timedelta | None:
     return checks.count(f"{name}, unless it is a positive timedelta,", value)
 
 
-def _reference(name: str, value: Any) -> str | None:
+def _reference(name: str, value: Any) -> str | bool | None:
+    if isinstance(value, bool):
+        return value or None
     if value is not None and not (isinstance(value, str) and value):
-        raise TypeError(f"{name} must be a name or a SHA-1 in the cluster's store, not {value!r}")
+        raise TypeError(f"{name} must be True, or a name or a SHA-1 in the cluster's store, not {value!r}")
     checks.size(name, [value or ""])
     return value
 
@@ -109,9 +125,11 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "placement_timeout": checks.seconds,
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
+    "get_if_exists": _flag,
     "prefetch": lambda name, value: checks.count(name, value, minimum=0),
     "max_restarts": _restarts,
     "checkpoint_every": _interval,
+    "keep_checkpoints": checks.count,
     "restore": _reference,
     "retry_calls": _flag,
     "max_pending_calls": checks.count,

@@ -175,13 +175,13 @@ class PendingCalls(Generic[W]):
             return None
         return encode((calls.CANCEL, call_id, "", None, None))
 
-    def receipt(self) -> bytes:
+    def receipt(self, extras: calls.Extras = None) -> bytes:
         """Return the frame that names this caller, and says which replies the actor may forget."""
         if not self.resends:
             return b""
         oldest = self.oldest_id
         ended, self._ended = [each for each in self._ended if each > oldest], []
-        return encode((calls.RECEIPT, oldest, self._caller_id, ended[:MAX_ITEMS], None))
+        return encode((calls.RECEIPT, oldest, self._caller_id, ended[:MAX_ITEMS], extras))
 
     def _was_sent(self, call_id: int) -> bool:
         return self.phase is _OPEN or call_id <= self._last_sent
@@ -192,6 +192,14 @@ class PendingCalls(Generic[W]):
         assert self.phase is Phase.IDLE
         self.phase = Phase.WAITING
 
+    def redirect(self, ref: m.ActorRef) -> None:
+        """The calls are for this actor instead, whose constructor is not ours to send."""
+        assert self.phase is Phase.WAITING
+        self._ref, self.resends = ref, ref.resends
+        if self._constructor_id in self._kept:
+            ping = encode((calls.PING, self._constructor_id, "", (), None))
+            self._kept[self._constructor_id] = _Kept([memoryview(ping)], calls.PING)
+
     def placed(self, incarnation: m.Incarnation) -> bool:
         """Returns whether to dial it."""
         if self.phase is not Phase.WAITING:
@@ -199,13 +207,13 @@ class PendingCalls(Generic[W]):
         self.phase, self.incarnation, self._is_pause_due = Phase.DIALLING, incarnation, False
         return True
 
-    def connected(self) -> list[memoryview]:
+    def connected(self, client_id: str) -> list[memoryview]:
         """Returns all that is to be sent first."""
         assert self.phase is Phase.DIALLING
         self.phase = Phase.OPEN
         frames = [view for kept in self._kept.values() for view in kept.frame]
         self._kept = {key: kept for key, kept in self._kept.items() if self._may_resend(kept.operation)}
-        first, last = self.receipt(), self.pause() if self._is_pause_due else None
+        first, last = self.receipt({calls.CLIENT: client_id}), self.pause() if self._is_pause_due else None
         return [view for view in (memoryview(first), *frames, memoryview(last or b"")) if view]
 
     def pause(self) -> bytes | None:
@@ -228,6 +236,8 @@ class PendingCalls(Generic[W]):
             if (kept := self._kept.get(call_id)) is None:
                 losses[call_id] = Loss.MAY_HAVE_RUN
             elif has_crashed and kept.operation not in _HARMLESS:
+                if news.progress is not None and (not news.culprit or self._is_ours(news.progress, call_id)):
+                    kept.suspicion = 0
                 kept.suspicion += self._blame(call_id, news.culprit)
                 if kept.suspicion >= MAX_UNEXPLAINED_DEATHS:
                     losses[call_id] = Loss.KILLS_THE_ACTOR
@@ -237,8 +247,10 @@ class PendingCalls(Generic[W]):
     def _blame(self, call_id: int, culprit: Sequence[int] | None) -> int:
         if culprit is None:
             return 1
-        is_guilty = tuple(culprit) == (calls.caller_number(self._caller_id), call_id)
-        return MAX_UNEXPLAINED_DEATHS // MAX_KILLS if is_guilty else 0
+        return MAX_UNEXPLAINED_DEATHS // MAX_KILLS if self._is_ours(culprit, call_id) else 0
+
+    def _is_ours(self, call: Sequence[int], call_id: int) -> bool:
+        return tuple(call) == (calls.caller_number(self._caller_id), call_id)
 
     def reset(self, *, has_ended: bool) -> tuple[list[W], bytes]:
         """Give up every call. Returns their waiters, and a last receipt for the connection."""

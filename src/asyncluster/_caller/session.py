@@ -13,10 +13,12 @@ import socket
 import sys
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from asyncluster._caller import echo
+from msgspec.structs import replace
+
+from asyncluster._caller import deadlock, echo
 from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._caller.workers import Workers
 from asyncluster._runtime import callbacks, forks, io_thread, processes
@@ -50,6 +52,7 @@ class Watcher(Protocol):
 
     def check(self) -> int: ...
     def placed(self, address: Address, incarnation: m.Incarnation) -> None: ...
+    def redirected(self, ref: m.ActorRef) -> None: ...
     def moving(self) -> None: ...
     def restarting(self, news: m.Restarting) -> None: ...
     def ended(self, message: m.Ended) -> None: ...
@@ -59,10 +62,11 @@ class Watcher(Protocol):
 
 @dataclass(slots=True)
 class _Interest:
-    """One actor. If this process created it, this lasts until its end, with or without a watcher."""
+    """One actor. If this process created it, this lasts until its end, with or without watchers."""
 
-    watcher: Watcher | None
-    request: m.Create | None
+    request: m.Create | None = None
+    name: str | None = None  # while it is open which actor is meant: see `m.Watch`
+    watchers: list[Watcher] = field(default_factory=list)
     incarnation: m.Incarnation | None = None  # the latest heard of
     address: Address | None = None  # None once that is over
     orders: tuple[Order, ...] = ()
@@ -79,7 +83,7 @@ class Session:
 
     def __init__(self, membership: Membership, patience: float, *, waits: bool) -> None:
         self.membership = membership
-        self.client_id = secrets.token_hex(16)
+        self.client_id = deadlock.hosted.client_id if deadlock.hosted else secrets.token_hex(16)
         self.tasks = Tasks()
         self.workers = Workers(membership, self.tasks, self._lose_worker)
         self.leaving = False
@@ -119,19 +123,22 @@ class Session:
         self.send(order)
 
     @locked
-    def watch(self, job_id: str, watcher: Watcher, request: m.Create | None = None) -> None:
+    def watch(
+        self, job_id: str, watcher: Watcher, request: m.Create | None = None, name: str | None = None
+    ) -> None:
         """With ``request``, create the actor too."""
         if self.failure:
             raise NotConnectedError(str(self.failure))
-        interest = self._interests.setdefault(job_id, _Interest(None, request))
-        interest.watcher = watcher
-        self.send(request or m.Watch(job_id, interest.lowest_epoch))
+        interest = self._interests.setdefault(job_id, _Interest(request, name))
+        if watcher not in interest.watchers:
+            interest.watchers.append(watcher)
+        self.send(request or m.Watch(job_id, interest.lowest_epoch, interest.name))
 
     @locked
     def unwatch(self, job_id: str, watcher: Watcher) -> None:
-        if (interest := self._interests.get(job_id)) and interest.watcher is watcher:
-            interest.watcher = None
-            if not interest.request:
+        if (interest := self._interests.get(job_id)) and watcher in interest.watchers:
+            interest.watchers.remove(watcher)
+            if not (interest.request or interest.watchers):
                 del self._interests[job_id]
                 self.send(m.Unwatch(job_id))
 
@@ -211,7 +218,9 @@ class Session:
                 )
 
     def _watchers(self) -> list[tuple[str, Watcher]]:
-        return [(job_id, each.watcher) for job_id, each in list(self._interests.items()) if each.watcher]
+        return [
+            (job_id, watcher) for job_id, each in list(self._interests.items()) for watcher in each.watchers
+        ]
 
     def _lose_worker(self, address: Address, reason: str) -> None:
         for _, watcher in self._watchers():
@@ -283,7 +292,7 @@ class Session:
         for job_id, interest in list(self._interests.items()):
             if interest.request:
                 master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))
-            for message in (m.Watch(job_id, interest.lowest_epoch), *interest.orders):
+            for message in (m.Watch(job_id, interest.lowest_epoch, interest.name), *interest.orders):
                 master.send(message)
         return welcome
 
@@ -303,7 +312,9 @@ class Session:
     def _receive(self, message: m.Message) -> None:
         if isinstance(message, m.Notice):
             logger.warning("asyncluster: %s", message.text)
-        elif not isinstance(message, m.Placed | m.Moving | m.Restarting | m.Ended):
+        elif type(message) is m.Ping:
+            self.send(message)
+        elif not isinstance(message, m.Placed | m.Moving | m.Restarting | m.Ended | m.Redirect):
             raise ProtocolError(f"the master sent {type(message).__name__}")
         else:
             self._hear_of(message)
@@ -312,27 +323,37 @@ class Session:
     def _hear_of(self, news: m.AboutJob) -> None:
         if (interest := self._interests.get(news.job_id)) is None:
             return
-        watcher = interest.watcher
+        watchers = list(interest.watchers)
         match news:
             case m.Placed(job_id, host, port, incarnation) if incarnation.epoch >= interest.lowest_epoch:
                 address = Address(host or self.membership.address.host, port)
                 if interest.request and incarnation != interest.incarnation:
                     self.workers.follow_output(address, job_id, echo.label(interest.request))
-                interest.incarnation, interest.address = incarnation, address
+                interest.incarnation, interest.address, interest.name = incarnation, address, None
                 for order in interest.orders:  # it may have come before this master knew the actor
                     self.send(order)
-                if watcher:
+                for watcher in watchers:
                     watcher.placed(address, incarnation)
-            case m.Moving() if watcher:
-                watcher.moving()
+            case m.Moving():
+                for watcher in watchers:
+                    watcher.moving()
             case m.Restarting(_, incarnation) if incarnation.epoch >= interest.lowest_epoch:
                 interest.incarnation, interest.address = incarnation, None
-                if watcher:
+                for watcher in watchers:
                     watcher.restarting(news)
             case m.Ended(job_id):
                 del self._interests[job_id]
-                if watcher:
+                for watcher in watchers:
                     watcher.ended(news)
+            case m.Redirect(job_id, ref) if interest.name:
+                del self._interests[job_id]
+                for watcher in watchers:
+                    watcher.redirected(ref)
+                    self.watch(ref.job_id, watcher)
+                for order in interest.orders:
+                    self.order(replace(order, job_id=ref.job_id))
+            case m.Redirect(job_id):  # others have watched this id too, and only they went by name
+                self.send(m.Watch(job_id, interest.lowest_epoch))
 
     @locked
     def _close(self, failure: ClusterError) -> None:

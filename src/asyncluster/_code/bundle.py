@@ -31,16 +31,22 @@ def pack(selection: Selection) -> tuple[ShippedCode, bytes]:
     return code, data
 
 
-def unpack(data: bytes, digest: str, folder: Path) -> None:
-    """Write a bundle into ``folder``, which must be empty. No links are made, so none leads out."""
+def unpack(data: bytes, digest: str, folder: Path) -> list[Path]:
+    """Write what ``folder`` lacks, and return all the paths. No links are made, so none leads out."""
     if _digest(data) != digest:
         raise ValueError("the bundle does not match its digest")
+    paths = []
     for name, executable, content in msgpack.unpackb(data, unicode_errors="surrogatepass"):
-        path = inside(folder, name)
+        paths.append(path := inside(folder, name))
         (path if content is None else path.parent).mkdir(parents=True, exist_ok=True)
-        if content is not None:
-            path.write_bytes(content)
-            path.chmod(0o700 if executable else 0o600)
+        if content is not None and not os.path.lexists(path):
+            try:
+                path.write_bytes(content)
+                path.chmod(0o700 if executable else 0o600)
+            except OSError:
+                path.unlink(missing_ok=True)  # or half a file would pass for the whole
+                raise
+    return paths
 
 
 def inside(folder: Path, name: str) -> Path:

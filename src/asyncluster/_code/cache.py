@@ -1,8 +1,11 @@
-"""A worker's unpacked bundles: each is fetched once, however many jobs use it."""
+"""A worker's unpacked bundles: each is fetched once, however many jobs use it.
+
+A bundle is also kept in a file without a name, from which whatever a cleaner deletes is written again.
+"""
 
 import asyncio
 import contextlib
-import functools
+import os
 import shutil
 import tempfile
 from collections import Counter
@@ -14,16 +17,55 @@ from asyncluster._runtime.tasks import off_loop
 from asyncluster._wire.messages import JobSpec
 
 MAX_IDLE_BUNDLES = 8  # kept although no job uses them
-_ARCHIVE = "bundle"
+_MEND_SECONDS = 0.5
+
+
+class CodeMissing(Exception):
+    """An actor's files are not to be had, which is no fault of the worker's."""
+
+
+class _Unpacked:
+    def __init__(self, parent: Path, digest: str, data: bytes) -> None:
+        self._digest = digest
+        self._folder = Path(tempfile.mkdtemp(prefix="code-", dir=parent))
+        self._marker = self._folder / "unpacked"  # as old as the files, so it goes when they do
+        self._was_just_mended = False  # and so the cleaner may not have finished
+        self.root = self._folder / "files"
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._archive = stack.enter_context(tempfile.TemporaryFile(dir=parent))
+            self._archive.write(data)
+            self._archive.flush()
+            self._size = len(data)
+            self._write(data)
+            self.remove = stack.pop_all().close
+
+    def read(self) -> bytes:
+        return os.pread(self._archive.fileno(), self._size, 0)
+
+    def seems_whole(self) -> bool:
+        return self._marker.exists() and not self._was_just_mended
+
+    def mend(self) -> None:
+        self._was_just_mended = not all(map(os.path.lexists, [self._marker, *self._paths]))
+        if self._was_just_mended:
+            self._write(self.read())
+
+    def _write(self, data: bytes) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        self._paths = bundle.unpack(data, self._digest, self.root)
+        self._marker.touch()
 
 
 class CodeCache:
-    def __init__(self, folder: Path, fetch: Callable[[str], Awaitable[bytes]]) -> None:
+    """``folder`` gives the place for the bundles, and sees that it is there."""
+
+    def __init__(self, folder: Callable[[], Path], fetch: Callable[[str], Awaitable[bytes]]) -> None:
         self._folder = folder
         self._fetch = fetch
-        self._unpacked: dict[str, Path] = {}  # least recently used first
+        self._unpacked: dict[str, _Unpacked] = {}  # least recently used first
         self._users: Counter[str] = Counter()
-        self._fetching = asyncio.Lock()
+        self._writing = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def provide(self, spec: JobSpec) -> AsyncIterator[tuple[str, tuple[str, ...]]]:
@@ -33,16 +75,17 @@ class CodeCache:
             return
         code = spec.shipped
         if code is None:
-            raise FileNotFoundError(
+            raise CodeMissing(
                 f"the worker cannot see {spec.local.cwd}, and a cluster that a script starts ships no files; "
                 "run `asyncluster master` and connect to its address"
             )
         self._users[code.digest] += 1
         try:
-            if code.digest not in self._unpacked:
+            known = self._unpacked.get(code.digest)
+            if not (known and self._users[code.digest] > 1 and known.seems_whole()):
                 await self._unpack(code.digest)
-            root = self._unpacked[code.digest] = self._unpacked.pop(code.digest)
-            cwd, *paths = (str(bundle.inside(root, name)) for name in (code.cwd, *code.import_paths))
+            known = self._unpacked[code.digest] = self._unpacked.pop(code.digest)
+            cwd, *paths = (str(bundle.inside(known.root, name)) for name in (code.cwd, *code.import_paths))
             yield cwd, tuple(paths)
         finally:
             self._users -= Counter([code.digest])
@@ -52,27 +95,39 @@ class CodeCache:
 
     async def read(self, digest: str) -> bytes:
         """Return a bundle as it came."""
-        if digest not in self._unpacked:
-            raise FileNotFoundError(digest)
-        return await off_loop((self._unpacked[digest].parent / _ARCHIVE).read_bytes)
+        async with self._writing:
+            if digest not in self._unpacked:
+                raise FileNotFoundError(digest)
+            return await off_loop(self._unpacked[digest].read, to_the_end=True)
+
+    async def mend_forever(self) -> None:
+        """A running job may yet import a module, or read a file."""
+        while True:
+            await asyncio.sleep(_MEND_SECONDS)
+            for digest in self.in_use():
+                with contextlib.suppress(OSError):  # the next job that needs it will say so
+                    async with self._writing:
+                        if (known := self._unpacked.get(digest)) and not known.seems_whole():
+                            self._folder()
+                            await off_loop(known.mend, to_the_end=True)
+
+    def close(self) -> None:
+        while self._unpacked:
+            self._unpacked.popitem()[1].remove()
 
     async def _unpack(self, digest: str) -> None:
-        async with self._fetching:
-            if digest in self._unpacked:
+        async with self._writing:
+            folder = self._folder()
+            if known := self._unpacked.get(digest):
+                await off_loop(known.mend, to_the_end=True)
                 return
             idle = [held for held in self._unpacked if held not in self._users]
-            for folder in [self._unpacked.pop(held) for held in idle[:-MAX_IDLE_BUNDLES]]:
-                await off_loop(functools.partial(shutil.rmtree, folder.parent, ignore_errors=True))
+            for held in idle[:-MAX_IDLE_BUNDLES]:
+                if held not in self._users:
+                    await off_loop(self._unpacked.pop(held).remove, to_the_end=True)
             data = await self._fetch(digest)
-            await off_loop(lambda: self._write(data, digest), to_the_end=True)
 
-    def _write(self, data: bytes, digest: str) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="code-", dir=self._folder))
-        try:
-            (folder / _ARCHIVE).write_bytes(data)
-            (folder / "files").mkdir()
-            bundle.unpack(data, digest, folder / "files")
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        self._unpacked[digest] = folder / "files"  # here, so that it is known even if its job was cancelled
+            def write() -> None:  # so that it is known even if its job is cancelled
+                self._unpacked[digest] = _Unpacked(folder, digest, data)
+
+            await off_loop(write, to_the_end=True)

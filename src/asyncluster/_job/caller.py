@@ -4,6 +4,7 @@ import asyncio
 import select
 import socket
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from asyncluster._job import call_queue
 from asyncluster._job.generators import Source
@@ -13,11 +14,21 @@ from asyncluster._wire.frames import encode
 from asyncluster._wire.polling import Polling
 
 
+class Failure(NamedTuple):
+    """One that has been sent, as the log would have it. ``replies`` is their number by then."""
+
+    call_id: int
+    replies: int
+    text: str
+
+
 class Caller(call_queue.Caller):
     def __init__(self, name: bytes, sock: socket.socket) -> None:
         super().__init__(name)
         self.connection = Connection(sock)
         self.replies = 0  # that were written at once
+        self.last_interrupted = -1
+        self.last_failure: Failure | None = None
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.streams: dict[int, Source] = {}
         poller = select.poll()
@@ -31,7 +42,18 @@ class Caller(call_queue.Caller):
         lock.call(self.connection.write, (encode((outcome, call_id, payload, None), buffers), buffers))
         self.replies += 1
 
+    def has_given_up(self, call_id: int) -> bool:
+        task = self.tasks.get(call_id)
+        return bool(self.connection.lost or call_id == self.last_interrupted or (task and task.cancelling()))
+
+    def has_missed(self, failure: Failure) -> bool:
+        """For when the connection has ended. One that is closed over unread replies is reset."""
+        if self.saved:
+            return failure.call_id in self.saved.frames
+        return bool(self.connection.errno) and failure.replies == self.replies
+
     def interrupt(self, call_id: int) -> None:
+        self.last_interrupted = call_id
         if (task := self.tasks.get(call_id)) and not task.cancelling():  # the news can come twice
             task.cancel()
         else:

@@ -1,17 +1,17 @@
-"""An actor's checkpoints in the cluster's store: copied on the main thread, committed on the I/O thread.
+"""Saving an actor's checkpoints: copied on the main thread, committed on the I/O thread.
 
 One commit is under way at a time. Of the copies that are made meanwhile only the newest is kept,
-and it answers for the others.
+and it answers for the others. While the store cannot be used, that one is tried again and again.
 """
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextlib
+import math
 import time
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 
@@ -20,115 +20,153 @@ from asyncluster._job import state
 from asyncluster._job.saved_replies import Replies
 from asyncluster._runtime import io_thread
 from asyncluster._wire import messages as m
-from asyncluster.errors import NotConnectedError, StoreError, UnknownObjectError
+from asyncluster._wire.dialling import Refused
+from asyncluster.errors import NotConnectedError, StoreError, may_pass
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
 
-T = TypeVar("T")
-
-KEPT_CHECKPOINTS = 2
 MAX_SAVED_REPLY_BYTES = 96 << 20
-_RETRY_SECONDS = 0.1
+_FIRST_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 1.0
+
+
+def is_master_away(error: Exception) -> bool:
+    """That is always waited out: if no master comes, the worker ends this process."""
+    return isinstance(error, NotConnectedError) and not isinstance(error, Refused)
+
+
+class Setbacks:
+    """A run of attempts that the store has refused. ``warn`` is told of the first, and ``outlook``."""
+
+    def __init__(self, warn: Callable[[str], object], outlook: str) -> None:
+        self._warn, self._outlook = warn, outlook
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._has_warned = False
+
+    async def wait_after(self, error: Exception, seconds_taken: float) -> None:
+        """Each attempt at a large state fills the disk anew, so the pause is at least as long."""
+        if is_master_away(error):
+            await asyncio.sleep(2 * _FIRST_PAUSE_SECONDS)
+            return
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(self._outlook.replace("{}", str(error)))
+        await asyncio.sleep(max(self._pause, seconds_taken))
+        self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
+
+
+class _Promise(NamedTuple):
+    future: concurrent.futures.Future[str]
+    is_patient: bool  # it waits for a store that is full or away
 
 
 class Checkpoints:
-    def __init__(self, start: m.Start, membership: Membership, replies: Replies[Any]) -> None:
-        self._start, self._membership, self._replies = start, membership, replies
-        self._name = start.request.name or m.CHECKPOINT_PREFIX + start.job_id
-        self._epoch = start.incarnation.epoch
+    """``report`` sends to the worker, from any thread."""
+
+    def __init__(
+        self,
+        start: m.Start,
+        membership: Membership,
+        replies: Replies[Any],
+        report: Callable[[m.AboutJob], object],
+        warn: Callable[[str], object],
+    ) -> None:
+        self.start, self.replies, self.warn = start, replies, warn
+        self.relations = state.Relations(start.request.ref)
+        self.continues = 0  # the owner of the checkpoints that it was restored from, until they are its own
+        self.patient_until = math.inf
+        self._membership, self._report = membership, report
         self._latest: concurrent.futures.Future[str] | None = None
-        # These three belong to the I/O thread.
+        # These belong to the I/O thread.
         self._next: tuple[Any, bytes] | None = None
-        self._promised: list[concurrent.futures.Future[str]] = []
+        self._promised: list[_Promise] = []
         self._committing: asyncio.Task[None] | None = None
-        self.children: list[Any] = []  # links to the actors that the constructor created
+        self._has_reported = start.incarnation.has_checkpoint
 
     @property
     def is_busy(self) -> bool:
         return self._latest is not None and not self._latest.done()
 
-    def _store(self) -> SHA1Store:
-        if not self._start.has_store:
+    @property
+    def has_store(self) -> bool:
+        """Whether the cluster has one, or had one under an earlier master."""
+        return self.start.has_store or self.start.incarnation.has_checkpoint
+
+    def store(self) -> SHA1Store:
+        if not self.has_store:
             raise StoreError(
                 "the cluster has no store to keep a checkpoint; start the master with --store DIR"
             )
         return self._membership.open_store()
 
-    def restore(self, instance: object) -> None:
-        """Load the newest checkpoint of this very actor, or else what ``restore=`` names."""
-        ref = given = self._start.request.spec.restore
-        if self._start.incarnation.restarts and self._start.has_store:
-            # From here on, no earlier incarnation can commit: what is read now stays the newest.
-            sha1, note = self._block(lambda: self._store()._claim(self._name, self._epoch))
-            job_id, dumped = msgpack.unpackb(note) if note else (None, ())
-            if job_id == self._start.job_id:  # and not another's that had the name before
-                ref = sha1
-                self._replies.load(dumped, time.monotonic())
-        if ref is not None:
-            try:
-                with state.standing_for(instance, self.children):
-                    saved = self._block(lambda: self._store().get(ref, allow_pickle=True))
-            except UnknownObjectError:
-                if ref is given:
-                    raise
-                raise StoreError(
-                    f"its last checkpoint, {ref}, has been deleted or pruned from the store"
-                ) from None
-            state.restore(instance, saved)
-            if ref is given and self._start.request.ref.max_restarts:
-                self.take(instance).result()  # by a restart, ``given`` may be gone, or mean something else
-
-    def take(self, instance: object) -> concurrent.futures.Future[str]:
+    def take(self, instance: object, *, is_patient: bool) -> concurrent.futures.Future[str]:
         """Copy the state now, and return a future for the SHA-1 of it, or of a later one."""
-        store, captured = self._store(), state.capture(instance)
-        with state.standing_for(instance, self.children):
+        store, captured = self.store(), state.capture(instance)
+        with state.standing_for(instance, self.relations):
             copy = store._snapshot(captured)
-        note = msgpack.packb((self._start.job_id, self._replies.dump()))
+        note = msgpack.packb((self.start.job_id, self.replies.dump()))
         if len(note) > MAX_SAVED_REPLY_BYTES:
             raise StoreError(
                 f"with retry_calls, results that are on their way are saved too, and may take "
                 f"{MAX_SAVED_REPLY_BYTES >> 20} MiB; return less, or have fewer calls in flight"
             )
-        promise: concurrent.futures.Future[str] = concurrent.futures.Future()
-        promise.set_running_or_notify_cancel()
-        io_thread.call_soon(self._offer, copy, note, promise)
-        self._latest = promise
-        return promise
+        future = self._latest = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+        io_thread.call_soon(self._offer, copy, note, _Promise(future, is_patient))
+        return future
 
-    def _offer(self, copy: Any, note: bytes, promise: concurrent.futures.Future[str]) -> None:
+    def _offer(self, copy: Any, note: bytes, promise: _Promise) -> None:
         self._next = copy, note
         self._promised.append(promise)
         self._committing = self._committing or asyncio.create_task(self._commit_all())
 
     async def _commit_all(self) -> None:
+        setbacks = None
         while self._next:
             newest, self._next, promised, self._promised = self._next, None, self._promised, []
+            began = time.monotonic()
             outcome = await self._commit(*newest)
-            del newest
-            for promise in promised:
-                if isinstance(outcome, str):
-                    promise.set_result(outcome)
-                else:
-                    promise.set_exception(outcome)
+            if isinstance(outcome, str):
+                setbacks = None
+                for promise in promised:
+                    promise.future.set_result(outcome)
+            elif waiting := self._fail_impatient(promised, outcome):
+                self._next, self._promised = self._next or newest, waiting + self._promised
+                setbacks = setbacks or Setbacks(self.warn, self._outlook())
+                await setbacks.wait_after(outcome, time.monotonic() - began)
+            del newest, outcome
         self._committing = None
 
+    def _outlook(self) -> str:
+        meanwhile = (
+            "its replies wait"
+            if self.replies.holds_replies
+            else "a restart would lose all since its last one"
+        )
+        return f"could not save a checkpoint: {{}}. It keeps trying, and meanwhile {meanwhile}"
+
+    def _fail_impatient(self, promised: list[_Promise], error: Exception) -> list[_Promise]:
+        """Return the others."""
+        may_wait = may_pass(error) and time.monotonic() < self.patient_until
+        waiting = []
+        for promise in promised:
+            if is_master_away(error) or (may_wait and promise.is_patient):
+                waiting.append(promise)
+            else:
+                promise.future.set_exception(error)
+        return waiting
+
     async def _commit(self, copy: Any, note: bytes) -> str | Exception:
-        name, fence = self._name, (self._name, self._epoch)
+        from asyncluster.store.records import Checkpoint
+
+        ref, keep = self.start.request.ref, self.start.request.spec.keep_checkpoints
+        terms = Checkpoint(ref.checkpoint_owner, self.start.incarnation.epoch, keep, note, self.continues)
         try:
-            return await self._persist(
-                lambda: self._store()._commit(copy, name=name, keep=KEPT_CHECKPOINTS, fence=fence, note=note)
-            )
+            sha1 = await self.store()._commit(copy, ref.checkpoint_name, terms)
         except Exception as error:
             return error
-
-    def _block(self, operation: Callable[[], Awaitable[T]]) -> T:
-        return io_thread.block(self._persist(operation))
-
-    async def _persist(self, operation: Callable[[], Awaitable[T]]) -> T:
-        """Try for as long as the master is waited for."""
-        for _ in range(int((self._membership.master_timeout or 0) / _RETRY_SECONDS)):
-            with contextlib.suppress(NotConnectedError):
-                return await operation()
-            await asyncio.sleep(_RETRY_SECONDS)
-        return await operation()
+        if not self._has_reported:
+            self._report(m.Saved(ref.job_id))
+        self.continues, self._has_reported = 0, True
+        return sha1

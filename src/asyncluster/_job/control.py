@@ -61,6 +61,8 @@ class WorkerControl:
                 self.host.result().cancel_for(caller, call_id)
             case m.Relayed(_, caller, call_id, sizes):
                 self.host.result().add_relayed(caller, call_id, NoRoom(sizes) or received.buffers)
+            case m.Callers(_, client_ids):
+                self.host.result().durability.replies.drop(client_ids, time.monotonic())
             case m.End(_, cause):
                 self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
                 self.host.result().end(Ending(cause))
@@ -85,10 +87,9 @@ class WorkerControl:
         membership = Membership(
             master, self._credentials, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
-        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency)
-        durability = Durability(
-            start, membership, lambda text: self._worker.send(m.Trouble(start.job_id, text))
-        )
+        client_id = m.client_id_of(start.job_id, start.incarnation.epoch)
+        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id)
+        durability = Durability(start, membership, self._worker.send)
         host = Host(start, assignment.worker_id, deadlock.hosted, durability)
         host.activity = inspection.expose(assignment.stem)
         self.host.set_result(host)

@@ -31,7 +31,7 @@ async def dry_run() -> None:
 
     start, credentials = _receive_assignment().start, Credentials("")
     durability = Durability(start, Membership(parse_address("127.0.0.1:1"), credentials), lambda text: None)
-    host = Host(start, "", HostedActor("", 1), durability)
+    host = Host(start, "", HostedActor("", 1, ""), durability)
     _look_for_modules()
     host.instance = values.loads(*values.dumps(StandIn))()
     host.open()
@@ -51,7 +51,7 @@ async def dry_run() -> None:
 
 def _receive_assignment() -> m.Assignment:
     spec = m.JobSpec(1.0, None, 1, {}, m.LocalCode("", (), ""), None)
-    request = m.Create(m.ActorRef("", "", (), "", 1, 1), spec, 0.0, {}, None, False, None)
+    request = m.Create(m.ActorRef("", "", (), "", 1, 1), spec, 0.0, {}, False, None)
     creator = ClientInfo(client_id="", hostname="", pid=0, script="")
     start = m.Start(request, creator, m.Incarnation(0), (), False)
     assignment = m.Assignment(start, "", "", Credentials(""), "", (), "", "")

@@ -2,13 +2,17 @@
 
 import asyncio
 import concurrent.futures
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from asyncluster._caller.membership import Membership
+from asyncluster._job import unheard
 from asyncluster._job.caller import Caller, Request
 from asyncluster._job.checkpoints import Checkpoints
-from asyncluster._job.saved_replies import CHANGING, Replies
+from asyncluster._job.restoring import Restorer
+from asyncluster._job.saved_replies import CHANGING, CallerReplies, Replies
+from asyncluster._runtime import io_thread
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -17,6 +21,9 @@ from asyncluster._wire.frames import encode
 from asyncluster.errors import ResourceError, StoreError
 
 MAX_KEPT_REPLY_BYTES = 64 << 20
+LAST_CHECKPOINT_SECONDS = 8.0  # for a store that is full or away; an actor that is made to end has 10
+_OVERDUE_SECONDS = 1.0, 300.0  # a timed checkpoint is overdue after another period, within these bounds
+_ASKING_SECONDS = 0.1, 10.0  # between questions about callers that have hung up: at first, and at most
 
 
 def _describe(error: BaseException) -> str:
@@ -26,41 +33,74 @@ def _describe(error: BaseException) -> str:
 class Durability:
     """``is_active`` says that it has to see every call. The callbacks are for the job's loop.
 
-    ``wake`` asks for a call of `between_calls`; ``warn`` tells the actor's users; ``give_up`` ends the job.
+    ``wake`` asks for a call of `between_calls`, and ``give_up`` ends the job. ``report`` sends to the
+    worker, from any thread.
     """
 
     wake: Callable[[], object]
     give_up: Callable[[Cause], object]
 
-    def __init__(self, start: m.Start, membership: Membership, warn: Callable[[str], object]) -> None:
+    def __init__(
+        self, start: m.Start, membership: Membership, report: Callable[[m.AboutJob], object]
+    ) -> None:
         ref, spec = start.request.ref, start.request.spec
         self.replies: Replies[Caller] = Replies(spec.checkpoint_calls, retry_calls=ref.retry_calls)
-        self.checkpoints = Checkpoints(start, membership, self.replies)
+        self.checkpoints = Checkpoints(start, membership, self.replies, report, self._warn)
         self.is_active = bool(ref.resends or spec.checkpoint_calls or spec.checkpoint_seconds)
-        self.has_store = start.has_store
         self._loop = asyncio.get_running_loop()
-        self._warn = warn
-        self._every_seconds = spec.checkpoint_seconds
-        self._outlives_actor = bool(start.request.name and (spec.checkpoint_calls or spec.checkpoint_seconds))
-        self._is_failing = False
-        self._is_ending = False
+        self._request, self._report = start.request, report
+        self._has_saved_here = False
+        self._is_failing = self._is_ending = self._is_copying = self._is_wake_due = False
         self._copy_error: BaseException | None = None
+        self._copied_at = 0.0
         self._latest: concurrent.futures.Future[str] | None = None
+        self._first_sha1: str | None = None
+        self._progress: tuple[int, ...] | None = None
+        self._asking: asyncio.TimerHandle | None = None
+
+    # Starting
+
+    def restore(self, instance: object) -> None:
+        self._first_sha1 = Restorer(self.checkpoints).restore(instance)
+        self._ask_about_callers()
 
     def start_clock(self) -> None:
+        if not (period := self._request.spec.checkpoint_seconds):
+            return
+        grace = min(max(period, _OVERDUE_SECONDS[0]), _OVERDUE_SECONDS[1])
+
         def ring() -> None:
             self.replies.is_due = True
-            self.start_clock()
+            self._loop.call_later(period, ring)
             self.wake()
 
-        if self._every_seconds:
-            self._loop.call_later(self._every_seconds, ring)
+        def check_overdue() -> None:  # on the I/O thread, since the loop is what stands still
+            waited = 0.0 if self._is_copying else time.monotonic() - self._copied_at
+            if waited < period + grace:
+                io_thread.loop().call_later(period + grace - waited, check_overdue)
+            elif not self._is_ending:
+                self._warn(
+                    f"has taken no checkpoint for {waited:.0f} s, since checkpoint_every waits for the "
+                    "running method to end; call asyncluster.checkpoint_here() inside a long method"
+                )
+
+        self._copied_at = time.monotonic()
+        self._loop.call_later(period, ring)
+        io_thread.call_soon(check_overdue)
+
+    # Replies
 
     def replay(self, request: Request) -> bool:
         """Answer a call that an earlier incarnation ran, and return whether it was one."""
         caller = request.caller
-        if caller.saved and (frame := caller.saved.frames.get(request.call_id)):
+        if not (saved := caller.saved):
+            return False
+        if frame := saved.frames.get(request.call_id):
             caller.connection.send(frame)
+            return True
+        if request.call_id <= saved.dropped_through and request.operation in CHANGING:
+            reason = "may have run this call, but dropped its result when this process seemed to have gone"
+            caller.reply(request.call_id, calls.REFUSED, reason)
             return True
         return False
 
@@ -81,10 +121,30 @@ class Durability:
         frame = b"".join([encode((outcome, call_id, payload, None), buffers), *buffers])
         if saved:
             saved.frames[call_id] = frame
+            if saved.gone_since is not None and not self._asking:
+                self._ask_about_callers()
         if must_wait:
             self.replies.held[caller][call_id] = frame
         else:
             caller.connection.send(frame)
+
+    def lose_caller(self, saved: CallerReplies) -> None:
+        saved.gone_since = time.monotonic()
+        self._ask_about_callers()
+
+    def _ask_about_callers(self, pause: float = _ASKING_SECONDS[0]) -> None:
+        """The master answers only about those that have gone, and perhaps not yet."""
+        if self._asking:
+            self._asking.cancel()
+            self._asking = None
+        self.replies.drop((), time.monotonic())
+        if awaited := self.replies.awaited_clients():
+            self._report(m.Callers(self._request.ref.job_id, tuple(awaited)))
+            self._asking = self._loop.call_later(
+                pause, self._ask_about_callers, min(2 * pause, _ASKING_SECONDS[1])
+            )
+
+    # Checkpoints
 
     def between_calls(self, instance: object, *, may_wait: bool) -> None:
         """Checkpoint if it is time to. With ``may_wait``, calls go on piling up behind a running commit."""
@@ -99,8 +159,8 @@ class Durability:
                 self.replies.held.clear()
                 self._failed(error)
 
-    def checkpoint(self, instance: object) -> concurrent.futures.Future[str]:
-        self._copy_error = None
+    def checkpoint(self, instance: object, *, is_patient: bool = True) -> concurrent.futures.Future[str]:
+        self._copy_error, self._is_copying = None, True
         held = self.replies.copied()
 
         def release(commit: concurrent.futures.Future[str]) -> None:
@@ -109,18 +169,35 @@ class Durability:
                     caller.connection.send(b"".join(frames.values()))
 
         try:
-            commit = self._latest = self.checkpoints.take(instance)
+            commit = self._latest = self.checkpoints.take(instance, is_patient=is_patient)
         except BaseException as error:
             self._copy_error = error
             self.replies.held, self.replies.is_due = held, bool(held)
             raise
+        finally:
+            self._copied_at, self._is_copying = time.monotonic(), False
         commit.add_done_callback(release)
-        commit.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._committed, commit))
+        commit.add_done_callback(self._committed)
         return commit
+
+    def checkpoint_here(self, instance: object, call: tuple[int, ...]) -> None:
+        """``call`` is the one that is running. It has made progress if the state differs from the first."""
+
+        def report_progress(commit: concurrent.futures.Future[str]) -> None:
+            if not commit.exception() and commit.result() != self._first_sha1 and call != self._progress:
+                self._progress = call
+                self._report(m.Saved(self._request.ref.job_id, call))
+
+        if self._is_copying:
+            raise RuntimeError(
+                "checkpoint_here was called while the state was being copied; call it from a method"
+            )
+        self._has_saved_here = True
+        self.checkpoint(instance).add_done_callback(report_progress)
 
     def checkpoint_on_request(self, instance: object) -> Coroutine[Any, Any, str]:
         """Copy the state now, and return a coroutine for the rest."""
-        commit = self.checkpoint(instance)
+        commit = self.checkpoint(instance, is_patient=self.replies.holds_replies)
 
         async def committed() -> str:
             return await asyncio.wrap_future(commit)
@@ -129,18 +206,21 @@ class Durability:
 
     def finish(self, instance: object, *, is_moving: bool) -> StoreError | None:
         """Before a graceful end: take what checkpoint is owed, and wait for it. Returns a lasting loss."""
-        if is_moving:
-            self.replies.is_due |= self.has_store
-        elif self._outlives_actor and (self.replies.changes or self._latest_error()):
-            self.replies.is_due = True
-        if not (self.replies.is_due or self.is_active):
-            return None
         self._is_ending = True
+        if is_moving:  # it waits for the store until its worker kills it
+            self.replies.is_due |= self.checkpoints.has_store
+        else:
+            is_wanted = self._request.name or self.replies.holds_replies
+            self.checkpoints.patient_until = time.monotonic() + (LAST_CHECKPOINT_SECONDS if is_wanted else 0)
+            if self._request.saves_last and (self.replies.changes or self._latest_error()):
+                self.replies.is_due = True
+        if not (self.replies.is_due or self.is_active or self._has_saved_here):
+            return None
         self._is_failing &= not self.replies.is_due  # that the last one fails is news
         self.between_calls(instance, may_wait=False)
         if error := self._latest_error():
             self._failed(error)
-        if error and self._outlives_actor:
+        if error and (self._request.saves_last or (self._request.name and self._has_saved_here)):
             return StoreError(f"the actor has ended, but {_describe(error)}; all since its last one is lost")
         return None
 
@@ -150,19 +230,35 @@ class Durability:
         return self._copy_error or commit_error
 
     def _committed(self, commit: concurrent.futures.Future[str]) -> None:
+        """On the I/O thread, as a long method may be running."""
         if self._is_ending:
             return
-        if (error := commit.exception()) and self.is_active:
+        if (error := commit.exception()) and (self.is_active or self._has_saved_here):
             self._failed(error)
         else:
             self._is_failing = False
+        if not self._is_wake_due:
+            self._is_wake_due = True
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._is_wake_due = False
         self.wake()
 
     def _failed(self, error: BaseException) -> None:
-        text = _describe(error)
         if self.replies.holds_replies:  # which can now never be sent
-            self.give_up(because(Code.NOT_SAVED, values.describe(error)))
+            cause = because(Code.NOT_SAVED, values.describe(error))
+            if io_thread.is_current():
+                self._loop.call_soon_threadsafe(self.give_up, cause)
+            else:
+                self.give_up(cause)
         elif not self._is_failing:
             outlook = "It is ending, and loses" if self._is_ending else "It goes on, and a restart would lose"
-            self._warn(f"{text}. {outlook} all since its last one")
+            self._warn(f"{_describe(error)}. {outlook} all since its last one")
         self._is_failing = True
+
+    def _warn(self, text: str) -> None:
+        """Tell the actor's users. A detached one may have none just now."""
+        self._report(m.Trouble(self._request.ref.job_id, text))
+        if self._request.detached:
+            unheard.write(f"this actor {text}")

@@ -15,9 +15,9 @@ from time import monotonic
 from typing import Any, NamedTuple, cast
 
 from asyncluster._caller.deadlock import HostedActor
-from asyncluster._job import invoking
+from asyncluster._job import invoking, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
-from asyncluster._job.caller import Caller, Request
+from asyncluster._job.caller import Caller, Failure, Request
 from asyncluster._job.durability import Durability
 from asyncluster._runtime.tasks import Tasks
 from asyncluster._serialization import failures, values
@@ -135,8 +135,10 @@ class Host:
     def _lose(self, caller: Caller) -> None:
         caller.connection.close()
         self.calls.lose(caller, caller.streams)
+        if caller.last_failure and caller.has_missed(caller.last_failure):
+            unheard.write(caller.last_failure.text)
         if caller.saved:
-            self.durability.replies.close(caller.saved, monotonic())
+            self.durability.lose_caller(caller.saved)
         self._run_later()
 
     def _act(self) -> None:
@@ -144,7 +146,9 @@ class Host:
             action, request = self.calls.actions.popleft()
             caller = request.caller
             if action is Action.TAKE_RECEIPT:
-                caller.saved = caller.saved or self.durability.replies.open(request.name)
+                if not caller.saved:
+                    client_id = str((request.extras or {}).get(calls.CLIENT, ""))
+                    caller.saved = self.durability.replies.open(request.name, client_id)
                 caller.saved.acknowledge(request.call_id, request.payload)
             elif action is Action.CONSTRUCT:
                 self.creation.set_result(request)
@@ -309,6 +313,11 @@ class Host:
             if not (running and self.actor.max_concurrency == 1):  # which is to have a moment between calls
                 self.durability.between_calls(self.instance, may_wait=True)
 
+    def _checkpoint_here(self) -> None:
+        cells = self.activity.cells
+        call = (int(cells[CALLER]), int(cells[CALL])) if cells[CALL] else ()
+        self.durability.checkpoint_here(self.instance, call)
+
     def _name_oldest_task(self) -> float:
         for request, since in self._task_starts.values():
             self.activity.name(request.name)
@@ -334,10 +343,23 @@ class Host:
     def fail(self, request: Request, error: BaseException) -> None:
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
-        else:
-            self.activity.cells[ERRORS] += not isinstance(error, asyncio.CancelledError)
-            origin = f"{self._class_name}.{request.name} {self.place} (pid {self._pid})"
-            self._reply(request, calls.RAISED, *failures.encode_failure(error, origin))
+            return
+        caller, origin = request.caller, f"{self._class_name}.{request.name} {self.place} (pid {self._pid})"
+        payload, buffers = failures.encode_failure(error, origin)
+        if caller.has_news():
+            self._read_rest(caller)
+        is_unheard = caller.has_given_up(request.call_id)
+        self._reply(request, calls.RAISED, payload, buffers)
+        if not isinstance(error, asyncio.CancelledError):
+            self.count_error()
+            text = f"{origin} has failed, and its caller is no longer waiting:\n{failures.trace_of(payload)}"
+            if is_unheard:
+                unheard.write(text)
+            else:
+                caller.last_failure = Failure(request.call_id, caller.replies, text)
+
+    def count_error(self) -> None:
+        self.activity.cells[ERRORS] += 1
 
     def _reply(self, request: Request, outcome: int, payload: object, buffers: Sequence[memoryview]) -> None:
         if self.durability.is_active:
@@ -356,6 +378,7 @@ class Host:
         """Begin to run calls on ``instance``."""
         del self.creation  # and with it the constructor's arguments
         self.calls.open()
+        self.actor.checkpoint = self._checkpoint_here
         self.durability.start_clock()
         self._run_later()
 

@@ -19,16 +19,19 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from asyncluster._caller import link
 from asyncluster._job import environment, signals
 from asyncluster._job.control import WorkerControl
 from asyncluster._job.dry_run import dry_run
 from asyncluster._job.host import Ending, Host
+from asyncluster._job.unheard import Background
 from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import wake
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire.activity import SINCE
 from asyncluster._wire.causes import Code, Kind, because
+from asyncluster.errors import may_pass
 
 _LAST_REPLIES_SECONDS = 0.3  # for finished replies to leave, while other callers wait to hear of a failure
 _POLL_SECONDS = 0.001
@@ -70,6 +73,7 @@ class _Life:
         self._worker = worker
         self._loop = loop
         self._host = host
+        self._background = Background(loop, host.count_error)
         self._is_whole = False  # constructed and restored
         self._leave_context: Callable[[], object] | None = None
 
@@ -85,6 +89,7 @@ class _Life:
         if ending.exit_code is None:
             self._cancel(host.actor.tasks)
             host.drop_streams()
+            host.actor.checkpoint = None
             if self._is_whole:
                 host.activity.begin("checkpoint")
                 self._call(lambda: self._save(is_moving=ending.cause.kind is Kind.MOVED), ())
@@ -102,12 +107,13 @@ class _Life:
         """As `asyncio.run` would, so that the ``finally`` blocks of the actor's own tasks run."""
         self._cancel(asyncio.all_tasks(self._loop))
         self._run_until(self._loop.create_task(self._loop.shutdown_asyncgens()))
+        self._background.flush()
         self._host.instance = self._leave_context = None  # its __del__ runs while modules are whole
 
     def _construct(self) -> None:
         host = self._host
         request = host.creation.result() if host.creation.done() else None
-        blocked = request.blocked if request else ()
+        blocked, relations = request.blocked if request else (), host.durability.checkpoints.relations
 
         def build() -> None:
             if kept := self._worker.start.request.spec.constructor:
@@ -115,15 +121,16 @@ class _Life:
             elif request:
                 payload, buffers = request.payload, request.buffers
             (cls, *args), kwargs = values.loads(payload, buffers, host.place)
+            relations.given = link.listed()  # this process had none before
             host.instance = cls(*args, **kwargs)
 
         host.activity.begin("__init__")
         try:
-            host.actor.children = host.durability.checkpoints.children
+            host.actor.children = relations.children
             self._call(build, blocked)
             host.actor.children = None
             # Before entering, or what that opens would be replaced by what a dead process had open.
-            self._call(lambda: host.durability.checkpoints.restore(host.instance), blocked)
+            self._call(lambda: host.durability.restore(host.instance), blocked)
             kind = type(host.instance)
             for enter, leave in ("__aenter__", "__aexit__"), ("__enter__", "__exit__"):
                 if hasattr(kind, enter) and hasattr(kind, leave):
@@ -134,7 +141,10 @@ class _Life:
             if not host.ending.done():
                 if request:
                     host.fail(request, error)
-                host.end(Ending(because(Code.CONSTRUCTOR_FAILED, failures.format_failure(error)), 1))
+                if may_pass(error) and self._worker.start.incarnation.was_constructed:
+                    host.end(Ending(because(Code.STORE_AWAY, error), 1))
+                else:
+                    host.end(Ending(because(Code.CONSTRUCTOR_FAILED, failures.format_failure(error)), 1))
         else:
             self._is_whole = True
             self._worker.announce_construction()

@@ -6,20 +6,24 @@ Invariants, for an actor with ``retry_calls``:
   arrived. A checkpoint holds the saved replies with the state, so after a restart a call that is sent
   again either finds its reply, or has left no trace.
 - With ``checkpoint_every=1`` too, no reply that shows a change leaves before a checkpoint holds that.
+- The replies of a caller that has gone are dropped. Should it come back after all, those calls fail
+  rather than run twice. A closed connection is no proof: a caller also hangs up before it sends again.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from asyncluster._wire import calls
 
-FORGET_SECONDS = 3600.0  # after a caller has gone without a word; none waits that long to send again
+FORGET_SECONDS = 3600.0  # after a caller has hung up; none waits that long to send again
+MAX_DROPPED_CALLERS = 32  # of which it is remembered that they were
 
 CHANGING = frozenset({calls.CALL, calls.SET, calls.NEXT})
 
 C = TypeVar("C")
+Dumped = tuple[str, str, int, Iterable[tuple[int, bytes]]]
 
 
 @dataclass
@@ -27,6 +31,8 @@ class CallerReplies:
     """One caller's saved replies, as whole frames by call id."""
 
     caller_id: str
+    client_id: str = ""
+    dropped_through: int = 0  # the last call whose reply was dropped without a receipt
     frames: OrderedDict[int, bytes] = field(default_factory=OrderedDict)  # a dict is slow to find its oldest
     gone_since: float | None = None
 
@@ -48,16 +54,32 @@ class Replies(Generic[C]):
         self._checkpoint_calls = checkpoint_calls
         self._saved: dict[str, CallerReplies] = {}
 
-    def open(self, caller_id: str) -> CallerReplies:
+    def open(self, caller_id: str, client_id: str) -> CallerReplies:
         saved = self._saved.setdefault(caller_id, CallerReplies(caller_id))
-        saved.gone_since = None
+        saved.client_id, saved.gone_since = client_id, None
         return saved
 
-    def close(self, saved: CallerReplies, now: float) -> None:
-        saved.gone_since = now
+    def awaited_clients(self) -> set[str]:
+        """Return the clients that have hung up, and for which replies are kept."""
+        return {
+            each.client_id for each in self._saved.values() if each.frames and each.gone_since is not None
+        }
+
+    def drop(self, gone_clients: Container[str], now: float) -> None:
+        """Drop the replies of those clients, and of the callers that hung up long ago."""
+        dropped = []
         for each in list(self._saved.values()):
-            if each.gone_since is not None and now - each.gone_since > FORGET_SECONDS:
+            if each.gone_since is None:
+                continue
+            if each.frames and each.client_id in gone_clients:
+                each.dropped_through = max(each.dropped_through, *each.frames)
+                each.frames.clear()
+            if now - each.gone_since > FORGET_SECONDS:
                 del self._saved[each.caller_id]
+            elif each.dropped_through and not each.frames:
+                dropped.append(each)
+        for each in dropped[:-MAX_DROPPED_CALLERS]:
+            del self._saved[each.caller_id]
 
     def count(self, operation: int, *, is_committing: bool) -> bool:
         """A call has run. Returns whether its reply has to be held."""
@@ -75,9 +97,15 @@ class Replies(Generic[C]):
         held, self.held, self.changes, self.is_due = self.held, defaultdict(dict), 0, False
         return held
 
-    def dump(self) -> list[tuple[str, list[tuple[int, bytes]]]]:
-        return [(key, list(saved.frames.items())) for key, saved in self._saved.items() if saved.frames]
+    def dump(self) -> list[Dumped]:
+        return [
+            (key, each.client_id, each.dropped_through, list(each.frames.items()))
+            for key, each in self._saved.items()
+            if each.frames or each.dropped_through
+        ]
 
-    def load(self, dumped: Iterable[tuple[str, Iterable[tuple[int, bytes]]]], now: float) -> None:
-        for caller_id, frames in dumped:
-            self._saved.setdefault(caller_id, CallerReplies(caller_id, gone_since=now)).frames.update(frames)
+    def load(self, dumped: Iterable[Dumped], now: float) -> None:
+        for caller_id, client_id, dropped_through, frames in dumped:
+            saved = self._saved.setdefault(caller_id, CallerReplies(caller_id, client_id, gone_since=now))
+            saved.dropped_through = dropped_through
+            saved.frames.update(frames)

@@ -4,15 +4,32 @@ import contextlib
 import copyreg
 import inspect
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncluster._caller import handles
 from asyncluster._caller.link import Link
 from asyncluster._wire.messages import ActorRef
 
+ITSELF = -1  # in place of a position among the constructor's handles
+
+
+@dataclass
+class Relations:
+    """The actors that this one begins with. In a state, handles to them are known by their places here."""
+
+    itself: ActorRef | None = None
+    given: list[Link] = field(default_factory=list)  # to the constructor
+    children: list[Link] = field(default_factory=list)  # that the constructor has created
+
+    def given_like(self, ref: ActorRef) -> list[Link]:
+        return [link for link in self.given if link.ref.class_name == ref.class_name]
+
+
 _instance: Any = None
-_children: Sequence[Link] = ()
+_relations = Relations()
+_is_from_other_run = False
 
 
 def the_actor() -> Any:
@@ -22,22 +39,42 @@ def the_actor() -> Any:
 
 def the_child(index: int, ref: ActorRef, face: str) -> Any:
     """Stands for an actor that the constructor created. That one has ended with its creator."""
-    if index < len(_children) and _children[index].ref.class_name == ref.class_name:
-        return _children[index].handle(face)
+    children = _relations.children
+    if index < len(children) and children[index].ref.class_name == ref.class_name:
+        return children[index].handle(face)
+    return the_other(ref, face, None, False)
+
+
+def the_other(ref: ActorRef, face: str, position: int | None, goes_by_name: bool) -> Any:
+    """Stands for any other handle. ``position`` is among those of its class that the constructor got."""
+    if _is_from_other_run:
+        if position == ITSELF and _relations.itself:
+            return handles.handle_for(_relations.itself, face)
+        alike = _relations.given_like(ref)
+        same = [link for link in _relations.given if link.ref.job_id == ref.job_id]
+        named = [link for link in _relations.given if ref.name and link.ref.name == ref.name]
+        for link in same or named or ([] if position is None else alike[position:]):
+            return link.handle(face)
+    if goes_by_name or (_is_from_other_run and ref.name):
+        return handles.handle_by_name(ref, face)
     return handles.handle_for(ref, face)
 
 
 def _reduce_handle(link: Link, face: str) -> tuple[Any, ...]:
-    if link in _children:
-        return the_child, (_children.index(link), link.ref, face)
-    return handles.handle_for, (link.ref, face)
+    ref, relations = link.ref, _relations
+    if link in relations.children:
+        return the_child, (relations.children.index(link), ref, face)
+    positions = {given.ref.job_id: index for index, given in enumerate(relations.given_like(ref))}
+    if relations.itself:
+        positions[relations.itself.job_id] = ITSELF
+    return the_other, (ref, face, positions.get(ref.job_id), link.goes_by_name)
 
 
 @contextlib.contextmanager
-def standing_for(instance: Any, children: Sequence[Link]) -> Iterator[None]:
-    """Within the block, references to ``instance`` and ``children`` mean those of whoever loads them."""
-    global _instance, _children
-    _instance, _children, kind = instance, children, type(instance)
+def standing_for(instance: Any, relations: Relations, *, is_from_other_run: bool = False) -> Iterator[None]:
+    """Within the block, references to ``instance`` and its ``relations`` mean those of whoever loads them."""
+    global _instance, _relations, _is_from_other_run
+    _instance, _relations, _is_from_other_run, kind = instance, relations, is_from_other_run, type(instance)
     table: Any = copyreg.dispatch_table
     usual = table.get(kind)
 
@@ -50,7 +87,7 @@ def standing_for(instance: Any, children: Sequence[Link]) -> Iterator[None]:
     try:
         yield
     finally:
-        _instance = None
+        _instance, _relations, _is_from_other_run = None, Relations(), False
         handles.reduce_for_checkpoint.reset(setting)
         del table[kind]
         if usual:

@@ -1,4 +1,4 @@
-"""The cluster's store, as the master keeps it: opened when needed, and rid of dead actors' checkpoints."""
+"""The cluster's store, as the master keeps it: opened when needed, and told which actors have ended."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Container
+from collections import OrderedDict
 from typing import TYPE_CHECKING
 
+from asyncluster._master.scheduler.records import ActorRecord
+from asyncluster._runtime.cleaners import keep_fresh
 from asyncluster._runtime.tasks import Tasks, logger, off_loop
-from asyncluster._wire.messages import CHECKPOINT_PREFIX
 from asyncluster.errors import StoreError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 TEMPORARY = "\0temporary"  # in place of a path: a folder that is made on first use, and goes with the master
 _SWEEP_SECONDS = 0.5
+_MAX_ENDED = 1000  # remembered after their sweep, in case a process of theirs is still running somewhere
 
 
 def store_folder(given: object) -> str:
@@ -30,22 +32,22 @@ def store_folder(given: object) -> str:
 
 
 class MasterStore:
-    """``living`` and ``ended`` hold the ids of the master's actors."""
-
-    def __init__(self, folder: object, living: Container[str], ended: Container[str]) -> None:
-        self._is_temporary = folder == TEMPORARY
-        self._folder = "" if self._is_temporary else store_folder(folder)
-        self._living, self._ended = living, ended
-        self._seen_alive: set[str] = set()
+    def __init__(self, folder: object) -> None:
+        self.is_temporary = folder == TEMPORARY
+        self._folder = "" if self.is_temporary else store_folder(folder)
+        self._ended: OrderedDict[int, ActorRecord] = OrderedDict()  # by the owner of their checkpoints
+        self._kept: set[ActorRecord] = set()  # those of them without a name that still have checkpoints
         self._server: StoreServer | None = None
         self._opening = asyncio.Lock()
         self._tasks = Tasks()
 
     async def start(self) -> int:
         """Return the highest epoch that has used the store. A folder that will not do is an error now."""
-        if self._is_temporary:
-            return 0
-        return max((await (await self._open()).store._open_fences()).values(), default=0)
+        return 0 if self.is_temporary else await (await self._open()).store._highest_epoch()
+
+    def note_end(self, actor: ActorRecord) -> None:
+        if self._server and actor.epoch:
+            self._ended[actor.request.ref.checkpoint_owner] = actor
 
     def adopt(self, sock: socket.socket) -> None:
         async def serve() -> None:
@@ -59,10 +61,10 @@ class MasterStore:
     async def close(self) -> None:
         await self._tasks.close()
         if self._server:
-            if not self._is_temporary:
+            if not self.is_temporary:
                 await self._sweep(self._server)
             await self._server.close()
-        if self._is_temporary and self._folder:
+        if self.is_temporary and self._folder:
             await off_loop(lambda: shutil.rmtree(self._folder, ignore_errors=True), to_the_end=True)
 
     async def _open(self) -> StoreServer:
@@ -70,7 +72,9 @@ class MasterStore:
             if self._server is None:
                 module = await off_loop(lambda: importlib.import_module("asyncluster.store.server"))
                 self._folder = self._folder or tempfile.mkdtemp(prefix="asyncluster-store-")
-                server: StoreServer = module.StoreServer(self._folder)
+                server: StoreServer = module.StoreServer(
+                    self._folder, self._ended, is_temporary=self.is_temporary
+                )
                 try:
                     await server.start()
                 except BaseException:
@@ -78,6 +82,8 @@ class MasterStore:
                     raise
                 self._server = server
                 self._tasks.spawn(self._sweep_forever(server))
+                if self.is_temporary:
+                    self._tasks.spawn(keep_fresh(self._folder))
             return self._server
 
     async def _sweep_forever(self, server: StoreServer) -> None:
@@ -86,13 +92,24 @@ class MasterStore:
             await self._sweep(server)
 
     async def _sweep(self, server: StoreServer) -> None:
-        """An actor that this master has never heard of may be another cluster's, or may yet be reported."""
+        """An actor that this master has not seen end may be another cluster's, or may yet be reported."""
+        ended = list(self._ended.values())
         try:
-            for name in await server.store._open_fences():
-                if (job_id := name.removeprefix(CHECKPOINT_PREFIX)) in self._living:
-                    self._seen_alive.add(job_id)
-                elif job_id != name and (job_id in self._seen_alive or job_id in self._ended):
-                    await server.store._release(name, name)
-                    self._seen_alive.discard(job_id)
+            fences = await server.store._open_fences() if ended else {}
+            for actor in ended if fences else ():
+                name = actor.request.ref.checkpoint_name
+                if name in fences and actor.has_fence(*fences[name]):
+                    if fences[name][1] and not actor.request.name:
+                        self._kept.add(actor)
+                    await server.store._close_fence(name, actor.epoch)
+            for actor in [actor for actor in self._kept if actor.is_unwanted]:
+                ref = actor.request.ref
+                await server.store._close_fence(
+                    ref.checkpoint_name, actor.epoch, discarding=ref.checkpoint_owner
+                )
+                self._kept.remove(actor)
         except StoreError as error:
             logger.debug("cannot release checkpoints just now: %s", error)
+        else:
+            for _ in ended[_MAX_ENDED:]:
+                self._ended.popitem(last=False)

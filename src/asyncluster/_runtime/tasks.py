@@ -22,7 +22,9 @@ class Tasks:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.get_running_loop().create_task(coroutine)
+        task = asyncio.Task(
+            coroutine, loop=asyncio.get_running_loop()
+        )  # a task factory is for the user's own
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task

@@ -41,6 +41,11 @@ def encode_failure(error: BaseException, origin: str) -> values.Encoded:
     return (values.type_name(type(error)), summary, origin, format_failure(error), obstacle, payload), buffers
 
 
+def trace_of(encoded: Any) -> str:
+    """Return the traceback from the first part of what `encode_failure` gives."""
+    return str(encoded[3])
+
+
 def decode_failure(failure: tuple[Any, ...], buffers: Sequence[Any], *, awaited: bool) -> Exception:
     """Return what to raise in the caller. ``awaited`` is whether it has to pass through a future."""
     type_name, summary, origin, trace, obstacle, payload = failure

@@ -11,6 +11,7 @@ class Kind(enum.Enum):
     CRASHED = enum.auto()
     LOST = enum.auto()  # with its worker
     MOVED = enum.auto()  # off a worker that is draining
+    UNSTARTED = enum.auto()  # through no fault of its own
 
 
 class Code(enum.Enum):
@@ -35,13 +36,12 @@ class Code(enum.Enum):
     WITHDRAWN = Kind.ASKED, "was given up by its creator before it had a worker"
     CREATOR_LEFT = Kind.ASKED, "was ended because its creator disconnected"
     CREATOR_LOST = Kind.ASKED, "was ended because its creator exited or was lost"
-    CREATOR_ABSENT = Kind.ASKED, "was ended because its creator did not join the new master"
     CLUSTER_STOPPED = Kind.ASKED, "was ended because the cluster was stopped"
     DESTROYED = Kind.ASKED, "was ended by destroy()"
 
     CONSTRUCTOR_FAILED = Kind.FATAL, "failed in its constructor:\n{}"
+    CREATOR_ABSENT = Kind.FATAL, "was ended because its creator exited or was lost, and did not join again"
     UNREACHABLE = Kind.FATAL, "cannot be reached at {}: {}; {}"
-    REPLACED = Kind.FATAL, "was killed because the master had given it up, or replaced it"
     TOO_LATE = Kind.FATAL, "was created while the cluster or its creator was shutting down"
     UNKNOWN = Kind.FATAL, "is unknown to this cluster: it belongs to another, or ended long ago"
     NAME_TAKEN = (
@@ -55,7 +55,6 @@ class Code(enum.Enum):
 
     EXITED = Kind.CRASHED, "{}"  # with what `processes.describe_exit` says
     CALLED_EXIT = Kind.CRASHED, "exited with code {} (sys.exit was called)"
-    NOT_STARTED = Kind.CRASHED, "could not start on worker {}: {}"
     OVER_MEMORY = (
         Kind.CRASHED,
         "was killed for using {} MiB, past its max_memory of {} MiB; raise the limit or use less",
@@ -65,11 +64,16 @@ class Code(enum.Enum):
 
     WORKER_LOST = Kind.LOST, "was lost with its worker, {}: {}"
     WORKER_STOPPED = Kind.LOST, "was ended with its worker, {}"
+    REPLACED = Kind.LOST, "was killed because the master had given it up, or replaced it"
     MISSING = Kind.LOST, "was lost while the master was away: no worker has reported it since"
 
     DRAINED = Kind.MOVED, "was moved off its worker, {}, which is stopping"
     DRAINED_UNSTARTED = Kind.MOVED, "was ended with its worker, {}"
     TERMINATED = Kind.MOVED, "was sent SIGTERM"
+
+    NOT_STARTED = Kind.UNSTARTED, "could not start on worker {}: {}"
+    WORKER_UNFIT = Kind.UNSTARTED, "could not start on worker {}, which can start no actors just now: {}"
+    STORE_AWAY = Kind.UNSTARTED, "could not use the cluster's store in its constructor: {}"
 
     WITH_OUTPUT = None, "{0}{1}\nIts last output:\n{2}"
     TOO_SLOW = None, "{0}, and was killed when its time for that was up{1}"
@@ -94,8 +98,12 @@ class Cause(Message):
         return Cause(code, tuple(map(str, details)), self)
 
     @property
+    def first_code(self) -> Code:
+        return self.earlier.first_code if self.earlier else self.code
+
+    @property
     def kind(self) -> Kind | None:
-        return self.earlier.kind if self.earlier else self.code.kind
+        return self.first_code.kind
 
     @property
     def is_failure(self) -> bool:

@@ -45,11 +45,15 @@ _FLAGS_ONCE = (_FLAGS,)
 
 
 class Connection:
-    """``lost`` says why nothing more will arrive; ``unsent`` counts the bytes still to be written."""
+    """``lost`` says why nothing more will arrive; ``unsent`` counts the bytes still to be written.
+
+    ``errno`` is that of the first read or write that failed.
+    """
 
     def __init__(self, sock: socket.socket, *, max_buffer_bytes: int = MAX_BUFFER_BYTES) -> None:
         self.socket = sock
         self.lost: str | None = None
+        self.errno = 0
         self.unsent = 0
         self.on_drained: Callable[[], object] | None = None  # called under the lock
         self.on_broken: Callable[[], object] | None = None  # called under the lock, when a write fails
@@ -98,7 +102,7 @@ class Connection:
             if not error.errno:  # a handler's TimeoutError
                 raise
             size = 0
-            self._break()
+            self._break(error)
         finally:
             if sent[-1] < size:
                 self._outbox += (data[sent[-1] :],)
@@ -121,7 +125,7 @@ class Connection:
             elif views:
                 self._queue([snapshot(views)])
         except BaseException as error:
-            self._break()
+            self._break(error)
             if not (isinstance(error, OSError) and error.errno):
                 raise
 
@@ -199,8 +203,8 @@ class Connection:
             return
         try:
             self.unsent -= self._write(self._outbox, _MAX_BACKGROUND_BYTES)
-        except OSError:
-            self._break()
+        except OSError as error:
+            self._break(error)
         if self._outbox:
             loop.add_writer(self.socket.fileno(), self._write_outbox)
             return
@@ -210,7 +214,8 @@ class Connection:
         if self.on_drained:
             self.on_drained()
 
-    def _break(self) -> None:
+    def _break(self, error: BaseException) -> None:
+        self.errno = self.errno or getattr(error, "errno", None) or 0
         self._abort()
         on_broken, self.on_broken = self.on_broken, None
         if on_broken:
@@ -261,7 +266,7 @@ class Connection:
         except BaseException as error:
             self._abort()
             if isinstance(error, OSError) and error.errno:
-                self.lost = f"the connection failed ({error.strerror})"
+                self.lost, self.errno = f"the connection failed ({error.strerror})", self.errno or error.errno
             elif isinstance(error, ProtocolError):
                 self.lost = str(error)
             else:

@@ -4,6 +4,7 @@
 these: see `calls`.
 """
 
+import hashlib
 import sys
 
 from msgspec.structs import replace
@@ -16,6 +17,11 @@ from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
+
+
+def client_id_of(job_id: str, epoch: int) -> str:
+    """Return the id under which an incarnation joins the master, to create and call other actors."""
+    return hashlib.sha256(f"{job_id} {epoch}".encode()).hexdigest()[:32]
 
 
 class Answer(Message):
@@ -41,6 +47,7 @@ class ActorRef(Message):
     prefetch: int = 1
     max_restarts: int = 0  # -1 for no limit
     retry_calls: bool = False
+    name: str | None = None
 
     def __str__(self) -> str:
         return f"actor {self.class_name} ({self.job_id[:8]})"
@@ -48,6 +55,15 @@ class ActorRef(Message):
     @property
     def resends(self) -> bool:
         return self.retry_calls and bool(self.max_restarts)
+
+    @property
+    def checkpoint_name(self) -> str:
+        return self.name or CHECKPOINT_PREFIX + self.job_id
+
+    @property
+    def checkpoint_owner(self) -> int:
+        """The number that marks its checkpoints in the store. That has other uses for 0 and 1."""
+        return int(self.job_id[:15], 16) + 2
 
 
 class ShippedCode(Message):
@@ -78,7 +94,8 @@ class JobSpec(Message):
     constructor: bytes | None = None  # the class and its arguments, if it can restart; only a job decodes it
     checkpoint_calls: int | None = None
     checkpoint_seconds: float | None = None
-    restore: str | None = None
+    restore: str | bool | None = None
+    keep_checkpoints: int = 2
 
     @property
     def needs_store(self) -> bool:
@@ -93,6 +110,7 @@ class Incarnation(Message):
     crashes: int = 0
     cause: Cause | None = None
     was_constructed: bool = False
+    has_checkpoint: bool = False  # so a store that has none is not the right one
 
 
 # Anyone and the master
@@ -180,9 +198,18 @@ class Create(Message):
     spec: JobSpec
     n_gpu: float
     resources: dict[str, float]
-    name: str | None
     detached: bool
     placement_timeout: float | None
+    get_if_exists: bool = False
+
+    @property
+    def name(self) -> str | None:
+        return self.ref.name
+
+    @property
+    def saves_last(self) -> bool:
+        """Whether a graceful end takes a last checkpoint."""
+        return bool(self.name and (self.spec.checkpoint_calls or self.spec.checkpoint_seconds))
 
     def without_constructor(self) -> "Create":
         if self.spec.constructor is None:
@@ -199,9 +226,23 @@ class Claim(Message):
 
 
 class Watch(AboutJob):
-    """Ask for `Placed`, `Moving`, `Restarting` and `Ended`. Incarnations below this epoch are over."""
+    """Ask for `Placed`, `Moving`, `Restarting` and `Ended`. Incarnations below this epoch are over.
+
+    If that actor is not alive and another has the ``name``, the answer is `Redirect`.
+    """
 
     lowest_epoch: int = 0
+    name: str | None = None
+
+
+class Redirect(AboutJob):
+    """The last word on this job id: the actor that was meant is this one."""
+
+    ref: ActorRef
+
+
+class Ping(Message):
+    """From a master that hears no worker, and may itself be cut off. The client sends it back."""
 
 
 class Unwatch(AboutJob):
@@ -228,7 +269,7 @@ class End(AboutJob):
 
 
 class ActorQuery(Message):
-    """Answered by `ActorReport`. Names the actor by ``job_id`` or by ``name``."""
+    """Answered by `ActorReport`. Names the actor by ``job_id``, by ``name``, or as in `Watch`."""
 
     job_id: str | None
     name: str | None
@@ -260,6 +301,7 @@ class Restarting(AboutJob):
 
     incarnation: Incarnation
     culprit: tuple[int, ...] | None
+    progress: tuple[int, ...] | None = None  # from its last `Saved`
 
 
 class Notice(Message):
@@ -293,6 +335,7 @@ class WorkerHello(Message):
     previous_id: str = ""
     holdings: int = 0  # how many `Holding` messages follow
     leaving: bool = False
+    is_beside_master: bool = False  # on its machine, and so no proof that its network works
 
 
 class Heartbeat(Message):
@@ -327,6 +370,7 @@ class Holding(Message):
     started: Started | None
     constructed: bool
     ended: Ended | None
+    progress: tuple[int, ...] | None = None  # from its last `Saved`
 
 
 class Forget(AboutJob):
@@ -337,6 +381,18 @@ class Trouble(AboutJob):
     """From a job, for those who watch it."""
 
     text: str
+
+
+class Saved(AboutJob):
+    """From a job: it has a checkpoint. With ``progress``, that call has saved new state as it ran."""
+
+    progress: tuple[int, ...] | None = None
+
+
+class Callers(AboutJob):
+    """From a job: it keeps replies for these clients. The master sends back those that have gone for good."""
+
+    client_ids: tuple[str, ...]
 
 
 # A worker and its jobs

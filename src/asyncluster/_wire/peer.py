@@ -10,8 +10,10 @@ Every conversation but an actor's calls uses this: the cluster's own, the store'
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import socket
+import struct
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -81,6 +83,7 @@ class Peer:
         self.expected: dict[int, tuple[type[Answer], asyncio.Future[Received]]] = {}
         self._numbers = itertools.count(1)
         self._has_sent_buffers = False  # which have limits of their own
+        self._was_aborted = False
         self._batch: list[bytes] = []
         self._on_message, self._on_lost = on_message, on_lost
         self._loop = asyncio.get_running_loop()
@@ -211,12 +214,27 @@ class Peer:
         for _, answered in list(expected.values()):
             self._give(answered, Received(self, 0, self.goodbye))
 
+    def abort(self, reason: str) -> None:
+        """Close with a reset. The other end takes an orderly close for the end of this process."""
+        if not self.goodbye:
+            with contextlib.suppress(OSError):
+                self.connection.socket.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                )
+            self._was_aborted = True
+            self._lose(reason)
+
+    @property
+    def was_broken(self) -> bool:
+        """Whether it has ended in a way that a network can cause, so that the other end may live on."""
+        return self._was_aborted or self.connection.errno not in (0, errno.EPIPE)
+
     def _check_later(self) -> asyncio.TimerHandle:
         return self._loop.call_later(_CHECK_SECONDS, self._check)
 
     def _check(self) -> None:
         if has_vanished(self.connection.socket):
-            self._lose(f"its host has not answered for {SILENCE_SECONDS} s")
+            self.abort(f"its host has not answered for {SILENCE_SECONDS} s")
         elif self.connection.unsent > MAX_UNSENT_BYTES and not self._has_sent_buffers:
             self._lose("it has stopped reading")
         else:

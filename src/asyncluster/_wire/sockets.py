@@ -54,6 +54,13 @@ def has_vanished(sock: socket.socket) -> bool:
     return bool((retransmits or probes > 1) and last_ack_milliseconds > SILENCE_SECONDS * 1000)
 
 
+def is_within_machine(sock: socket.socket) -> bool:
+    try:
+        return bool(sock.getsockname()[0] == sock.getpeername()[0])
+    except OSError:  # it has been reset already
+        return False
+
+
 async def authenticate(sock: socket.socket, credentials: Credentials, route: str | None = None) -> bytes:
     """Run the server's side of the handshake, after the route. Returns the caller's name."""
     if folder := credentials.tls:

@@ -79,7 +79,7 @@ class Uplink:
             try:
                 self.welcome = await patiently(max(patience, 60.0), introduce(peer, self.welcome.master_id))
             except BaseException as error:
-                peer.close(m.Goodbye("no answer came", deliberate=False))
+                peer.abort("no answer came")
                 if not isinstance(error, NotConnectedError | TimeoutError):
                     raise
                 assert peer.goodbye

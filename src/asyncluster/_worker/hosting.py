@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncluster._code.cache import CodeCache
+from msgspec.structs import replace
+
+from asyncluster._code.cache import CodeCache, CodeMissing
 from asyncluster._runtime import processes
-from asyncluster._runtime.tasks import Tasks, one_round
+from asyncluster._runtime.tasks import Tasks, logger, one_round
 from asyncluster._wire import activity
 from asyncluster._wire import messages as m
 from asyncluster._wire.buffers import Broadcast, NoRoom
@@ -35,9 +37,11 @@ class _Hosted:
     job: Job | None = None
     started: m.Started | None = None
     constructed: bool = False
+    progress: tuple[int, ...] | None = None
 
     def holding(self, *, has_ended: bool) -> m.Holding:
-        return m.Holding(self.start, self.started, self.constructed, self.ended if has_ended else None)
+        ended = self.ended if has_ended else None
+        return m.Holding(self.start, self.started, self.constructed, ended, self.progress)
 
 
 class Hosting:
@@ -59,8 +63,10 @@ class Hosting:
         self._routes: dict[str, str] = {}  # their ids
         self._remembered: dict[str, m.Holding] = {}  # ended, where the master may die before it has acted
         self._is_draining = False
+        self._is_unfit = False
         self._tasks = Tasks()
         self._tasks.spawn(self._check_memory_forever())
+        self._tasks.spawn(code.mend_forever())
 
     def job(self, job_id: str) -> Job | None:
         hosted = self._hosted.get(job_id)
@@ -136,6 +142,7 @@ class Hosting:
                 async with self._code.provide(hosted.start.request.spec) as (cwd, import_paths):
                     assignment = self._assign(hosted.start, cwd, import_paths, log_path, stem)
                     job = hosted.job = await self._pool.assign(assignment)
+                    self._is_unfit = False
                     job.on_news = lambda news: self._pass_on(hosted, news)
                     self._inspector.started(job_id, job)
                     hosted.started = m.Started(job_id, job.pid or 0, log_path)
@@ -143,17 +150,31 @@ class Hosting:
                     for news in job.early_news:
                         self._pass_on(hosted, news)
                     await job.ended.wait()
-                    culprit = activity.read(stem + ACTIVITY_SUFFIX).call
-        except (ClusterError, OSError, ValueError) as error:
+                    last = activity.read(stem + ACTIVITY_SUFFIX)
+        except (CodeMissing, ValueError) as error:
             hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
             return
+        except (ClusterError, OSError) as error:
+            if not self._is_unfit:
+                logger.warning("worker %s cannot start actors just now: %s", self.worker_id, error)
+            self._is_unfit = True
+            hosted.ended = m.Ended(job_id, because(Code.WORKER_UNFIT, self.worker_id, error))
+            return
+        if job.was_too_slow and last.method and last.method != "__exit__" and hosted.start.request.saves_last:
+            text = f"was killed in `{last.method}` when its time to end was up"
+            self._report(m.Trouble(job_id, f"{text}, and loses all since its last checkpoint"))
         cause = job.cause or because(Code.EXITED, processes.describe_exit(job.code))
         if output := last_lines(log_path):
             cause = cause.then(Code.WITH_OUTPUT, output)
-        hosted.ended = m.Ended(job_id, cause, culprit)
+        hosted.ended = m.Ended(job_id, cause, last.call)
 
     def _pass_on(self, hosted: _Hosted, news: m.AboutJob) -> None:
         hosted.constructed |= isinstance(news, m.Constructed)
+        if isinstance(news, m.Saved):
+            hosted.progress = news.progress
+            hosted.start = replace(
+                hosted.start, incarnation=replace(hosted.start.incarnation, has_checkpoint=True)
+            )
         if isinstance(news, m.Moving) and hosted.job:
             self._move(news.job_id, hosted.job, because(Code.TERMINATED))
         else:

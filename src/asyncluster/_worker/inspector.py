@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from asyncluster._runtime.tasks import Tasks, one_round, patiently
 from asyncluster._wire import activity
@@ -15,16 +15,18 @@ from asyncluster._worker.echo import Echo
 from asyncluster._worker.job import Job
 from asyncluster._worker.logs import Logs
 from asyncluster._worker.meter import Gauge, Meter
+from asyncluster._worker.scratch import Scratch
 from asyncluster.errors import NotConnectedError
 
 SWEEP_SECONDS = 0.2
+_JOBS_PER_SWEEP = 100  # with more, deleted files are looked for less often
 _STACK_SECONDS = 3.0
 _AWAITS_SECONDS = 0.3  # a job that takes longer to list its awaits is in a method, which its stack shows
 _STACK_POLL_SECONDS = 0.02
 
 
 class Inspector:
-    def __init__(self, scratch: Path, logs: Logs) -> None:
+    def __init__(self, scratch: Scratch, logs: Logs) -> None:
         self.logs = logs
         self._scratch = scratch
         self._meter = Meter()
@@ -40,7 +42,8 @@ class Inspector:
     @contextlib.contextmanager
     def watching(self, job_id: str) -> Iterator[tuple[str, str]]:
         """For the life of one job. Gives the path of its log, and the stem of its other files."""
-        log, stem = self.logs.open(job_id), str(self._scratch / job_id)
+        stem = str(self._scratch.ensure() / job_id)
+        log = self.logs.open(job_id)
         self._meter.gauges[job_id] = Gauge(stem + o.ACTIVITY_SUFFIX)
         try:
             yield log.path, stem
@@ -101,9 +104,21 @@ class Inspector:
         for gauge in self._meter.gauges.values():
             gauge.pending.pop(peer, None)
 
+    def _open_files(self) -> dict[int, list[str]]:
+        files = {}
+        for job_id, gauge in self._meter.gauges.items():
+            if gauge.job and gauge.job.pid:
+                folder, name = os.path.split(self.logs.live[job_id].path)
+                logs = [name] if folder == str(self._scratch.path) else []
+                files[gauge.job.pid] = [job_id + o.ACTIVITY_SUFFIX, job_id + o.STACK_SUFFIX, *logs]
+        return files
+
     async def _sweep_forever(self) -> None:
-        while True:
+        for sweeps in itertools.count():
             await asyncio.sleep(SWEEP_SECONDS)
+            if self.logs.live and sweeps % (1 + len(self.logs.live) // _JOBS_PER_SWEEP) == 0:
+                with contextlib.suppress(OSError):  # the next actor that starts will say so
+                    self._scratch.rescue(self._open_files())
             for job_id in self.logs.sweep():
                 if echo := self._echoes.get(job_id):
                     echo.send_news()
@@ -126,7 +141,7 @@ class Inspector:
         gauge = self._meter.gauges.get(question.job_id)
         if not (gauge and (job := gauge.job) and job.pid):
             return None
-        path, text = self._scratch / (question.job_id + o.STACK_SUFFIX), b""
+        path, text = self._scratch.path / (question.job_id + o.STACK_SUFFIX), b""
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it is just starting, or ending
             os.truncate(path, 0)
             os.kill(job.pid, o.STACK_SIGNAL)

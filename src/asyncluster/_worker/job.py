@@ -30,6 +30,7 @@ class Job:
         self.pid: int | None = None
         self.code: int | None = None
         self.cause: Cause | None = None
+        self.was_too_slow = False  # to end by itself, and so was killed
         self.early_news: list[m.AboutJob] = []  # from before anyone was listening
         self.on_news: Callable[[m.AboutJob], object] = self.early_news.append
         self.ended = asyncio.Event()
@@ -64,7 +65,7 @@ class Job:
             return
         self.control.send(order)
         cause = order.cause.then(Code.TOO_SLOW)
-        self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self.kill(cause))
+        self._move_deadline = FairTimer(order.deadline - time.monotonic(), lambda: self._cut_short(cause))
 
     def kill(self, cause: Cause | None = None) -> None:
         """Kill the job's process group. The rest of its descendants follow when it has exited."""
@@ -103,7 +104,7 @@ class Job:
                 self._on_change()
             case m.Exiting(cause, seconds):
                 self._kill_later(cause, seconds)
-            case m.Constructed() | m.Trouble() | m.Moving():
+            case m.Constructed() | m.Trouble() | m.Moving() | m.Saved() | m.Callers():
                 self.on_news(message)
             case Output():
                 self.on_output(message)
@@ -121,7 +122,11 @@ class Job:
         self.cause = self.cause or cause
         if self._deadline:
             self._deadline.cancel()
-        self._deadline = FairTimer(seconds, self.kill)
+        self._deadline = FairTimer(seconds, lambda: self._cut_short(cause))
+
+    def _cut_short(self, cause: Cause) -> None:
+        self.was_too_slow = True
+        self.kill(cause)
 
 
 def last_lines(path: str) -> str:

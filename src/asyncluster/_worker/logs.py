@@ -151,9 +151,12 @@ class Logs:
 
     def open(self, job_id: str) -> Log:
         """An actor that comes back goes on with the log that it had."""
-        log = self._ended.pop(job_id, None)
-        if not (log and log.end):
+        log = self._ended.get(job_id)
+        if not (log and log.end and os.path.exists(log.path)):
             log = Log(self._unused_path(job_id))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(log.path, os.O_WRONLY | os.O_CREAT, 0o600))  # the job would fail at this, too late
+        self._ended.pop(job_id, None)
         log.live, self.live[job_id] = True, log
         return log
 

@@ -94,7 +94,8 @@ class Meter:
         if reading.calls < before.calls:  # it could not be read
             return
         is_idle = not (reading.method or before.method or before.call_rate or before.queued)
-        if is_idle and reading.calls == before.calls and not any(gauge.pending.values()):
+        is_same = (reading.calls, reading.errors) == (before.calls, before.errors)
+        if is_idle and is_same and not any(gauge.pending.values()):
             gauge.read_at = now
             return
         calls, seconds = reading.calls - before.calls, max(0.0, reading.seconds - before.call_seconds)

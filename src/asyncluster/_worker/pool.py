@@ -7,13 +7,13 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from asyncluster._runtime import forks, processes
 from asyncluster._runtime.tasks import Tasks, logger, off_loop
 from asyncluster._wire import forking, sockets
 from asyncluster._wire import messages as m
 from asyncluster._worker.job import Job, last_lines
+from asyncluster._worker.scratch import Scratch
 from asyncluster.errors import NotConnectedError, ResourceError
 
 MAX_WARM_JOBS = 32
@@ -24,7 +24,7 @@ _RETRY_SECONDS = 0.5
 
 
 class Pool:
-    def __init__(self, size: int, preload: Sequence[str], scratch: Path) -> None:
+    def __init__(self, size: int, preload: Sequence[str], scratch: Scratch) -> None:
         self.size = max(1, min(size, MAX_WARM_JOBS))
         self._preload = list(preload)
         self._scratch = scratch
@@ -148,7 +148,7 @@ class Pool:
         """Run one fork server until it dies."""
         ours, theirs = forks.socket_pair()
         with ours:
-            with theirs, open(self._scratch / "fork-server.log", "wb") as output:
+            with theirs, open(self._scratch.ensure() / "fork-server.log", "wb") as output:
                 process = processes.start_module(
                     "asyncluster._job.forkserver", theirs, env=self._environment(), output=output
                 )
@@ -184,7 +184,7 @@ class Pool:
             "tags": [self._tag_range.start, self._tag_range.stop],
             "preload": self._preload,
             "import_paths": [os.path.abspath(path) for path in [*sys.path, ""]] if self._preload else [],
-            "scratch": str(self._scratch),
+            "scratch": str(self._scratch.path),
         }
         # A process with threads or a CUDA context cannot be forked safely. Each job sets its own values.
         return {
@@ -195,4 +195,4 @@ class Pool:
         }
 
     def _server_output(self) -> str:
-        return last_lines(str(self._scratch / "fork-server.log"))
+        return last_lines(str(self._scratch.path / "fork-server.log"))

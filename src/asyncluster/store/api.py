@@ -17,6 +17,7 @@ from asyncluster.store.backend import Backend
 from asyncluster.store.records import (
     PAGE_ROWS,
     VALUE,
+    Checkpoint,
     ObjectInfo,
     Record,
     Usage,
@@ -167,7 +168,10 @@ class SHA1Store:
         return await self._usage(None)
 
     async def prune(self, name: str, keep: int) -> int:
-        """Drop all but the newest ``keep`` versions of ``name``, and return how many went."""
+        """Drop all but the newest ``keep`` versions of ``name``, and return how many went.
+
+        The last checkpoint of a living actor stays.
+        """
         return int(await self._call("prune", check_name(name), checks.count("keep", keep, 0)))
 
     async def gc(self) -> int:
@@ -194,38 +198,40 @@ class SHA1Store:
                 await window.start(check, *batch[1:])
         return sorted(damaged)
 
-    # Checkpoints of actors. A fence keeps an actor's old incarnations from committing.
+    # Checkpoints of actors. `fences` has the rules.
 
-    async def _claim(self, key: str, epoch: int) -> tuple[str | None, bytes | None]:
-        """Durably raise the fence of ``key`` to ``epoch``, and return the last commit's SHA-1 and note.
-
-        `StoreError` if the fence is higher, or closed.
-        """
-        sha1, note = await self._call("claim", key, checks.count("epoch", epoch, 0))
+    async def _claim(self, name: str, epoch: int) -> tuple[str | None, bytes | None]:
+        """Durably raise the name's fence to ``epoch``, and return the last commit's SHA-1 and note."""
+        sha1, note = await self._call("claim", name, checks.count("epoch", epoch, 0))
         return sha1, note
 
-    async def _open_fences(self) -> dict[str, int]:
-        return dict(await self._call("open_fences"))
+    async def _find_checkpoint(self, name: str, sha1: str | None = None) -> tuple[str | None, int]:
+        """Return the SHA-1 and owner of the name's newest checkpoint, or newest with ``sha1``, if any."""
+        found, owner = await self._call("find_checkpoint", check_ref(name), sha1) or (None, 0)
+        return found, owner
+
+    async def _highest_epoch(self) -> int:
+        return int(await self._call("highest_epoch"))
+
+    async def _open_fences(self) -> dict[str, tuple[int, int | None]]:
+        """Return each one's epoch and the owner of its newest checkpoint, by name."""
+        return {name: (epoch, owner) for name, epoch, owner in await self._call("open_fences")}
+
+    async def _close_fence(self, name: str, epoch: int, *, discarding: int | None = None) -> None:
+        """Refuse this epoch and those before it, and drop the checkpoints of the owner ``discarding``."""
+        await self._call("close_fence", name, epoch, discarding)
 
     def _snapshot(self, value: Any) -> values.ValueToAdd:
         """Copy ``value`` now, for `_commit`, which may then be tried any number of times."""
         return values.ValueToAdd(value, snapshot=True, allow_pickle=True)
 
-    def _commit(
-        self, value: Any, *, name: str, keep: int, fence: tuple[str, int], note: bytes = b""
-    ) -> Coroutine[Any, Any, str]:
-        """Add a version if the fence allows, and prune those that earlier commits made, in one transaction.
+    def _commit(self, value: Any, name: str, checkpoint: Checkpoint) -> Coroutine[Any, Any, str]:
+        """Add a checkpoint if the fence allows, and drop its owner's older ones, in one transaction.
 
         A ``str`` is a value here.
         """
-        terms = Terms(check_name(name), checks.count("keep", keep), (*fence, note))
-        return self._add_value(
-            value if isinstance(value, values.ValueToAdd) else self._snapshot(value), terms, True
-        )
-
-    async def _release(self, key: str, name: str | None) -> None:
-        """Close ``key`` to every later claim and commit, and drop what commits added to ``name``."""
-        await self._call("release", key, None if name is None else check_name(name))
+        copy = value if isinstance(value, values.ValueToAdd) else self._snapshot(value)
+        return self._add_value(copy, Terms(check_name(name), checkpoint), True)
 
     # For the layers above
 

@@ -1,6 +1,8 @@
 """The index's SQLite connection: creating it, choosing its journal, and transactions."""
 
 import contextlib
+import errno
+import fcntl
 import os
 import sqlite3
 import threading
@@ -71,11 +73,16 @@ _held_for_fork: "list[Database]" = []
 
 
 class Database:
-    """One connection for all threads, made when it is needed. Closing it is optional."""
+    """One connection for all threads, made when it is needed. Closing it is optional.
+
+    Unless it ``may_create`` the store, a folder without one is an error.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.is_local = False  # known once it has been opened
+        self.may_create = True
         self._connection: sqlite3.Connection | None = None
+        self._has_log = False
         self._folder = folder
         self._file = folder / FILE_NAME
         self._lock = threading.RLock()
@@ -106,25 +113,40 @@ class Database:
     @contextlib.contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """A transaction that is durable once the block has ended."""
-        with self._lock, _transaction(connection := self._connect(), "BEGIN IMMEDIATE"):
+        with self._writing_alone() as connection, _transaction(connection, "BEGIN IMMEDIATE"):
             yield connection
 
     def shrink(self, *, fully: bool = False) -> None:
         """Give the index's free pages back to the file system."""
         with self._lock:
-            connection = self._connect()
-            if connection.execute("PRAGMA freelist_count").fetchone()[0] > (0 if fully else _SPARE_PAGES):
-                connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint")
-            if fully:
-                connection.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+            free_pages = self._connect().execute("PRAGMA freelist_count").fetchone()[0]
+        if fully or free_pages > _SPARE_PAGES:
+            with self._writing_alone() as connection:
+                mode = "TRUNCATE" if fully else "PASSIVE"
+                connection.executescript(f"PRAGMA incremental_vacuum; PRAGMA wal_checkpoint({mode})")
 
     def rewind_log(self) -> bool:
         """Have the next transaction write over the log instead of growing it. True if that is a gain."""
         with self._lock, contextlib.suppress(sqlite3.OperationalError):
             if self._connection:
-                is_busy, pages, _ = self._connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()
+                with self._writing_alone() as connection:
+                    is_busy, pages, _ = connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()
                 return not is_busy and pages > 0
         return False
+
+    @contextlib.contextmanager
+    def _writing_alone(self) -> Iterator[sqlite3.Connection]:
+        """Shut out every other connection's writes and checkpoints, which SQLite lets overlap.
+
+        Up to 3.51.2 that overlap can lose commits. A commit may end in a checkpoint, after SQLite has
+        let go of its own lock. The log is used on one machine only, where ``flock`` is sound.
+        """
+        with self._lock, contextlib.ExitStack() as stack:
+            connection = self._connect()
+            if self._has_log:
+                stack.callback(os.close, folder := os.open(self._folder, os.O_RDONLY))
+                _wait_for_lock(folder)
+            yield connection
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection and self._inode != _inode(self._file):
@@ -143,9 +165,13 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         if not self._file.exists():
+            if not self.may_create:
+                raise FileNotFoundError(
+                    f"{FILE_NAME} has gone; put the folder back, or restart the master to begin an empty one"
+                )
             self._refuse_wgit_folder()
             packs.make_folder(self._folder)
-        connection = _connection_to(self._file.as_uri())
+        connection = _connection_to(self._file.as_uri() + ("" if self.may_create else "?mode=rw"))
         try:
             is_new = self._check_version(connection)
             connection.executescript(
@@ -160,6 +186,7 @@ class Database:
                 connection.execute("PRAGMA journal_mode = WAL").fetchone()
             elif not self.is_local or connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
                 connection.execute("PRAGMA journal_mode = TRUNCATE").fetchone()
+            self._has_log = connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
             if is_new:
                 self._create(connection)
         except BaseException:
@@ -234,6 +261,15 @@ def file_system(folder: Path) -> str:
 
 def _connection_to(uri: str) -> sqlite3.Connection:
     return sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def _wait_for_lock(descriptor: int) -> None:
+    deadline, pause = time.monotonic() + BUSY_SECONDS, 0.0005
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(pause := min(2 * pause, 0.02))
+    raise OSError(errno.EBUSY, "the index is locked")
 
 
 def _inode(path: Path) -> int:

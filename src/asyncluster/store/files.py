@@ -15,6 +15,7 @@ from typing import IO, Any
 import aiofiles.threadpool
 import numpy
 
+from asyncluster._runtime.tasks import logger
 from asyncluster._wire.buffers import allocate
 from asyncluster.errors import StoreError
 from asyncluster.store import aliases, decoding, safetensors, splitting, threads, transfers
@@ -107,6 +108,8 @@ def _torch_load(memory: Any, allow_pickle: bool) -> Any:
             f"torch {torch.__version__} cannot load this file without the risk of running code from it; "
             "upgrade to torch 2.6, or pass allow_pickle=True if you trust it"
         )
+    if not allow_pickle and torch.__version__ < (2, 10):
+        _warn_of_old_torch(str(torch.__version__))
     try:
         with io.BufferedReader(_MemoryFile(memory)) as file:
             return torch.load(file, "cpu", aliases if allow_pickle else None, weights_only=not allow_pickle)
@@ -117,6 +120,15 @@ def _torch_load(memory: Any, allow_pickle: bool) -> Any:
                 "pass allow_pickle=True if you trust it, or export it"
             ) from error
         raise StoreError(f"torch cannot load the file ({error}); export gives it back as it was") from error
+
+
+@functools.cache
+def _warn_of_old_torch(version: str) -> None:
+    logger.warning(
+        "asyncluster: with torch %s, a crafted file can run code even under weights_only (CVE-2026-24747); "
+        "upgrade to torch 2.10, or get only files that you trust",
+        version,
+    )
 
 
 class _MemoryFile(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""Objects, references, blocks and fences as rows. Each function runs inside the caller's transaction.
+"""Objects, references and blocks as rows. Each function runs inside the caller's transaction.
 
 Invariants: an object has at least one reference; a block's ``uses`` is the number of objects that
 list it, and is never zero; a pack's ``live`` is the stored size of the blocks that lie in it.
@@ -84,7 +84,7 @@ def add_packs(db: Connection, sizes: Mapping[str, int]) -> None:
 
 
 def add_object(
-    db: Connection, new: Record, staged: Mapping[bytes, Place], name: str | None, *, fenced: bool = False
+    db: Connection, new: Record, staged: Mapping[bytes, Place], name: str | None, owner: int
 ) -> None:
     """Make one reference. A staged block takes the place of a stored one, which is how damage heals."""
     digests = {digest for digest, _ in new.rows()}
@@ -105,7 +105,7 @@ def add_object(
         values = new.sha1, new.kind, new.form, new.head, new.size, now, new.table
         object_id = db.execute("INSERT INTO objects VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
         db.executemany("UPDATE blocks SET uses = uses + 1 WHERE digest = ?", zip(digests))
-    db.execute("INSERT INTO refs VALUES (NULL, ?, ?, ?, ?)", [object_id, name, now, fenced])
+    db.execute("INSERT INTO refs VALUES (NULL, ?, ?, ?, ?)", [object_id, name, now, owner])
 
 
 def delete(db: Connection, ref: str) -> None:
@@ -118,25 +118,26 @@ def delete(db: Connection, ref: str) -> None:
             " (SELECT min(id) FROM refs WHERE object = :id))",
             {"id": object_id},
         )
-    _drop(db, [(rows.fetchone()[0], object_id)])
+    drop(db, [(rows.fetchone()[0], object_id)])
 
 
-def prune(db: Connection, name: str, keep: int, *, only_fenced: bool = False) -> int:
-    """With ``only_fenced``, the versions that a user added are neither counted nor dropped."""
-    query = "SELECT id, object FROM refs WHERE name = ? AND fenced >= ? ORDER BY id DESC LIMIT -1 OFFSET ?"
-    _drop(db, old := db.execute(query, [name, only_fenced, keep]).fetchall())
-    return len(old)
-
-
-def _drop(db: Connection, refs: Iterable[tuple[int, int]]) -> None:
+def drop(db: Connection, refs: Iterable[tuple[int, int]]) -> None:
+    """Drop references, each given with its object."""
     for ref_id, object_id in refs:
+        (name,) = db.execute("SELECT name FROM refs WHERE id = ?", [ref_id]).fetchone()
         db.execute("DELETE FROM refs WHERE id = ?", [ref_id])
+        forget_unused_fence(db, name)
         if not db.execute("SELECT 1 FROM refs WHERE object = ? LIMIT 1", [object_id]).fetchone():
             (table,) = db.execute("SELECT blocks FROM objects WHERE id = ?", [object_id]).fetchone()
             digests = {digest for digest, _ in TABLE_ROW.iter_unpack(table)}
             db.execute("DELETE FROM objects WHERE id = ?", [object_id])
             db.executemany("DELETE FROM blocks WHERE digest = ? AND uses = 1", zip(digests))
             db.executemany("UPDATE blocks SET uses = uses - 1 WHERE digest = ?", zip(digests))
+
+
+def forget_unused_fence(db: Connection, name: str | None) -> None:
+    query = "DELETE FROM fences WHERE key = ? AND closed AND NOT EXISTS (SELECT 1 FROM refs WHERE name = key)"
+    db.execute(query, [name])
 
 
 def page(db: Connection, before: int, name: str | None) -> list[tuple[Any, ...]]:
@@ -160,22 +161,3 @@ def usage(db: Connection, ref: str | None) -> tuple[int, int, int]:
     places = [where for digest in dict(record(db, object_id)[0].rows()) if (where := place(db, digest))]
     (original,) = db.execute(f"{query} WHERE object = ?", [object_id]).fetchone()
     return original, sum(where.size for where in places), sum(where.stored for where in places)
-
-
-def pass_fence(db: Connection, key: str, epoch: int) -> None:
-    """Raise the fence of ``key`` to ``epoch``, unless it is higher or closed."""
-    row = db.execute("SELECT epoch, closed FROM fences WHERE key = ?", [key]).fetchone()
-    if row and row[1]:
-        raise StoreError(f"the checkpoints of {key} have been released, and take no more")
-    if row and row[0] > epoch:
-        raise StoreError(f"the checkpoints of {key} have passed from incarnation {epoch} to {row[0]}")
-    if not row or row[0] < epoch:
-        db.execute(
-            "INSERT INTO fences (key, epoch, closed) VALUES (?, ?, 0) "
-            "ON CONFLICT (key) DO UPDATE SET epoch = excluded.epoch",
-            [key, epoch],
-        )
-
-
-def close_fence(db: Connection, key: str) -> None:
-    db.execute("INSERT OR REPLACE INTO fences (key, epoch, closed) VALUES (?, 0, 1)", [key])

@@ -5,12 +5,12 @@ import errno
 import hashlib
 import sqlite3
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from asyncluster.errors import CorruptObjectError, StoreError
-from asyncluster.store import codec, index, threads
+from asyncluster.errors import CorruptObjectError, StoreError, passing_store_error
+from asyncluster.store import codec, fences, index, threads
 from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Reply
 from asyncluster.store.database import FILE_NAME, is_error
 from asyncluster.store.records import (
@@ -19,6 +19,7 @@ from asyncluster.store.records import (
     PAGE_ROWS,
     VALUE,
     Block,
+    Checkpoint,
     Record,
     check_name,
     value_sha1,
@@ -29,9 +30,13 @@ _VERIFY_BYTES = 8 << 20
 
 
 class Operations:
-    """Serves one caller: each ``do_`` method is an operation. Unless ``trusted``, all input is checked."""
+    """Serves one caller: each ``do_`` method is an operation. Unless ``trusted``, all input is checked.
 
-    def __init__(self, storage: Storage, *, trusted: bool) -> None:
+    ``ended`` has the owners of checkpoints that are known to have ended.
+    """
+
+    def __init__(self, storage: Storage, *, trusted: bool, ended: Container[int] = ()) -> None:
+        self._ended = ended
         self.is_abandoned = False  # the caller has gone, so long work may stop
         self._storage = storage
         self._database = storage.database
@@ -65,13 +70,13 @@ class Operations:
             number, remedy = getattr(error, "errno", None), ""
             if number in (errno.ENOSPC, errno.EDQUOT) or is_error(error, sqlite3.SQLITE_FULL):
                 remedy = "; free some space, for example with prune or delete"
-            elif is_error(error, sqlite3.SQLITE_BUSY):
+            elif number == errno.EBUSY or is_error(error, sqlite3.SQLITE_BUSY):
                 remedy = "; a stopped process may be holding its index"
             elif number in (errno.EEXIST, errno.ENOTDIR):
                 remedy = "; a store is a folder, and a file is in its way"
             elif is_error(error, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
                 remedy = "; check that the folder is writable and that its disk has room"
-            raise StoreError(f"cannot use the store in {folder}: {error}{remedy}") from error
+            raise passing_store_error(f"cannot use the store in {folder}: {error}{remedy}") from error
 
     # Adding
 
@@ -93,25 +98,24 @@ class Operations:
         upload: int | None,
         fields: Sequence[Any],
         name: str | None,
-        keep: int | None,
-        fence: tuple[str, int, bytes] | None,
+        checkpoint_fields: Sequence[Any] | None,
         *blocks: Block,
     ) -> bool:
         """Make one reference. False means that blocks are missing, and the upload is still open."""
-        new = Record(*fields)
+        new, checkpoint = Record(*fields), Checkpoint(*checkpoint_fields) if checkpoint_fields else None
         staging = Staging(self._storage) if upload is None else self._staging(upload)
 
         def change(db: sqlite3.Connection) -> None:
-            if fence:
-                key, epoch, note = fence
-                index.pass_fence(db, key, epoch)
-                db.execute("UPDATE fences SET sha1 = ?, note = ? WHERE key = ?", [new.sha1, note, key])
+            checked = None if name is None else check_name(name)
+            if checked and checkpoint:
+                if checkpoint.owner in self._ended:
+                    raise StoreError(f"the actor of {name} has ended, and takes no more checkpoints")
+                fences.admit(db, checked, new.sha1, checkpoint)
             if not index.has_blocks(db, new, staging.places):
                 raise Retry  # deleted since the caller asked
-            checked = None if name is None else check_name(name)
-            index.add_object(db, new, staging.places, checked, fenced=bool(fence))
-            if name is not None and keep is not None:
-                index.prune(db, name, keep, only_fenced=True)
+            index.add_object(db, new, staging.places, checked, checkpoint.owner if checkpoint else 0)
+            if checked and checkpoint:
+                fences.retain(db, checked, checkpoint.owner, checkpoint.keep)
 
         try:
             if blocks:
@@ -219,7 +223,7 @@ class Operations:
         self._storage.tidy()
 
     def do_prune(self, name: str, keep: int) -> int:
-        dropped = self._storage.free(lambda db: index.prune(db, name, keep))
+        dropped = self._storage.free(lambda db: fences.prune(db, name, keep, self._ended))
         self._storage.tidy()
         return dropped
 
@@ -231,20 +235,27 @@ class Operations:
 
     # Fences
 
-    def do_claim(self, key: str, epoch: int) -> Any:
+    def do_claim(self, name: str, epoch: int) -> fences.Last:
         with self._database.writing() as db:
-            index.pass_fence(db, key, epoch)
-            return db.execute("SELECT sha1, note FROM fences WHERE key = ?", [key]).fetchone()
+            return fences.claim(db, name, epoch)
 
-    def do_open_fences(self) -> list[Any]:
+    def do_find_checkpoint(self, name: str, sha1: str | None) -> tuple[str, int] | None:
         with self._database.reading() as db:
-            return db.execute("SELECT key, epoch FROM fences WHERE NOT closed").fetchall()
+            return fences.find(db, name, sha1)
 
-    def do_release(self, key: str, name: str | None) -> None:
+    def do_highest_epoch(self) -> int:
+        with self._database.reading() as db:
+            return fences.highest_epoch(db)
+
+    def do_open_fences(self) -> list[tuple[str, int, int | None]]:
+        with self._database.reading() as db:
+            return fences.list_open(db)
+
+    def do_close_fence(self, name: str, epoch: int, discarded_owner: int | None) -> None:
         def change(db: sqlite3.Connection) -> None:
-            index.close_fence(db, key)
-            if name is not None:
-                index.prune(db, name, 0, only_fenced=True)
+            fences.close(db, name, epoch)
+            if discarded_owner:
+                fences.retain(db, name, discarded_owner, 0)
 
         self._storage.free(change)
         self._storage.tidy()

@@ -3,6 +3,10 @@
 The index alone says what a pack holds. Until it does, the pack belongs to a draft, whose writer
 holds a lock on a marker file. The kernel drops that lock when the writer dies, and so the packs of
 a dead writer can be told from those of a slow one without a clock.
+
+The lock is of the kind that SQLite uses, since a ``flock`` does not cross machines on GPFS. That kind
+belongs to a process, and ends when it closes any descriptor of the file, so a process never opens the
+marker of a draft that it is writing.
 """
 
 import contextlib
@@ -20,6 +24,7 @@ from typing import Any
 
 import numpy
 
+from asyncluster._runtime import forks
 from asyncluster.store import threads
 
 PACK_BYTES = 16 << 20  # a pack is closed once it has this much, which bounds the cost of rewriting one
@@ -28,6 +33,9 @@ _MAX_UNSYNCED_PACKS = 8
 
 _PACK_NAME = re.compile(r"[0-9a-f]{24}-\d+\.pack")
 _DRAFT_NAME = re.compile(r"[0-9a-f]{24}")
+
+_own_drafts: set[str] = set()
+forks.in_child(_own_drafts.clear)
 
 
 def sync(descriptor: int) -> None:
@@ -49,10 +57,11 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(folder: Path) -> None:
-    """Create ``folder`` and its parents, durably."""
+def make_folder(folder: Path, *, parents: bool = True) -> None:
+    """Create ``folder``, durably."""
     if not folder.is_dir():
-        make_folder(folder.parent)
+        if parents:
+            make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
 
@@ -114,9 +123,12 @@ class Packs:
         return found[::-1]
 
     @contextlib.contextmanager
-    def abandoned(self, draft: str) -> Iterator[bool]:
+    def abandoned(self, draft: str, *, is_local: bool) -> Iterator[bool]:
         """Say whether the draft's writer is gone. If so, its marker is removed after the block."""
         marker = self.drafts / draft
+        if draft in _own_drafts:
+            yield False
+            return
         try:
             descriptor = os.open(marker, os.O_RDWR)
         except FileNotFoundError:
@@ -125,7 +137,7 @@ class Packs:
             yield False
             return
         try:
-            yield (is_gone := descriptor < 0 or _try_lock(descriptor))
+            yield (is_gone := descriptor < 0 or _try_lock(descriptor, is_local))
             if is_gone:
                 marker.unlink(missing_ok=True)
         finally:
@@ -151,24 +163,25 @@ class Packs:
 class Draft:
     """Packs that are being written. ``sizes`` has the length of each, by name."""
 
-    def __init__(self, packs: Packs) -> None:
+    def __init__(self, packs: Packs, *, is_local: bool) -> None:
         self.sizes: dict[str, int] = {}
         self._packs = packs
         self._pack, self._descriptor = "", -1
         self._syncing: deque[Future[None]] = deque()
-        make_folder(packs.drafts)
+        make_folder(packs.folder, parents=False)  # a store that has gone is not ours to begin again
+        make_folder(packs.drafts, parents=False)
         while True:
             self.name = os.urandom(12).hex()
             self._marker = packs.drafts / self.name
-            self._lock = os.open(self._marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-            is_ours = False
-            try:
+            with contextlib.ExitStack() as holding:
+                _own_drafts.add(self.name)
+                holding.callback(_own_drafts.discard, self.name)
+                self._lock = os.open(self._marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+                holding.callback(os.close, self._lock)
                 # A sweep may take the marker between its creation and this lock.
-                if is_ours := _try_lock(self._lock) and self._marker.exists():
+                if _try_lock(self._lock, is_local) and self._marker.exists():
+                    self._holding = holding.pop_all()
                     return
-            finally:
-                if not is_ours:
-                    os.close(self._lock)
 
     def append(self, blobs: Sequence[Any]) -> list[tuple[str, int]]:
         """Write the blobs, and return the pack and the offset of each."""
@@ -201,12 +214,10 @@ class Draft:
         with contextlib.suppress(OSError):
             if self._descriptor >= 0:
                 os.close(self._descriptor)
-        try:
+        with self._holding:
             if settled:
                 self._marker.unlink(missing_ok=True)
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
-        finally:
-            os.close(self._lock)
 
     def _finish_pack(self, leave: int = _MAX_UNSYNCED_PACKS) -> None:
         """A full pack is synced in the background, so that the disk works while we compress."""
@@ -225,10 +236,13 @@ def _sync_and_close(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int, is_local: bool) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The first release knows only this kind. Elsewhere the two kinds see each other, and would collide.
+        if is_local and sys.platform == "linux":
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         return False
     return True
 

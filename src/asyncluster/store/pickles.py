@@ -11,10 +11,8 @@ import numpy
 from asyncluster._serialization import definitions
 from asyncluster._serialization.pickler import Pickler, is_ours
 from asyncluster.errors import StoreError
-from asyncluster.store import aliases
+from asyncluster.store import aliases, bytecode
 from asyncluster.store.records import MIN_BUFFER_BYTES
-
-_PYTHON = "{}.{}".format(*sys.version_info)
 
 
 class Items(Protocol):
@@ -40,6 +38,11 @@ def loads(data: Any, build: Callable[[Any], Any]) -> Any:
         def persistent_load(self, item: Any) -> Any:
             return build(item)
 
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == ("cloudpickle.cloudpickle", "_builtin_type"):
+                return bytecode.builtin_type
+            return super().find_class(module, name)
+
     try:
         return Unpickler(io.BytesIO(data)).load()
     except StoreError:
@@ -49,15 +52,6 @@ def loads(data: Any, build: Callable[[Any], Any]) -> Any:
             f"cannot unpickle the value: {type(error).__name__}: {error}; "
             "define or install its classes in this process, or read only its plain parts with keys="
         ) from error
-
-
-def make_code(python: str, fields: tuple[Any, ...]) -> CodeType:
-    if python != _PYTHON:  # whose bytecode would crash this one
-        raise StoreError(
-            f"the value holds a function or a class that Python {python} stored with its code, which "
-            f"Python {_PYTHON} cannot run; read it with {python}, or read only its plain parts with keys="
-        )
-    return CodeType(*fields)
 
 
 class _StorePickler(Pickler):
@@ -91,5 +85,5 @@ class _StorePickler(Pickler):
         if type(obj) is definitions.ClassByName and definitions.is_named(obj.cls):
             return NotImplemented  # and so does a decorated one
         if type(obj) is CodeType:
-            return make_code, (_PYTHON, self.dispatch_table[CodeType](obj)[1])
+            return bytecode.make_code, (bytecode.PYTHON, self.dispatch_table[CodeType](obj)[1])
         return super().reduce_instance(obj)

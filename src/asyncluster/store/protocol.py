@@ -28,6 +28,7 @@ class StoreReply(Answer):
     result: Any
     heads: Heads = ()
     error: int | None = None
+    may_pass: bool = False
 
 
 def split(blocks: Sequence[Block]) -> tuple[Heads, list[memoryview]]:

@@ -47,6 +47,16 @@ class Record(NamedTuple):
         return list(TABLE_ROW.iter_unpack(self.table))
 
 
+class Checkpoint(NamedTuple):
+    """What makes a version of a name an actor's checkpoint. `fences` has the rules."""
+
+    owner: int
+    epoch: int
+    keep: int
+    note: bytes = b""
+    continues: int = 0  # the owner whose checkpoints of this name become this one's
+
+
 @dataclass(frozen=True, kw_only=True)
 class ObjectInfo:
     """A stored object. ``kind`` is ``"file"`` or ``"value"``, and ``size`` is before compression.

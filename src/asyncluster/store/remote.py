@@ -17,7 +17,7 @@ from asyncluster._wire.addresses import Address
 from asyncluster._wire.messages import Goodbye
 from asyncluster._wire.peer import Peer
 from asyncluster._wire.tokens import Credentials
-from asyncluster.errors import NotConnectedError
+from asyncluster.errors import NotConnectedError, passing_store_error
 from asyncluster.store import protocol
 from asyncluster.store.api import SHA1Store
 from asyncluster.store.backend import Reply
@@ -94,7 +94,7 @@ class RemoteSession:
                 "not at all, and the next one connects again"
             )
         if reply.error is not None:
-            raise protocol.ERRORS[reply.error](reply.result)
+            raise (passing_store_error if reply.may_pass else protocol.ERRORS[reply.error])(reply.result)
         return Reply(reply.result, protocol.join(reply.heads, received.buffers, "in this process"))
 
     async def read_cached(self, digests: Sequence[bytes]) -> None:

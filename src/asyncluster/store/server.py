@@ -8,6 +8,7 @@ import asyncio
 import os
 import socket
 from collections import deque
+from collections.abc import Container
 from typing import Self, cast
 
 from asyncluster._runtime import io_thread
@@ -24,9 +25,15 @@ MAX_UNSENT_BYTES = 16 << 20
 
 
 class StoreServer:
-    """``store`` is the same store, for use in this process."""
+    """``store`` is the same store, for use in this process. `Operations` explains ``ended``.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Unless it ``is_temporary``, a folder that goes is not begun again: it may only be unmounted.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], ended: Container[int] = (), *, is_temporary: bool = False
+    ) -> None:
+        self._ended, self._is_temporary = ended, is_temporary
         self.store = SHA1Store(path)
         self._storage = cast(LocalBackend, self.store._backend).storage
         self._tasks = Tasks()
@@ -42,7 +49,11 @@ class StoreServer:
 
     async def start(self) -> None:
         await self.store.__aenter__()
-        await self.store._call("sweep")  # the uploads that a killed server was taking
+        self._storage.database.may_create = self._is_temporary
+        try:
+            await self.store._call("sweep")  # the uploads that a killed server was taking
+        except StoreError as error:  # a master that is replaced while the disk is full must still start
+            logger.warning("%s", error)
         self._loop = asyncio.get_running_loop()
         io_thread.serving_loops.append(self._loop)
 
@@ -62,7 +73,7 @@ class StoreServer:
         if self._loop is None:
             sock.close()
             return
-        caller = _Caller(sock, Operations(self._storage, trusted=False))
+        caller = _Caller(sock, Operations(self._storage, trusted=False, ended=self._ended))
         self._callers.add(caller)
         self._tasks.spawn(self._serve(caller))
 
@@ -136,7 +147,7 @@ class _Caller:
             received.answer(protocol.StoreReply(result, heads), buffers, owned=True)
         except StoreError as error:
             kind = protocol.ERRORS.index(type(error)) if type(error) in protocol.ERRORS else 0
-            received.answer(protocol.StoreReply(str(error), error=kind))
+            received.answer(protocol.StoreReply(str(error), error=kind, may_pass=error._may_pass))
         except Exception as error:
             logger.debug("the store refused a request", exc_info=True)
             received.answer(

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from asyncluster._runtime.tasks import logger
 from asyncluster.errors import StoreError
-from asyncluster.store import codec, index
+from asyncluster.store import codec, fences, index
 from asyncluster.store.database import Database, is_error
 from asyncluster.store.index import Place
 from asyncluster.store.packs import Draft, Packs
@@ -107,6 +107,7 @@ class Storage:
         for pack in set(self.packs.names()) - known:
             by_draft.setdefault(pack.partition("-")[0], []).append(pack)
         freed = sum(self._sweep_draft(draft, packs) for draft, packs in by_draft.items())
+        self.free(fences.remove_unused)
         freed += self.sweep() + self._compact("live < size")
         self.database.shrink(fully=True)
         return freed
@@ -116,7 +117,7 @@ class Storage:
         return sum(self._sweep_draft(draft, []) for draft in self.packs.draft_names())
 
     def _sweep_draft(self, draft: str, seen: list[str]) -> int:
-        with self.packs.abandoned(draft) as is_gone:
+        with self.packs.abandoned(draft, is_local=self.database.is_local) as is_gone:
             packs = is_gone and dict.fromkeys([*self.packs.of_draft(draft), *seen])
             if not packs:
                 return 0
@@ -208,7 +209,7 @@ class Staging:
                 return
             if not self._draft:
                 self._storage.sweep()
-                self._draft = Draft(self._storage.packs)
+                self._draft = Draft(self._storage.packs, is_local=self._storage.database.is_local)
             try:
                 spots = self._draft.append([block.data for block in blocks])
             except OSError as error:

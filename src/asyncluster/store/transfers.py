@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from asyncluster.errors import CorruptObjectError
 from asyncluster.store import codec, threads
 from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Session
-from asyncluster.store.records import BLOCK_BYTES, Block, Record, digest_of, pack_table
+from asyncluster.store.records import BLOCK_BYTES, Block, Checkpoint, Record, digest_of, pack_table
 
 T = TypeVar("T")
 
@@ -26,8 +26,7 @@ class Terms(NamedTuple):
     """How an object is added: the arguments of the back end's commit."""
 
     name: str | None
-    keep: int | None = None
-    fence: tuple[str, int, bytes] | None = None  # key, epoch, and the note to keep with it
+    checkpoint: Checkpoint | None = None
 
 
 class Damaged(CorruptObjectError):

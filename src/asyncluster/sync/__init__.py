@@ -32,7 +32,7 @@ from asyncluster._runtime.service import Service
 from asyncluster._wire import calls as operations
 from asyncluster._wire.causes import Code, because
 from asyncluster._wire.tokens import TlsFolder
-from asyncluster.actor import original
+from asyncluster.actor import checkpoint_here, original
 from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
@@ -72,6 +72,7 @@ __all__ = [
     "UnknownObjectError",
     "Worker",
     "checkpoint",
+    "checkpoint_here",
     "connect",
     "disconnect",
     "get_actor",

@@ -4,6 +4,7 @@ A peer's last message is a `Goodbye`, after which it is forgotten. `registry` ha
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import cast
 
@@ -18,6 +19,7 @@ from asyncluster.status import ClusterStatus
 HEARTBEAT_TIMEOUT = 10.0
 EXPLAIN_AFTER = 5.0  # seconds of waiting for a worker, after which the creator is told why
 EXPLAIN_EVERY = 60.0
+UNFIT_SECONDS = 5.0  # for which a worker that could not start an actor is given no other
 
 
 class Tick:
@@ -26,7 +28,10 @@ class Tick:
 
 @dataclass(frozen=True)
 class Disconnected:
+    """Unless it ``was_broken``, the peer has closed the connection itself, and so has ended."""
+
     reason: str
+    was_broken: bool = False
 
 
 Event = m.Message | Tick | Disconnected
@@ -37,12 +42,18 @@ class Scheduler(Recovery):
     """Peers are numbers that the caller chooses. ``fixed`` says that no more workers will come."""
 
     def __init__(
-        self, python: str, *, master_id: str = "master", first_epoch: int = 0, has_store: bool = False
+        self,
+        python: str,
+        *,
+        master_id: str = "master",
+        first_epoch: int = 0,
+        has_store: bool = False,
+        patience: float = math.inf,
     ) -> None:
-        super().__init__(master_id, first_epoch, has_store=has_store)
+        super().__init__(master_id, first_epoch, has_store=has_store, patience=patience)
         self.fixed = False
+        self.is_store_temporary = False
         self._python = python
-        self._worker_ids: dict[str, WorkerRecord] = {}
         self._worker_numbers = itertools.count(1)
 
     def handle(self, peer: int, event: Event, now: float) -> list[tuple[int, m.Message]]:
@@ -55,11 +66,12 @@ class Scheduler(Recovery):
                 self._from_client(self.clients[peer], cast(m.Message, event))
             case Tick():
                 self._tick()
-            case Disconnected(reason):
+            case Disconnected(reason, was_broken):
                 if worker := self.workers.get(peer):
-                    self._forget_worker(worker, reason)
+                    may_return = was_broken and self._contact.is_in_doubt(now)
+                    self._forget_worker(worker, reason, may_return=may_return)
                 elif client := self.clients.get(peer):
-                    self._forget_client(client)
+                    (self._lose_touch if was_broken else self._forget_client)(client)
             case m.StatusQuery():
                 self._send(peer, m.StatusReport(self.status()))
             case m.Shutdown():
@@ -87,7 +99,8 @@ class Scheduler(Recovery):
     def code_in_use(self) -> set[str | None]:
         """Return the digests of the bundles that a worker may yet ask for."""
         shipped = (actor.request.spec.shipped for actor in self.actors.values())
-        offered = {digest for client in self.clients.values() for digest in client.digests}
+        clients = [*self.clients.values(), *(client for client, _ in self._absent.values())]
+        offered = {digest for client in clients for digest in client.digests}
         return offered | {code.digest for code in shipped if code}
 
     # Joining and leaving
@@ -110,11 +123,11 @@ class Scheduler(Recovery):
             self._welcome_worker(peer, hello)
 
     def _welcome_worker(self, peer: int, hello: m.WorkerHello) -> None:
-        self._comes_from_elsewhere(hello.previous_master)
+        self._note_return(hello.previous_master)
         worker_id = hello.previous_id
         holder = self._worker_ids.get(worker_id)
         if holder and (holder.hello.pid, holder.hello.port) == (hello.pid, hello.port):
-            self._dismiss(holder, "it lost its connection to the master")
+            self._dismiss(holder, "it lost its connection to the master", may_return=True)
         while not worker_id or worker_id in self._worker_ids:
             worker_id = f"{hello.hostname}-{next(self._worker_numbers)}"
         capacity = Capacity(hello.cpus, hello.gpus, hello.resources, ration_cpus=hello.ration_cpus)
@@ -124,17 +137,15 @@ class Scheduler(Recovery):
         self._send(peer, m.Welcome(worker_id, self.master_id, self.has_store))
         self.waiting.reconsider(worker)
 
-    def _dismiss(self, worker: WorkerRecord, reason: str) -> None:
+    def _dismiss(self, worker: WorkerRecord, reason: str, *, may_return: bool) -> None:
         self._send(worker.peer, m.Goodbye(f"the master gave up on this worker: {reason}", deliberate=False))
-        self._forget_worker(worker, reason)
+        self._forget_worker(worker, reason, may_return=may_return)
 
-    def _forget_worker(self, worker: WorkerRecord, reason: str) -> None:
+    def _forget_worker(self, worker: WorkerRecord, reason: str, *, may_return: bool) -> None:
         del self.workers[worker.peer], self._worker_ids[worker.worker_id]
         worker.leaving = True
         self.waiting.reconsider(worker)
-        cause = because(Code.WORKER_LOST, worker.worker_id, reason)
-        for actor in list(worker.actors.values()):
-            self._incarnation_ended(actor, m.Ended(actor.job_id, cause), None)
+        self._lose_actors(worker, because(Code.WORKER_LOST, worker.worker_id, reason), may_return=may_return)
 
     # Messages
 
@@ -167,8 +178,15 @@ class Scheduler(Recovery):
                 self._mark_started(actor, message)
             case m.Constructed():
                 self._mark_constructed(actor)
+            case m.Ended(_, cause) if cause.code is Code.WORKER_UNFIT:
+                self._pass_over(worker, actor, message)
             case m.Ended():
                 self._incarnation_ended(actor, message, worker)
+            case m.Saved(_, progress):
+                actor.has_checkpoint, actor.progress = True, progress
+            case m.Callers(job_id, client_ids):
+                if gone := tuple(filter(self._has_gone, client_ids)):
+                    self._send(worker.peer, m.Callers(job_id, gone))
             case m.Moving():
                 self._tell_watchers(actor, message)
             case m.Trouble(_, text):
@@ -182,28 +200,30 @@ class Scheduler(Recovery):
         match message:
             case m.Create():
                 self._create(client, message)
-                self._watch(client, message.ref.job_id)
+                self._watch_from(
+                    client, message.ref.job_id, 0, message.name if message.get_if_exists else None
+                )
             case m.Claim(request, None):
                 if not self._find(request.ref.job_id):
                     self._create(client, request)
             case m.Claim(request, known, is_over) if known:
                 self._reclaim(client, request, known, is_over)
-            case m.Watch(job_id, lowest_epoch):
-                self._watch_from(client, job_id, lowest_epoch)
+            case m.Watch(job_id, lowest_epoch, name):
+                self._watch_from(client, job_id, lowest_epoch, name)
             case m.Unwatch(job_id):
                 self._unwatch(client, job_id)
             case m.Constructed() | m.Withdraw() | m.Retire() | m.End():
                 if actor := self.actors.get(message.job_id):
                     self._obey(actor, message)
             case m.ActorQuery(job_id, name):
-                self._send(
-                    client.peer, self._report(self._find(job_id) if job_id else self._names.get(name or ""))
-                )
+                self._send(client.peer, self._report(self._meant(job_id, name)))
+            case m.Ping():
+                client.last_heard = self._now
             case m.CodeOffer(digest):
                 client.digests = [client.digests[-1], digest]
             case m.Leave():
                 self._end_owned(client, because(Code.CREATOR_LEFT))
-                client.leaving = True
+                client.leaving = client.has_ended = True
                 self._disconnect_if_done(client)
             case _:
                 raise ProtocolError(f"a client sent an unexpected {type(message).__name__}")
@@ -229,7 +249,17 @@ class Scheduler(Recovery):
         if self._find(request.ref.job_id):
             raise ProtocolError(f"the job id {request.ref.job_id} is in use")
         actor = self._register(request, client)
-        if self.stopping or client.leaving:
+        if (
+            request.spec.restore is True
+            and self.is_store_temporary
+            and self._may_tell(client, "store", math.inf)
+        ):
+            text = (
+                "restore=True will find nothing in the next run, since this cluster's store is temporary; "
+                "give it a folder with store= or --store"
+            )
+            self._send(client.peer, m.Notice(text))
+        if self.stopping or client.has_ended:
             self._finish(actor, because(Code.TOO_LATE))
         elif request.spec.needs_store and not self.has_store:
             self._finish(actor, because(Code.NO_STORE))
@@ -241,8 +271,14 @@ class Scheduler(Recovery):
     # Time
 
     def _tick(self) -> None:
-        for worker in [w for w in self.workers.values() if self._now - w.last_heard > HEARTBEAT_TIMEOUT]:
-            self._dismiss(worker, f"it sent no heartbeat for {HEARTBEAT_TIMEOUT:g} s")
+        self._review_contact()
+        for worker in list(self.workers.values()):
+            if self._now - worker.last_heard > HEARTBEAT_TIMEOUT:
+                silence = f"it sent no heartbeat for {HEARTBEAT_TIMEOUT:g} s"
+                self._dismiss(worker, silence, may_return=self._contact.is_in_doubt(self._now))
+            elif worker.unfit and self._now - worker.unfit_since >= UNFIT_SECONDS:
+                worker.unfit = None
+                self.waiting.reconsider(worker)
         self._release_held()
         self._give_up_on_latecomers()
         self._place()
@@ -253,7 +289,7 @@ class Scheduler(Recovery):
 
         for actor in self.waiting:
             waited, limit = self._now - actor.created, actor.request.placement_timeout
-            if limit is not None and waited >= limit:
+            if limit is not None and waited >= limit and not self.is_recovering:
                 details = f"{limit:g}", reason(actor)
                 if actor.restart_cause:
                     self._finish(actor, actor.restart_cause.then(Code.RESTART_UNPLACED, *details))

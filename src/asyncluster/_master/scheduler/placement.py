@@ -50,7 +50,7 @@ class Waiting:
                 ranking.reset()
 
     def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
-        """CallerReplies each actor that can be placed now on a worker, and yield the two."""
+        """Book each actor that can be placed now on a worker, and yield the two."""
         if not self.has_news:
             return
         claimed: dict[WorkerRecord, set[str]] = {}
@@ -162,7 +162,9 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
         return (
             f"{needs}, and no worker has that (the most on any one: {offers}); ask for less or add a worker"
         )
-    lacking = {worker: worker.capacity.lacks(demand) for worker in able}
+    if all(worker.unfit for worker in able):
+        return f"it {able[0].unfit}"
+    lacking = {worker: worker.capacity.lacks(demand) for worker in able if not worker.unfit}
     if not all(lacking.values()):
         return f"{needs}, and an earlier actor is waiting for the same resources"
     holders = Counter(

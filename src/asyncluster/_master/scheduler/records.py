@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from asyncluster._master.scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address
-from asyncluster._wire.causes import Cause
-from asyncluster._wire.messages import Create, Ended, Incarnation, Placed, Restarting, Started, WorkerHello
+from asyncluster._wire.causes import Cause, Kind
+from asyncluster._wire.messages import (
+    Create,
+    End,
+    Ended,
+    Incarnation,
+    Placed,
+    Restarting,
+    Started,
+    WorkerHello,
+)
 from asyncluster.status import ActorInfo, ClientInfo, WorkerInfo
 
 
@@ -24,11 +35,13 @@ class WorkerRecord:
     actors: dict[str, ActorRecord] = field(default_factory=dict)
     unreported: int = 0  # actors that it has yet to tell of, after joining again
     evicting: set[str] = field(default_factory=set)  # jobs that it must kill, which hold unbooked resources
+    unfit: Cause | None = None  # why it could not start an actor, a short while ago
+    unfit_since: float = 0.0
 
     @property
     def is_open(self) -> bool:
         """Whether it takes new actors."""
-        return not (self.leaving or self.unreported or self.evicting)
+        return not (self.leaving or self.unreported or self.evicting or self.unfit)
 
     def info(self) -> WorkerInfo:
         total = {name: amount / UNIT for name, amount in self.capacity.total.items()}
@@ -57,9 +70,21 @@ class ClientRecord:
     digests: list[str | None]  # its latest bundle, and the one before, which it uses until that is here
     is_from_other_master: bool = False
     leaving: bool = False
+    has_ended: bool = False  # which is known, and not just concluded from its silence
+    was_lost_alone: bool = False  # its connection to this very master broke, while that still had workers
+    last_heard: float = -math.inf
     owned: dict[str, ActorRecord] = field(default_factory=dict)  # the actors that end with it
     watched: set[str] = field(default_factory=set)
     quiet_until: dict[object, float] = field(default_factory=dict)  # by topic, so that notices are few
+
+
+class Silence(NamedTuple):
+    """How an actor's worker was lost, at a time when the master itself may have been cut off."""
+
+    worker: WorkerRecord
+    cause: Cause
+    since: float
+    had_started: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -78,9 +103,12 @@ class ActorRecord:
     constructed: bool = False
     constructed_at: float = 0.0
     was_constructed: bool = False  # in any incarnation
-    is_missing: bool = False  # its creator says that it was running, and no worker has reported it yet
+    has_checkpoint: bool = False
+    progress: tuple[int, ...] | None = None  # see `Saved`; in the latest incarnation
+    is_missing: bool = False  # it was running, and its worker has yet to report it again
+    silence: Silence | None = None  # if it went missing under this master
     is_between: bool = False  # missing, but its creator has heard already that it is to restart
-    is_final: bool = False  # it has been told to end, and so is not restarted
+    order: End | None = None  # the latest that told it to end
     is_retired: bool = False  # it is being stopped: it may still move, but a crash ends it
     failed_starts: int = 0  # in a row
     restarts: int = 0
@@ -96,6 +124,20 @@ class ActorRecord:
         return self.request.ref.job_id
 
     @property
+    def is_final(self) -> bool:
+        """Whether it has been told to end, and so is not restarted."""
+        return self.order is not None
+
+    @property
+    def is_unwanted(self) -> bool:
+        """Whether it has ended and nobody is left who could want its checkpoints."""
+        if not self.ended or self.request.name:
+            return False
+        causes = [self.ended.cause, *([self.order.cause] if self.order else [])]
+        was_asked = self.is_retired or any(cause.kind is Kind.ASKED for cause in causes)
+        return was_asked or (self.creator.has_ended and not self.request.detached)
+
+    @property
     def rank(self) -> tuple[bool, int]:
         return not self.restarts, self.serial
 
@@ -109,8 +151,14 @@ class ActorRecord:
             return "restarting"
         return "starting" if self.worker else "pending"
 
+    def has_fence(self, epoch: int, owner: int | None) -> bool:
+        """Whether the fence of its checkpoints' name, as it is now, is its own and not a later actor's."""
+        ref = self.request.ref
+        return epoch == self.epoch or (epoch < self.epoch and (owner == ref.checkpoint_owner or not ref.name))
+
     def incarnation(self) -> Incarnation:
-        return Incarnation(self.epoch, self.restarts, self.crashes, self.restart_cause, self.was_constructed)
+        counts = self.epoch, self.restarts, self.crashes
+        return Incarnation(*counts, self.restart_cause, self.was_constructed, self.has_checkpoint)
 
     def continue_from(self, known: Incarnation) -> None:
         """Take over what another master knew."""
@@ -118,6 +166,7 @@ class ActorRecord:
             self.epoch, self.restart_cause = known.epoch, known.cause
         self.restarts, self.crashes = max(self.restarts, known.restarts), max(self.crashes, known.crashes)
         self.was_constructed |= known.was_constructed
+        self.has_checkpoint |= known.has_checkpoint
 
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):

@@ -8,11 +8,12 @@ Invariants, after every event:
 - Each start has a higher *epoch* than any before it that is known here. The store and the callers
   use that to shut out an incarnation that has been replaced.
 - A name belongs to at most one actor that has not ended.
-- Whoever watches an actor hears `Ended` exactly once, unless it stops watching.
+- Whoever watches an actor hears `Ended` or `Redirect` exactly once, unless it stops watching.
 """
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 
 from asyncluster._master.scheduler import placement
 from asyncluster._master.scheduler.capacity import CPU, UNIT, make_demand
@@ -26,6 +27,7 @@ MAX_ENDED_ACTORS = 1000  # remembered with their causes
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
 MAX_PAUSE_SECONDS = 10.0
+UNFIT_NOTICE_SECONDS = 600.0
 MAX_FAILED_STARTS = 8  # crashes in a row before the constructor and the restore were through
 
 
@@ -39,6 +41,7 @@ class Registry:
         self.clients: dict[int, ClientRecord] = {}
         self.actors: dict[str, ActorRecord] = {}
         self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
+        self.on_ended: Callable[[ActorRecord], object] = lambda _: None
         self.waiting = placement.Waiting(self.workers)
         self.held: dict[ActorRecord, float] = {}  # back from waiting, until when
         self._epoch = first_epoch
@@ -54,6 +57,9 @@ class Registry:
 
     def explain(self, actor: ActorRecord) -> str:
         return placement.explain(actor.demand, [w for w in self.workers.values() if not w.leaving])
+
+    def is_watched(self, job_id: str) -> bool:
+        return job_id in self._watchers
 
     def _find(self, job_id: str) -> ActorRecord | None:
         return self.actors.get(job_id) or self.ended.get(job_id)
@@ -77,7 +83,11 @@ class Registry:
         return False
 
     def _enqueue(self, actor: ActorRecord) -> None:
-        if self._take_name(actor):
+        holder = self._names.get(actor.request.name or "", actor)
+        if holder is not actor and actor.request.get_if_exists and not actor.epoch:
+            del self.held[actor], self.actors[actor.job_id], actor.creator.owned[actor.job_id]
+            self._tell_last(actor.job_id, m.Redirect(actor.job_id, holder.request.ref))
+        elif self._take_name(actor):
             del self.held[actor]
             self.waiting.add(actor)
 
@@ -115,9 +125,9 @@ class Registry:
     # Ending and restarting
 
     def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
-        actor.is_final = True
+        actor.order = m.End(actor.job_id, cause, graceful)
         if actor.worker:
-            self._send(actor.worker.peer, m.End(actor.job_id, cause, graceful))
+            self._send(actor.worker.peer, actor.order)
         else:
             self._finish(actor, cause)
 
@@ -125,38 +135,43 @@ class Registry:
         """Restart the actor if it may be, and else finish it. ``host`` is a worker that remembers it."""
         self._release_last_host(actor)
         actor.last_host = host if actor.request.ref.max_restarts else None
-        limit, cause = actor.request.ref.max_restarts, news.cause
-        is_worth_it = cause.kind in (Kind.LOST, Kind.MOVED) or (
-            cause.kind is Kind.CRASHED and actor.was_constructed
-        )
-        actor.failed_starts += cause.kind is Kind.CRASHED and not actor.constructed
-        if (
-            not (limit and is_worth_it)
-            or actor.is_final
-            or (actor.is_retired and cause.kind is not Kind.MOVED)
-        ):
-            self._finish(actor, cause)
-            return
-        if cause.kind is not Kind.MOVED and 0 <= limit <= actor.crashes:
-            self._finish(actor, cause.then(Code.NO_RESTARTS_LEFT, limit))
-            return
-        if actor.failed_starts >= MAX_FAILED_STARTS:
-            self._finish(actor, cause.then(Code.STARTS_FAILED, MAX_FAILED_STARTS))
+        cause, progress, actor.progress = news.cause, actor.progress, None
+        if not actor.constructed and (cause.kind is Kind.CRASHED or cause.first_code is Code.NOT_STARTED):
+            actor.failed_starts += 1
+        if final_cause := _reason_to_give_up(actor, cause):
+            self._finish(actor, final_cause)
             return
         pause = 0.0
         if cause.kind is not Kind.MOVED:
-            actor.crashes += 1
+            actor.crashes += cause.kind is not Kind.UNSTARTED
             if actor.constructed and self._now - actor.constructed_at >= STEADY_SECONDS:
                 actor.quick_crashes = 0
             if actor.quick_crashes:
                 pause = min(FIRST_PAUSE_SECONDS * 2 ** min(actor.quick_crashes - 1, 20), MAX_PAUSE_SECONDS)
             actor.quick_crashes += 1
-        actor.restarts, actor.restart_cause, actor.is_missing = actor.restarts + 1, cause, False
+        actor.restarts, actor.restart_cause = actor.restarts + 1, cause
+        actor.is_missing, actor.silence = False, None
         self._hold(actor, self._now + pause)
         actor.created = self._now + pause
-        self._tell_watchers(actor, m.Restarting(actor.job_id, actor.incarnation(), news.culprit))
+        self._tell_watchers(actor, m.Restarting(actor.job_id, actor.incarnation(), news.culprit, progress))
         if not pause:
             self._enqueue(actor)
+
+    def _pass_over(self, worker: WorkerRecord, actor: ActorRecord, news: m.Ended) -> None:
+        """The worker can start no actor just now. Nothing of this one has run, so it only waits again."""
+        worker.unfit, worker.unfit_since = news.cause, self._now
+        others = [each for each in self.workers.values() if not (each.unfit or each.leaving)]
+        if actor.is_final or not (actor.restarts or any(w.capacity.could_hold(actor.demand) for w in others)):
+            actor.order = actor.order or m.End(actor.job_id, news.cause, graceful=False)
+            self._incarnation_ended(actor, news, worker)
+            return
+        if self._may_tell(actor.creator, worker.worker_id, UNFIT_NOTICE_SECONDS):
+            text = f"{actor.request.ref.class_name} {news.cause}; that worker is passed over for now"
+            self._send(actor.creator.peer, m.Notice(text))
+        self._release_last_host(actor)
+        actor.last_host = worker
+        self._hold(actor, self._now)
+        self._enqueue(actor)
 
     def _hold(self, actor: ActorRecord, until: float) -> None:
         self._take_out(actor)
@@ -183,6 +198,7 @@ class Registry:
         self.ended[job_id] = self.actors.pop(job_id)
         if len(self.ended) > MAX_ENDED_ACTORS:
             self.ended.popitem(last=False)
+        self.on_ended(actor)
         self._tell_last(job_id, actor.ended)
         actor.creator.owned.pop(job_id, None)
         self._disconnect_if_done(actor.creator)
@@ -204,12 +220,17 @@ class Registry:
             self._forget_client(client)
 
     def _forget_client(self, client: ClientRecord) -> None:
+        """It has ended."""
+        self._disconnect(client)
+        client.has_ended = True
+        self._end_owned(client, because(Code.CREATOR_LOST))
+
+    def _disconnect(self, client: ClientRecord) -> None:
         if client.peer is not None:
             del self.clients[client.peer]
         client.peer = None
         for job_id in list(client.watched):
             self._unwatch(client, job_id)
-        self._end_owned(client, because(Code.CREATOR_LOST))
 
     def _watch(self, client: ClientRecord, job_id: str) -> None:
         actor = self._find(job_id)
@@ -232,10 +253,10 @@ class Registry:
         for client in self._watchers.get(actor.job_id, ()):
             self._send(client.peer, message)
 
-    def _tell_last(self, job_id: str, ended: m.Ended) -> None:
+    def _tell_last(self, job_id: str, news: m.Ended | m.Redirect) -> None:
         for client in self._watchers.pop(job_id, ()):
             client.watched.remove(job_id)
-            self._send(client.peer, ended)
+            self._send(client.peer, news)
 
     def _may_tell(self, client: ClientRecord, topic: object, interval: float) -> bool:
         if self._now < client.quiet_until.get(topic, self._now):
@@ -246,3 +267,17 @@ class Registry:
     def _send(self, peer: int | None, message: m.Message | None) -> None:
         if peer is not None and message is not None:
             self._outgoing.append((peer, message))
+
+
+def _reason_to_give_up(actor: ActorRecord, cause: Cause) -> Cause | None:
+    """Return the cause of the actor's end, unless it is to restart."""
+    limit, kind = actor.request.ref.max_restarts, cause.kind
+    is_the_workers_doing = kind in (Kind.LOST, Kind.MOVED) or cause.code is Code.WORKER_UNFIT
+    may_mend = is_the_workers_doing or (kind in (Kind.CRASHED, Kind.UNSTARTED) and actor.was_constructed)
+    if not (limit and may_mend) or actor.is_final or (actor.is_retired and kind is not Kind.MOVED):
+        return cause
+    if kind in (Kind.CRASHED, Kind.LOST) and 0 <= limit <= actor.crashes:
+        return cause.then(Code.NO_RESTARTS_LEFT, limit)
+    if actor.failed_starts >= MAX_FAILED_STARTS:
+        return cause.then(Code.STARTS_FAILED, MAX_FAILED_STARTS)
+    return None
