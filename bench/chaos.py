@@ -1,174 +1,193 @@
-"""Kill, stop and drain a cluster's processes at random under concurrent callers, then check every call.
+"""Deal a cluster faults at random under concurrent callers, then check every call and every checkpoint.
 
-Actors append each call's id to their state. In the end each acknowledged id must be there exactly
-once and in its caller's order, no call may hang, and no process may be left. Exits 1 otherwise.
+Processes are killed, stopped and drained, the network is cut, the store fills up or goes away, and
+temporary folders are cleaned. It exits 1 unless, in the end:
+
+- no call to an exactly-once actor has failed or hung, and each has taken effect once, in its caller's order;
+- every acknowledged checkpoint that should have been kept is there, and whole;
+- the actors that may restart are alive, and the others have ended only for causes that the docs list;
+- no process is left.
+
+It needs Linux, with `unshare`, `ip` and `nft`.
 """
 
 import argparse
-import array
 import asyncio
 import contextlib
 import json
 import logging
 import os
+import pickle
 import random
 import secrets
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from pathlib import Path
 
-import numpy as np
 import psutil
+from chaos_actors import Diary, Tally
+from chaos_faults import CALLERS, PORT, Cluster
 
 import asyncluster
+from asyncluster._code import local
 
-ACTORS, CALLERS, WORKERS = 4, 3, 3
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+import documented
+
+DIARIES = 4
 IDS_PER_CALLER = 10**9
-HANG_SECONDS = 90
+HANG_SECONDS = 150
 MARK = "ASYNCLUSTER_CHAOS_RUN"  # in the environment of every process of this run
+STORE_ERRORS = asyncluster.StoreError, asyncluster.NotConnectedError
 
 
-@asyncluster.remote_class(n_cpu=0.5, max_restarts=-1, checkpoint_every=1, retry_calls=True)
-class Diary:
-    def __init__(self, deduplicate):
-        from asyncluster._job.checkpoints import Checkpoints
-        from asyncluster._job.durability import Durability
-
-        self.ids, commit = array.array("q"), Checkpoints._commit
-
-        async def commit_and_sometimes_die(*args):
-            """The worst moment, between a commit and its replies, is too short to hit from outside."""
-            outcome = await commit(*args)
-            if random.random() < 0.01:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return outcome
-
-        Checkpoints._commit = commit_and_sometimes_die
-        if not deduplicate:
-            Durability.replay = lambda *_: False
-
-    def write(self, call_id):
-        self.ids.append(call_id)
-        return len(self.ids) - 1
-
-    def state_dict(self):
-        return np.array(self.ids, np.int64)
-
-    def load_state_dict(self, state):
-        self.ids = array.array("q", state.tobytes())
+async def connect():
+    while True:
+        with contextlib.suppress(asyncluster.NotConnectedError):
+            return await asyncluster.connect(echo=False)
+        await asyncio.sleep(0.1)
 
 
-async def call(number):
-    """Write to every actor until standard input closes, and print each call's id and outcome."""
-    await asyncluster.connect(echo=False)
-    diaries = [await asyncluster.get_actor(f"diary-{index}") for index in range(ACTORS)]
-    print("calling", flush=True)
+async def call(folder, number):
+    """Write to every diary until standard input closes, and keep a journal of the outcomes."""
+    await connect()
     closed = asyncio.ensure_future(asyncio.to_thread(sys.stdin.read))
 
-    async def write_to(diary):
-        outcomes = []
+    async def write_to(index, diary):
+        ids = range(number * IDS_PER_CALLER, number * IDS_PER_CALLER)
         while not closed.done():
-            first = number * IDS_PER_CALLER + len(outcomes)
-            ids = range(first, first + random.choice([1, 1, 4, 16]))
+            ids = range(ids.stop, ids.stop + random.choice([1, 1, 4, 16]))
             async with asyncio.timeout(HANG_SECONDS):
                 results = await asyncio.gather(*map(diary.write, ids), return_exceptions=True)
-            outcomes += [(i, r if type(r) is int else repr(r)) for i, r in zip(ids, results, strict=True)]
-            await asyncio.sleep(0.01)
-        return outcomes
+            outcomes = [(i, r if type(r) is int else repr(r)) for i, r in zip(ids, results, strict=True)]
+            with open(folder / "journal", "ab", buffering=0) as journal:
+                journal.write(f"{json.dumps([index, outcomes])}\n".encode())
+            await asyncio.sleep(0.02)
 
-    print(json.dumps(await asyncio.gather(*map(write_to, diaries))))
+    diaries = pickle.loads((folder / "diaries").read_bytes())
+    await asyncio.gather(*(write_to(*each) for each in enumerate(diaries)))
 
 
-def find_faults(written, outcomes):
-    """Compare one actor's ids with the (id, position or error) of every call that was made to it."""
+def find_wrong_calls(written, outcomes):
+    """Compare one diary's ids with the (id, position or error) of the calls whose callers saw them end."""
     faults = [f"id {each} is there {count} times" for each, count in Counter(written).items() if count > 1]
-    faults += [
-        f"id {each} was acknowledged at position {position}, and is not there"
-        for each, position in outcomes
-        if type(position) is int and written[position : position + 1] != [each]
+    for each, position in outcomes:
+        if type(position) is not int:
+            faults.append(f"id {each} failed with {position}")
+        elif written[position : position + 1] != [each]:
+            faults.append(f"id {each} was acknowledged at position {position}, and is not there")
+    by_caller = defaultdict(list)
+    for each in written:
+        by_caller[each // IDS_PER_CALLER].append(each)
+    return faults + [
+        f"the ids of caller {n} are out of order" for n, own in by_caller.items() if own != sorted(own)
     ]
-    for caller in range(CALLERS):
-        own = [each for each in written if each // IDS_PER_CALLER == caller]
-        if own != sorted(own):
-            faults.append(f"the ids of caller {caller} are out of order")
-    return faults
 
 
-class Cluster:
-    def __init__(self, folder, port, rng):
-        self.folder, self.port, self.rng = folder, port, rng
-        self.started = []
-        self.master = self.start_master()
-        self.workers = [self.start("worker", "--cpu-num", 1) for _ in range(WORKERS)]
+class Run:
+    def __init__(self, cluster, store):
+        self.cluster, self.store = cluster, store
+        self.faults, self.ends, self.is_over = [], 0, False
+        self.acknowledged, self.saved_counts = set(), Counter()
 
-    def start(self, *arguments):
-        with open(os.path.join(self.folder, "servers.log"), "a") as log:
-            command = [sys.executable, "-m", "asyncluster", *map(str, arguments)]
-            self.started.append(subprocess.Popen(command, stdout=log, stderr=log))
-        return self.started[-1]
+    async def save(self, counter, run):
+        """A restart may undo the bump before the checkpoint is taken, but none that was saved."""
+        count, saved = await counter.bump(), self.saved_counts[run]
+        if count <= saved:
+            self.faults.append(f"a count went back to {count}, although {saved} had been saved")
+        with contextlib.suppress(*STORE_ERRORS):
+            self.acknowledged.add(sha1 := await asyncluster.checkpoint(counter))
+            self.saved_counts[run] = (await self.store.get(sha1))["count"]
 
-    def start_master(self):
-        return self.start("master", "--port", self.port, "--store", os.path.join(self.folder, "store"))
+    async def keep_saving(self, counter):
+        while not self.is_over:
+            async with asyncio.timeout(HANG_SECONDS):
+                await self.save(counter, "later")
+            await asyncio.sleep(0.2)
 
-    def some_job(self):
-        """Warm jobs too, and a fork server now and then."""
-        found = psutil.Process(self.rng.choice(self.workers).pid).children(recursive=True)
-        return self.rng.choice(found[1:] * 5 + found[:1]) if found else None
+    async def keep_losing_actors(self):
+        while not self.is_over:
+            try:
+                async with Tally.options(max_restarts=0)("mortal") as mortal:
+                    while not self.is_over:
+                        await asyncio.wait_for(mortal.bump(), HANG_SECONDS)
+                        await asyncio.sleep(0.2)
+            except asyncluster.ActorDiedError as error:
+                self.ends += 1
+                if not documented.is_listed(error):
+                    self.faults.append(f"the docs do not list this: {error}")
 
-    async def kill_job(self):
-        if job := self.some_job():
-            job.kill()
+    async def keep_pruning(self, names):
+        wanted = asyncio.Event()
+        self.cluster.on_prune = wanted.set
+        while await wanted.wait() and not self.is_over:
+            wanted.clear()
+            with contextlib.suppress(*STORE_ERRORS):
+                await self.store.prune(random.choice(names), 0)
 
-    async def stop_job(self):
-        if job := self.some_job():
-            await self.pause(job, self.rng.uniform(0.1, 2))
+    async def check_store(self, names, states):
+        for sha1 in self.acknowledged:
+            if not await self.store.exists(sha1):
+                self.faults.append(f"the checkpoint {sha1} is lost")
+        for name, state in zip(names, states, strict=True):
+            if (await self.store.get(name)).tolist() != state.tolist():
+                self.faults.append(f"the newest checkpoint of {name} is not its state")
+        self.faults += [f"{sha1} is damaged" for sha1 in await self.store.verify()]
 
-    async def kill_worker(self, number=signal.SIGKILL):
-        self.workers.pop(self.rng.randrange(WORKERS)).send_signal(number)
-        self.workers.append(self.start("worker", "--cpu-num", 1))
+    async def go(self, count, deduplicate):
+        cluster, folder = self.cluster, self.cluster.folder
+        async with Tally.options(name="archive")("earlier") as earlier:
+            for _ in range(2):
+                await self.save(earlier, "earlier")
+        with local.hidden():  # so that their code is shipped, into the folders that are cleaned
+            exact = Diary.options(checkpoint_every=1)
+            diaries = await asyncluster.Group(
+                exact.options(name=f"diary-{n}" if n % 2 else None)(deduplicate) for n in range(DIARIES)
+            )
+            archive = await Tally.options(name="archive", keep_checkpoints=10**6)("later")
+            trainer = await Tally("training")
+        infos = [await asyncluster.info(diary) for diary in diaries]
+        names = [each.name or f"asyncluster/actors/{each.job_id}" for each in infos]
+        (folder / "diaries").write_bytes(pickle.dumps(list(diaries)))
+        for _ in range(CALLERS):
+            cluster.start_caller()
+        sidelines = asyncio.gather(
+            trainer.train(str(folder / "stop")),
+            self.keep_saving(archive),
+            self.keep_losing_actors(),
+            self.keep_pruning(names),
+        )
+        await cluster.suffer(count)
+        self.is_over = True
+        cluster.on_prune()
+        (folder / "stop").touch()
+        async with asyncio.timeout(HANG_SECONDS):
+            await sidelines
+            await asyncio.gather(*(asyncio.to_thread(each.communicate) for each in cluster.callers))
+            states = await diaries.state_dict()
+            restarts = sum([(await asyncluster.info(each)).restarts for each in (*diaries, archive, trainer)])
+            await self.check_store(names, states)
+        if any(caller.returncode for caller in cluster.callers):
+            self.faults.append("a call hung, or a caller failed")
+        outcomes = defaultdict(list)
+        for index, batch in map(json.loads, (folder / "journal").read_text().splitlines()):
+            outcomes[index] += batch
+        for index, state in enumerate(states):
+            self.faults += find_wrong_calls(state.tolist(), outcomes[index])
+        print(f"{count} faults: {', '.join(f'{kind} {n}' for kind, n in sorted(cluster.dealt.items()))}.")
+        print(
+            f"{sum(map(len, outcomes.values()))} calls, {len(self.acknowledged)} checkpoints on request, "
+            f"{restarts} restarts, and {self.ends} ends of actors that may not restart."
+        )
 
-    async def drain_worker(self):
-        await self.kill_worker(signal.SIGTERM)
 
-    async def stop_worker(self):
-        await self.pause(
-            self.rng.choice(self.workers), self.rng.choice([0.5, 2, 2, 12])
-        )  # 12 is past all hope
-
-    async def kill_master(self):
-        self.master.kill()
-        self.master.wait()
-        await asyncio.sleep(self.rng.uniform(0, 2))
-        self.master = self.start_master()
-
-    async def stop_master(self):
-        await self.pause(self.master, self.rng.choice([0.5, 2, 2, 12]))
-
-    async def pause(self, process, seconds):
-        process.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(seconds)
-        process.send_signal(signal.SIGCONT)
-
-    async def suffer(self, seconds):
-        """Faults overlap, but one master is not killed twice."""
-        kinds = [*3 * ["kill_job"], "stop_job", "kill_worker", "drain_worker", "stop_worker"]
-        dealt, deadline = Counter(), time.monotonic() + seconds
-
-        async def deal(kinds, pace):
-            while time.monotonic() < deadline:
-                for kind in self.rng.sample(kinds, len(kinds)):
-                    await asyncio.sleep(self.rng.uniform(0, 2 * pace))
-                    if time.monotonic() < deadline:
-                        dealt[kind] += 1
-                        with contextlib.suppress(psutil.NoSuchProcess):
-                            await getattr(self, kind)()
-
-        await asyncio.gather(deal(kinds, 1.5), deal(["kill_master", "stop_master"], 6))
-        return dealt
+async def run(cluster, count, deduplicate):
+    chaos = Run(cluster, (await connect()).store)
+    await chaos.go(count, deduplicate)
+    await asyncluster.disconnect()
+    return chaos.faults
 
 
 def marked_processes():
@@ -180,82 +199,46 @@ def marked_processes():
     return found
 
 
-async def run(cluster, seconds, deduplicate):
-    while True:
-        with contextlib.suppress(asyncluster.NotConnectedError):
-            await asyncluster.connect(echo=False)
-            break
-        await asyncio.sleep(0.1)
-    diaries = await asyncluster.Group(Diary.options(name=f"diary-{n}")(deduplicate) for n in range(ACTORS))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    callers = [
-        subprocess.Popen([sys.executable, __file__, "--caller", str(n)], **pipes) for n in range(CALLERS)
-    ]
-    cluster.started += callers
-    for caller in callers:
-        await asyncio.to_thread(caller.stdout.readline)
-    dealt = await cluster.suffer(seconds)
-    outputs = await asyncio.gather(*(asyncio.to_thread(each.communicate) for each in callers))
-    if any(caller.returncode for caller in callers):
-        return ["a call hung, or a caller failed"]
-    by_caller = [json.loads(output) for output, _ in outputs]
-    outcomes = [[tuple(each) for calls in by_caller for each in calls[index]] for index in range(ACTORS)]
-    async with asyncio.timeout(HANG_SECONDS):
-        states = await diaries.state_dict()
-        restarts = sum([(await asyncluster.info(diary)).restarts for diary in diaries])
-    errors = [result for calls in outcomes for _, result in calls if type(result) is not int]
-    print(f"Faults: {', '.join(f'{kind} {count}' for kind, count in sorted(dealt.items()))}.")
-    print(
-        f"{sum(map(len, outcomes))} calls, {len(errors)} failed, {restarts} restarts.", *errors[:3], sep="\n"
-    )
-    await asyncluster.disconnect()
-    return [
-        fault
-        for state, calls in zip(states, outcomes, strict=True)
-        for fault in find_faults(state.tolist(), calls)
-    ]
+def stop(cluster):
+    """Return what is wrong once the cluster has been stopped."""
+    for worker in cluster.workers:  # one that has yet to join would not hear of a stop
+        worker.terminate()
+    cluster.command("stop")
+    deadline = time.monotonic() + HANG_SECONDS
+    while (left := marked_processes()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    faults = [f"a process is left: {process.cmdline()}" for process in left]
+    text = (cluster.folder / "servers.log").read_text()
+    if "Traceback" in text:
+        faults.append(f"a server or a caller logged an exception:\n{text[text.index('Traceback') :][:3000]}")
+    return faults
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--faults", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--no-deduplication", action="store_true", help="break the actors, to see the check fail"
     )
-    parser.add_argument("--caller", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--caller", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     logging.getLogger("asyncluster").setLevel(logging.ERROR)
-    if arguments.caller is not None:
-        return asyncluster.run(call(arguments.caller))
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        port = reservation.getsockname()[1]
-        os.environ.update(
-            {MARK: secrets.token_hex(), "ASYNCLUSTER_ADDRESS": f"127.0.0.1:{port}", "TMPDIR": folder}
-        )
-        cluster = Cluster(folder, port, random.Random(arguments.seed))
-        try:
-            faults = asyncluster.run(run(cluster, arguments.seconds, not arguments.no_deduplication))
-            for worker in cluster.workers:  # one that has yet to join would not hear of a stop
-                worker.terminate()
-            cluster.start("stop")
-            deadline = time.monotonic() + HANG_SECONDS
-            while (left := marked_processes()) and time.monotonic() < deadline:
-                time.sleep(0.2)
-            faults += [f"a process is left: {process.cmdline()}" for process in left]
-        finally:
-            for process in cluster.started:
-                process.kill()
-                process.wait()
-        with open(os.path.join(folder, "servers.log")) as log:
-            text = log.read()
-        if "Traceback" in text:
-            faults.append(f"a server logged an exception:\n{text[text.index('Traceback') :][:3000]}")
-    print(*faults[:10], sep="\n") if faults else print(
-        "Every acknowledged id is there exactly once, in order."
-    )
+    if arguments.caller:
+        return asyncluster.run(call(Path(arguments.caller[0]), int(arguments.caller[1])))
+    script = os.path.abspath(__file__)
+    if MARK not in os.environ:
+        isolated = ["unshare", "--map-root-user", "--net", "--mount", sys.executable, script, *sys.argv[1:]]
+        os.chdir(os.path.dirname(script))
+        os.execvpe("unshare", isolated, {**os.environ, MARK: secrets.token_hex()})
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(ASYNCLUSTER_ADDRESS=f"127.0.0.1:{PORT}", TMPDIR=folder)
+        caller_command = sys.executable, script, "--caller", folder
+        cluster = Cluster(Path(folder), random.Random(arguments.seed), caller_command)
+        with contextlib.closing(cluster):
+            faults = asyncluster.run(run(cluster, arguments.faults, not arguments.no_deduplication))
+            faults += stop(cluster)
+    print(*faults[:10] or ["Every call took effect exactly once, and no checkpoint was lost."], sep="\n")
     sys.exit(bool(faults))
 
 

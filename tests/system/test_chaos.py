@@ -10,12 +10,13 @@ def chaos(*flags):
     return run([sys.executable, ROOT / "bench/chaos.py", *flags], check=False, timeout=380)
 
 
-def test_every_acknowledged_call_takes_effect_once_whatever_is_killed():
-    done = chaos("--seconds", 40)
+def test_no_call_and_no_checkpoint_is_lost_whatever_happens():
+    done = chaos("--faults", 150)
     assert done.returncode == 0 and "exactly once" in done.stdout, done.stdout + done.stderr
-    assert "kill_master" in done.stdout and "kill_worker" in done.stdout
+    for kind in "kill_master", "cut_master", "cut_master_one_way", "fill_store", "hide_store", "kill_caller":
+        assert f"{kind} " in done.stdout
 
 
 def test_the_check_fails_without_deduplication():
-    done = chaos("--seconds", 20, "--no-deduplication")
+    done = chaos("--faults", 50, "--no-deduplication")
     assert done.returncode == 1 and "is there 2 times" in done.stdout, done.stdout + done.stderr
