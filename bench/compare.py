@@ -41,7 +41,9 @@ ROWS = {
     "env_step": Row("one CartPole step on each of 8 actors, rounds/s", ",.0f"),
     "restart": Row("kill -9 to the next answer, ms", ",.0f", lower_is_better=True),
     "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f"),
-    "durable_in_flight": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f"),
+    "durable_1000": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f"),
+    "durable_9000": Row("exactly-once calls, 9,000 in flight, calls/s", ",.0f"),
+    "durable_90000": Row("exactly-once calls, 90,000 in flight, calls/s", ",.0f"),
     "start_few": Row("starting 20 actors, actors/s", ",.1f"),
     "start_many": Row("starting 200 actors, actors/s", ",.1f"),
 }

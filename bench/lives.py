@@ -63,12 +63,12 @@ def ours():
 
     async def exactly_once():
         async with sync.unwrap(durable).options(checkpoint_every=1)() as counter:
-            return {
-                "durable": await rate(counter.bump),
-                "durable_in_flight": await rate(
-                    lambda: await_each([counter.bump() for _ in range(1000)]), 1000
-                ),
-            }
+
+            def burst(count):
+                return rate(lambda: await_each([counter.bump() for _ in range(count)]), count)
+
+            bursts = {f"durable_{count}": await burst(count) for count in (1000, 9000, 90_000)}
+            return {"durable": await rate(counter.bump), **bursts}
 
     groups = []
     with sync.connect(cpu_num=2):

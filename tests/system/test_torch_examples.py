@@ -2,7 +2,9 @@ import re
 import sys
 
 import pytest
-from support import ROOT, run
+from support import ROOT, descendants, eventually, read_until, run, started, write
+
+from asyncluster import sync
 
 
 @pytest.mark.timeout(240)
@@ -21,3 +23,23 @@ def test_cartpole_learns_draws_its_curve_and_resumes(tmp_path):
 def test_the_parameter_server_example_fits_its_line():
     done = run([sys.executable, ROOT / "examples/parameter_server.py"])
     assert (done.stdout, done.stderr) == ("after 100 steps: [[2.0, -3.0, 0.5]]\n", "")
+
+
+@pytest.mark.timeout(240)
+def test_the_first_example_of_restarts_goes_on_after_its_actor_and_then_its_script_is_killed(tmp_path):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/restarts.md").read_text(), re.S)[1]
+    command = [sys.executable, write(tmp_path / "train.py", source)]
+    with started(command, cwd=tmp_path) as script, sync.SHA1Store(tmp_path / "runs") as store:
+
+        def saved_step():
+            return store.get("trainer", keys=["step"])["step"] if store.exists("trainer") else 0
+
+        read_until(script, "from step 0")
+        eventually(saved_step, seconds=60)
+        max(descendants(script.pid), key=lambda each: each.memory_info().rss).kill()
+        before = saved_step()
+        eventually(lambda: saved_step() > before + 500, seconds=60)
+        script.kill()
+    first = int(run(command, cwd=tmp_path, timeout=150).stdout.split()[-1])
+    assert before + 500 < first < 20_000
+    assert run(command, cwd=tmp_path).stdout == "from step 20000\n"
