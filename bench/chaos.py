@@ -38,7 +38,7 @@ import documented
 
 DIARIES = 4
 IDS_PER_CALLER = 10**9
-HANG_SECONDS = 150
+STALL_SECONDS, HANG_SECONDS = 30, 90
 MARK = "ASYNCLUSTER_CHAOS_RUN"  # in the environment of every process of this run
 STORE_ERRORS = asyncluster.StoreError, asyncluster.NotConnectedError
 
@@ -50,6 +50,19 @@ async def connect():
         await asyncio.sleep(0.1)
 
 
+async def without_hanging(folder, awaitable):
+    """Faults can follow each other too closely for any progress. So they pause, and then it has to end."""
+    waited = asyncio.ensure_future(awaitable)
+    await asyncio.wait([waited], timeout=STALL_SECONDS)
+    if waited.done():
+        return waited.result()
+    (mark := folder / f"stalled-{os.getpid()}-{id(waited)}").touch()
+    try:
+        return await asyncio.wait_for(waited, HANG_SECONDS)
+    finally:
+        mark.unlink()
+
+
 async def call(folder, number):
     """Write to every diary until standard input closes, and keep a journal of the outcomes."""
     await connect()
@@ -59,8 +72,9 @@ async def call(folder, number):
         ids = range(number * IDS_PER_CALLER, number * IDS_PER_CALLER)
         while not closed.done():
             ids = range(ids.stop, ids.stop + random.choice([1, 1, 4, 16]))
-            async with asyncio.timeout(HANG_SECONDS):
-                results = await asyncio.gather(*map(diary.write, ids), return_exceptions=True)
+            results = await without_hanging(
+                folder, asyncio.gather(*map(diary.write, ids), return_exceptions=True)
+            )
             outcomes = [(i, r if type(r) is int else repr(r)) for i, r in zip(ids, results, strict=True)]
             with open(folder / "journal", "ab", buffering=0) as journal:
                 journal.write(f"{json.dumps([index, outcomes])}\n".encode())
@@ -103,8 +117,7 @@ class Run:
 
     async def keep_saving(self, counter):
         while not self.is_over:
-            async with asyncio.timeout(HANG_SECONDS):
-                await self.save(counter, "later")
+            await without_hanging(self.cluster.folder, self.save(counter, "later"))
             await asyncio.sleep(0.2)
 
     async def keep_losing_actors(self):
@@ -112,7 +125,7 @@ class Run:
             try:
                 async with Tally.options(max_restarts=0)("mortal") as mortal:
                     while not self.is_over:
-                        await asyncio.wait_for(mortal.bump(), HANG_SECONDS)
+                        await without_hanging(self.cluster.folder, mortal.bump())
                         await asyncio.sleep(0.2)
             except asyncluster.ActorDiedError as error:
                 self.ends += 1
@@ -159,7 +172,8 @@ class Run:
             self.keep_losing_actors(),
             self.keep_pruning(names),
         )
-        await cluster.suffer(count)
+        suffering = asyncio.ensure_future(cluster.suffer(count))
+        (await asyncio.wait([suffering, sidelines], return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
         self.is_over = True
         cluster.on_prune()
         (folder / "stop").touch()
@@ -179,13 +193,19 @@ class Run:
         print(f"{count} faults: {', '.join(f'{kind} {n}' for kind, n in sorted(cluster.dealt.items()))}.")
         print(
             f"{sum(map(len, outcomes.values()))} calls, {len(self.acknowledged)} checkpoints on request, "
-            f"{restarts} restarts, and {self.ends} ends of actors that may not restart."
+            f"{restarts} restarts, and {self.ends} ends of actors that may not restart. "
+            f"The faults paused {cluster.pauses} times for a call that had waited {STALL_SECONDS} s."
         )
 
 
 async def run(cluster, count, deduplicate):
     chaos = Run(cluster, (await connect()).store)
-    await chaos.go(count, deduplicate)
+    try:
+        await chaos.go(count, deduplicate)
+    except Exception:
+        await asyncio.to_thread(cluster.command("status").wait)
+        print((cluster.folder / "servers.log").read_text()[-8000:])
+        raise
     await asyncluster.disconnect()
     return chaos.faults
 

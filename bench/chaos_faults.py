@@ -35,9 +35,9 @@ class Cluster:
     def __init__(self, folder, rng, caller_command):
         self.folder, self.rng, self.disk = folder, rng, folder / "disk"
         self.started, self.callers, self.dealt = [], [], Counter()
-        self.on_prune = None
+        self.on_prune, self.pauses = None, 0
         self._caller_command, self._numbers = caller_command, itertools.count()
-        self._store_in_place = asyncio.Lock()
+        self._store_in_place, self._pausing = asyncio.Lock(), asyncio.Lock()
         self.disk.mkdir()
         run("ip", "link", "set", "lo", "up")
         run("mount", "-t", "tmpfs", "-o", "size=128m", "none", self.disk)
@@ -76,6 +76,7 @@ class Cluster:
             while True:
                 for kind in self.rng.sample(kinds, len(kinds)):
                     await asyncio.sleep(self.rng.uniform(0, 2 * pace))
+                    await self.let_stalled_calls_end()
                     if self.dealt.total() >= count:
                         return
                     self.dealt[kind] += 1
@@ -83,6 +84,17 @@ class Cluster:
                         await getattr(self, kind)()
 
         await asyncio.gather(*itertools.starmap(deal, STREAMS))
+
+    async def let_stalled_calls_end(self):
+        def is_stalled():
+            return any(
+                psutil.pid_exists(int(mark.name.split("-")[1])) for mark in self.folder.glob("stalled-*")
+            )
+
+        async with self._pausing:
+            self.pauses += is_stalled()
+            while is_stalled():
+                await asyncio.sleep(0.2)
 
     # Processes
 

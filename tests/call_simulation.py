@@ -132,7 +132,7 @@ class Job:
 
     def copy_state(self):
         if self.replies.is_due:
-            self.commits.append((list(self.state), self.replies.dump(), self.replies.copied()))
+            self.commits.append((list(self.state), self.replies.dump(0), self.replies.copied()))
 
     def commit(self, *, then_reply=True):
         if self.commits:

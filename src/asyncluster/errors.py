@@ -20,6 +20,8 @@ A method's own exception is raised as its own type, outside this tree.
 class ClusterError(Exception):
     """The root of asyncluster's exceptions."""
 
+    _may_pass = False
+
 
 class RemoteError(ClusterError):
     """An exception in an actor, as text.
@@ -63,8 +65,6 @@ class NotConnectedError(ClusterError):
 class StoreError(ClusterError):
     """The store cannot do what was asked, and is as it was before."""
 
-    _may_pass = False  # its disk is full, locked or away, so the same may work later
-
 
 class UnknownObjectError(StoreError, ValueError):
     """No object in the store has that SHA-1 or name."""
@@ -74,12 +74,11 @@ class CorruptObjectError(StoreError):
     """Stored data is missing, or does not match its hash. Adding the content again heals it."""
 
 
-def passing_store_error(message: str) -> StoreError:
-    error = StoreError(message)
+def passing(error: ClusterError) -> ClusterError:
+    """Mark an error as saying only that the cluster's store is full, locked or away just now."""
     error._may_pass = True
     return error
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether it says only that the cluster's store cannot be used just now."""
-    return isinstance(error, NotConnectedError) or (isinstance(error, StoreError) and error._may_pass)
+    return isinstance(error, ClusterError) and error._may_pass

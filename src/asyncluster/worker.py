@@ -235,7 +235,7 @@ class Worker(Service):
                 self._hosting.end(message)
             case m.Forget(job_id):
                 self._hosting.forget(job_id)
-            case m.Callers(job_id):
+            case m.CallersGone(job_id):
                 if job := self._hosting.job(job_id):
                     job.control.send(message)
             case _:

@@ -60,6 +60,24 @@ async def test_prune_spares_a_living_actors_last_checkpoint_from_any_process(clu
     assert await store.prune("d", 0) == 1
 
 
+@pytest.mark.parametrize("max_restarts", [0, 1])
+async def test_a_run_that_goes_on_makes_no_new_version_and_keeps_the_one_that_it_began_with(
+    cluster, max_restarts
+):
+    named = Diary.options(name="d", restore=True, keep_checkpoints=3, max_restarts=max_restarts)
+    async with named() as first:
+        await write_and_save(first, 1, 2, 3)
+    await asyncluster.stop(await named())
+    assert await history(cluster, "d") == [3, 2, 1]
+    earlier = await named.options(
+        restore=(await cluster.client.store.history("d"))[1].sha1, checkpoint_every=9
+    )()
+    assert await cluster.client.store.prune("d", 0) == 2 and await history(cluster, "d") == [2]
+    if max_restarts:
+        await crash(earlier)
+    assert await earlier.entries == [1, 2]
+
+
 async def test_a_failed_actors_checkpoints_stay_until_its_creator_ends_and_no_fence_is_left(cluster):
     async def create(self):
         self.diary = Diary.options(max_restarts=0)()
@@ -121,6 +139,23 @@ async def test_restored_handles_lead_to_todays_actors(cluster):
             await crash(learner)
 
 
+async def test_names_count_before_places(cluster):
+    light = Probe.options(n_cpu=0)
+
+    @asyncluster.remote_class(name="parent", checkpoint_every=100, restore=True)
+    class Parent:
+        def __init__(self, order, *given):
+            self.given, self.children = given, {name: light.options(name=name)(name) for name in order}
+
+        async def ask(self):
+            return [await each.value for each in (*self.given, self.children["x"], self.children["y"])]
+
+    a, b, c = [await light.options(name=name)(name) for name in "abc"]
+    async with Parent("xy", a, b) as first:
+        assert await first.ask() == [*"abxy"]
+    assert await Parent("yx", b, c).ask() == [*"cbxy"]
+
+
 async def test_a_restored_handle_finds_its_name_whenever_that_comes(cluster):
     async def ask(self):
         return await self.other.add_one(1)
@@ -178,6 +213,21 @@ async def test_one_that_is_found_can_be_ended_at_once_and_then_a_new_one_is_made
     assert await Probe().run_on_self(lambda _: sync.wrap(Shared)("second").value) == "second"
 
 
+async def test_one_that_is_being_stopped_is_not_found(cluster, tmp_path):
+    first, asker, gate = await Shared("first"), await Probe(), Gate(tmp_path)
+    held, stopping = first.hold(gate), asyncio.ensure_future(asyncluster.stop(first))
+    await soon(gate.is_reached)
+    await asyncluster.info(first)
+    second = asker.run_on_self(lambda _: sync.wrap(Shared)("second").value)
+
+    async def is_waiting():
+        return "pending" in [each.state for each in (await cluster.client.status()).actors]
+
+    await soon(is_waiting)
+    gate.open()
+    assert await asyncio.gather(held, stopping, second) == ["released", None, "second"]
+
+
 # checkpoint_here
 
 TRAINING = """
@@ -218,8 +268,9 @@ def test_a_script_that_is_killed_in_its_training_loop_goes_on_when_it_is_run_aga
             saved = len(store.get("trainer")["steps"])
     for folder in Path(os.environ["TMPDIR"]).glob("asyncluster-*"):  # nobody was left to remove it
         shutil.rmtree(folder)
-    outputs = [run([*command, saved + 20], cwd=tmp_path).stdout.split()[1:] for _ in range(2)]
-    assert outputs == [[str(saved), "True"], [str(saved + 20), "True"]]
+    outputs = [run([*command, saved + 500], cwd=tmp_path).stdout.split()[1:] for _ in range(2)]
+    assert int(outputs[0][0]) >= saved and outputs[0][1] == "True"  # a commit may have been in the log
+    assert outputs[1] == [str(saved + 500), "True"]
 
 
 def save_and_die(self, is_progress, last):
@@ -229,7 +280,7 @@ def save_and_die(self, is_progress, last):
     if is_progress:
         self.entries.append(None)
     asyncluster.checkpoint_here()
-    asyncluster._caller.deadlock.hosted.checkpoint.__self__.durability._latest.result()
+    asyncluster._caller.deadlock.hosted.checkpoint.__self__.durability.checkpoints.latest.result()
     sync.io_thread.block(asyncio.sleep(0))
     self.crash()
 

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from actors import Gate, Probe
@@ -13,7 +14,7 @@ from support import soon, sql
 
 import asyncluster
 from asyncluster import ActorDiedError, StoreError, sync
-from asyncluster._job.saved_replies import MAX_DROPPED_CALLERS, Replies
+from asyncluster._job.saved_replies import FORGET_SECONDS, Replies
 from asyncluster.store.database import Database
 
 
@@ -83,6 +84,33 @@ async def test_a_last_checkpoint_waits_for_the_store(cluster, tmp_path, caplog):
     assert await cluster.client.store.get("d") == {"entries": ["last"]}
 
 
+async def test_a_checkpoint_on_request_fails_at_once_and_is_still_saved_later(cluster, tmp_path):
+    diary = Diary.options(name="d")()
+    with full(tmp_path):
+        await diary.run(lambda _: asyncluster.checkpoint_here())
+        await diary.write("later")
+        with pytest.raises(StoreError, match="free some space"):
+            await asyncluster.checkpoint(diary)
+    await asyncluster.stop(diary)
+    assert await cluster.client.store.get("d") == {"entries": ["later"]}
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_failure_whose_reply_waits_is_logged_if_its_caller_does_not(
+    cluster, tmp_path, caplog, is_cancelled
+):
+    diary, caller = await ExactDiary(), await Probe()
+    await diary.write(0)
+    log, failing = Path((await asyncluster.info(diary)).log_path), sync.wrap(diary, wait=False)
+    with full(tmp_path):
+        await caller.run_on_self(lambda self, d: setattr(self, "call", d.run(lambda _: 1 / 0)), failing)
+        await soon(lambda: "its replies wait" in caplog.text)
+        await (
+            caller.run_on_self(lambda self: self.call.cancel()) if is_cancelled else asyncluster.stop(caller)
+        )
+        await soon(lambda: "ZeroDivisionError" in log.read_text())
+
+
 async def test_a_restart_does_not_begin_afresh_from_a_store_that_is_not_its_own(cluster, tmp_path, caplog):
     diary, folder = ExactDiary(), tmp_path / "store"
     await diary.write("kept")
@@ -114,6 +142,19 @@ async def test_a_constructor_that_needs_the_store_is_tried_again_at_a_restart(cl
     assert await reader.value == ["stored"]
 
 
+async def test_a_constructor_whose_own_store_fails_is_not(cluster, tmp_path):
+    @asyncluster.remote_class(max_restarts=-1)
+    class Keeper:
+        def __init__(self):
+            sync.SHA1Store(tmp_path / "own").add([1])
+
+    keeper = await Keeper()
+    (tmp_path / "own").rename(tmp_path / "moved")
+    (tmp_path / "own").touch()
+    await kill_process(keeper)
+    assert "failed in its constructor" in (await reach(keeper, state="dead", restarts=1)).cause
+
+
 async def test_the_results_of_a_dead_caller_leave_the_checkpoints(cluster, tmp_path):
     def large(self, gate):
         self.write_and_hold("large", gate)
@@ -143,11 +184,13 @@ def test_only_the_replies_of_callers_that_have_hung_up_and_gone_are_dropped_and_
         saved.frames.update({3: b"reply", 5: b"reply"})
         saved.gone_since = 0.0 if number else None
     replies.drop({f"client {number}" for number in range(100) if number != 1}, 1.0)
-    assert replies.awaited_clients() == {"client 1"} and len(replies.dump()) == 2 + MAX_DROPPED_CALLERS
-    (restarted := Replies(1, retry_calls=True)).load(replies.dump(), 2.0)
-    found = [restarted.open(f"caller {number}", "") for number in (0, 1, 99)]
+    assert replies.awaited_clients() == {"client 1"}
+    (restarted := Replies(1, retry_calls=True)).load(replies.dump(FORGET_SECONDS - 1), 0.0)
+    found = [restarted.open(f"caller {number}", "") for number in (0, 1, 2)]
     assert [(list(each.frames), each.dropped_through) for each in found] == [
         ([3, 5], 0),
         ([3, 5], 0),
         ([], 5),
     ]
+    restarted.drop((), 2.0)
+    assert len(restarted.dump(2.0)) == 3

@@ -57,25 +57,34 @@ async def test_failures_of_its_own_tasks_callbacks_and_threads_but_none_that_was
         raise RuntimeError(text)
 
     async def start(self):
+        self.release = asyncio.Event()
+
         async def background(text):
             fail(text)
 
         with pytest.raises(RuntimeError):
             await asyncio.create_task(background("awaited"))
         self.kept = asyncio.create_task(background("kept"))
+        self.loops = asyncio.gather(background("gathered"), asyncio.Event().wait())
+        self.collecting = asyncio.gather(background("collected"), self.release.wait(), return_exceptions=True)
         asyncio.create_task(background("dropped"))  # noqa: RUF006
         asyncio.get_running_loop().call_soon(fail, "callback")
         threading.Thread(target=fail, args=["thread"]).start()
         fail("heard")
 
+    async def collect(self):
+        self.release.set()
+        await self.collecting
+
     actor = await Probe()
     log = await log_of(actor)
     with pytest.raises(RuntimeError, match="heard"):
         await actor.run_async(start)
-    await soon(lambda: errors_of(cluster) == 5)
+    await soon(lambda: errors_of(cluster) == 6)
+    await actor.run_on_self(collect)
     await asyncluster.stop(actor)
     found = [line.split()[-1] for line in log.read_text().splitlines() if line.startswith("RuntimeError")]
-    assert sorted(found) == ["callback", "dropped", "kept", "thread"]
+    assert sorted(found) == ["callback", "dropped", "gathered", "kept", "thread"]
 
 
 async def test_a_task_that_fails_just_before_the_end(cluster):

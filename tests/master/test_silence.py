@@ -126,10 +126,46 @@ def test_a_caller_has_gone_only_if_a_new_master_has_seen_it_go_or_has_waited_for
     cluster = Cluster()
     cluster.tell(7, client_hello("ended"), Disconnected("the connection was closed"))
     cluster.tell(8, replace(client_hello("here"), previous_master="earlier"))
-    for seconds, gone in (0, ("ended",)), (121, ("ended", "unseen")):
+    for seconds, gone in (0, ("ended",)), (301, ("ended", "unseen")):
         cluster.wait(seconds, WORKER)
-        cluster.tell(WORKER, m.Callers("a", ("ended", "here", "unseen")))
-        assert cluster.taken(m.Callers) == [m.Callers("a", gone)]
+        cluster.tell(WORKER, m.CallersAwaited("a", ("ended", "here", "unseen")))
+        assert cluster.taken(m.CallersGone) == [m.CallersGone("a", gone)]
+
+
+def test_a_silent_caller_has_not_gone_for_as_long_as_it_would_try_to_join():
+    cluster = Cluster()
+    cluster.tell(7, client_hello("silent"), BROKEN)
+    for seconds, is_gone in (290, False), (20, True):
+        cluster.wait(seconds, WORKER)
+        cluster.tell(WORKER, m.CallersAwaited("a", ("silent",)))
+        assert bool(cluster.taken(m.CallersGone)) is is_gone
+
+
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_connections_that_are_reset_cost_nothing_even_if_a_worker_is_slow_to_report(is_noticed):
+    cluster = Cluster()
+    for peer in (CLIENT, WORKER) if is_noticed else ():
+        cluster.tell(peer, BROKEN)
+    cluster.wait(5 * is_noticed)
+    cluster.tell(8, replace(client_hello(), previous_master="master"))
+    cluster.tell(9, replace(worker_hello(1), previous_master="master", previous_id="host-1", holdings=1))
+    cluster.wait(30, 8, 9)
+    cluster.tell(9, cluster.holding())
+    assert cluster.actor.state == "alive" and not cluster.taken(m.End | m.Ended)
+
+
+def test_an_actor_on_the_masters_machine_is_no_witness():
+    cluster = Cluster()
+    cluster.tell(8, replace(client_hello("job"), is_job_beside_master=True))
+    cluster.wait(30, 8)
+    assert not cluster.actor.ended
+
+
+def test_stopping_the_cluster_deletes_no_checkpoint():
+    cluster = Cluster()
+    cluster.tell(0, m.Shutdown())
+    cluster.tell(WORKER, m.Ended("a", cluster.taken(m.End)[0].cause))
+    assert cluster.actor.ended and not cluster.actor.is_unwanted
 
 
 UNFIT = because(Code.WORKER_UNFIT, "host-1", "no space left")

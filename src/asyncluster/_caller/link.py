@@ -366,7 +366,7 @@ class Link:
         if not self.worker_address and self.channel.pending.has_only_constructor:
             self._is_ending_it = True
             session.order(m.Withdraw(job_id))
-        if self.ref.max_restarts:
+        if self.ref.max_restarts or self.ref.name:
             session.order(m.Retire(job_id))
         self.channel.send_now(OnOutcome(self._exit_failed), (calls.STOP, "__exit__", (), (), None))
 

@@ -30,6 +30,7 @@ from asyncluster._wire.addresses import Address
 from asyncluster._wire.causes import Code, because
 from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Peer, ask_master_once
+from asyncluster._wire.sockets import is_within_machine
 from asyncluster._wire.uplink import Uplink
 from asyncluster.errors import ClusterError, NotConnectedError
 from asyncluster.status import ClientInfo
@@ -288,7 +289,9 @@ class Session:
         )
         digest = self.membership.shipped.digest if self.membership.shipped else None
         self._master = master
-        welcome = master.ask(m.ClientHello(m.PYTHON_VERSION, info, digest, previous_master), m.Welcome)
+        is_job_beside_master = self.membership.permanent and is_within_machine(master.connection.socket)
+        hello = m.ClientHello(m.PYTHON_VERSION, info, digest, previous_master, is_job_beside_master)
+        welcome = master.ask(hello, m.Welcome)
         for job_id, interest in list(self._interests.items()):
             if interest.request:
                 master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))

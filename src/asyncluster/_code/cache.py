@@ -5,6 +5,7 @@ A bundle is also kept in a file without a name, from which whatever a cleaner de
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -65,7 +66,8 @@ class CodeCache:
         self._fetch = fetch
         self._unpacked: dict[str, _Unpacked] = {}  # least recently used first
         self._users: Counter[str] = Counter()
-        self._writing = asyncio.Lock()
+        self._fetching = asyncio.Lock()
+        self._writing = asyncio.Lock()  # never held while the master is waited for
 
     @contextlib.asynccontextmanager
     async def provide(self, spec: JobSpec) -> AsyncIterator[tuple[str, tuple[str, ...]]]:
@@ -116,18 +118,22 @@ class CodeCache:
             self._unpacked.popitem()[1].remove()
 
     async def _unpack(self, digest: str) -> None:
+        if digest not in self._unpacked:
+            async with self._fetching:
+                if digest not in self._unpacked:
+                    await self._add(digest, await self._fetch(digest))
+                    return
         async with self._writing:
-            folder = self._folder()
-            if known := self._unpacked.get(digest):
-                await off_loop(known.mend, to_the_end=True)
-                return
+            self._folder()
+            await off_loop(self._unpacked[digest].mend, to_the_end=True)
+
+    async def _add(self, digest: str, data: bytes) -> None:
+        def write(folder: Path) -> None:  # so that it is known even if its job is cancelled
+            self._unpacked[digest] = _Unpacked(folder, digest, data)
+
+        async with self._writing:
             idle = [held for held in self._unpacked if held not in self._users]
             for held in idle[:-MAX_IDLE_BUNDLES]:
                 if held not in self._users:
                     await off_loop(self._unpacked.pop(held).remove, to_the_end=True)
-            data = await self._fetch(digest)
-
-            def write() -> None:  # so that it is known even if its job is cancelled
-                self._unpacked[digest] = _Unpacked(folder, digest, data)
-
-            await off_loop(write, to_the_end=True)
+            await off_loop(functools.partial(write, self._folder()), to_the_end=True)

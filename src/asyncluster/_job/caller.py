@@ -3,15 +3,18 @@
 import asyncio
 import select
 import socket
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asyncluster._job import call_queue
+from asyncluster._job import call_queue, unheard
 from asyncluster._job.generators import Source
 from asyncluster._runtime import lock
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.polling import Polling
+
+MAX_KEPT_FAILURES = 16
 
 
 class Failure(NamedTuple):
@@ -28,7 +31,8 @@ class Caller(call_queue.Caller):
         self.connection = Connection(sock)
         self.replies = 0  # that were written at once
         self.last_interrupted = -1
-        self.last_failure: Failure | None = None
+        self.failures: deque[Failure] = deque(maxlen=MAX_KEPT_FAILURES)  # which may yet go unheard
+        self.held_failures: set[int] = set()  # the calls among those whose replies wait for a commit
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.streams: dict[int, Source] = {}
         poller = select.poll()
@@ -46,14 +50,21 @@ class Caller(call_queue.Caller):
         task = self.tasks.get(call_id)
         return bool(self.connection.lost or call_id == self.last_interrupted or (task and task.cancelling()))
 
-    def has_missed(self, failure: Failure) -> bool:
+    def log_missed_failures(self) -> None:
         """For when the connection has ended. One that is closed over unread replies is reset."""
-        if self.saved:
-            return failure.call_id in self.saved.frames
-        return bool(self.connection.errno) and failure.replies == self.replies
+        for call_id, replies, text in self.failures:
+            if self.saved:
+                is_unread = call_id in self.saved.frames
+            else:
+                is_unread = bool(self.connection.errno) and replies == self.replies
+            if is_unread or call_id in self.held_failures:
+                unheard.write(text)
 
     def interrupt(self, call_id: int) -> None:
         self.last_interrupted = call_id
+        for failure in [each for each in self.failures if each.call_id == call_id]:
+            self.failures.remove(failure)
+            unheard.write(failure.text)
         if (task := self.tasks.get(call_id)) and not task.cancelling():  # the news can come twice
             task.cancel()
         else:

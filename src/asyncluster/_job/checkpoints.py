@@ -25,6 +25,7 @@ from asyncluster.errors import NotConnectedError, StoreError, may_pass
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
+    from asyncluster.store.records import Checkpoint
 
 MAX_SAVED_REPLY_BYTES = 96 << 20
 _FIRST_PAUSE_SECONDS = 0.05
@@ -36,11 +37,11 @@ def is_master_away(error: Exception) -> bool:
     return isinstance(error, NotConnectedError) and not isinstance(error, Refused)
 
 
-class Setbacks:
-    """A run of attempts that the store has refused. ``warn`` is told of the first, and ``outlook``."""
+class Retries:
+    """The pauses between attempts that the store refuses. ``warn`` is told of the first refusal."""
 
-    def __init__(self, warn: Callable[[str], object], outlook: str) -> None:
-        self._warn, self._outlook = warn, outlook
+    def __init__(self, warn: Callable[[Exception], object]) -> None:
+        self._warn = warn
         self._pause = _FIRST_PAUSE_SECONDS
         self._has_warned = False
 
@@ -51,7 +52,7 @@ class Setbacks:
             return
         if not self._has_warned:
             self._has_warned = True
-            self._warn(self._outlook.replace("{}", str(error)))
+            self._warn(error)
         await asyncio.sleep(max(self._pause, seconds_taken))
         self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
 
@@ -77,7 +78,7 @@ class Checkpoints:
         self.continues = 0  # the owner of the checkpoints that it was restored from, until they are its own
         self.patient_until = math.inf
         self._membership, self._report = membership, report
-        self._latest: concurrent.futures.Future[str] | None = None
+        self.latest: concurrent.futures.Future[str] | None = None
         # These belong to the I/O thread.
         self._next: tuple[Any, bytes] | None = None
         self._promised: list[_Promise] = []
@@ -86,7 +87,7 @@ class Checkpoints:
 
     @property
     def is_busy(self) -> bool:
-        return self._latest is not None and not self._latest.done()
+        return self.latest is not None and not self.latest.done()
 
     @property
     def has_store(self) -> bool:
@@ -100,51 +101,57 @@ class Checkpoints:
             )
         return self._membership.open_store()
 
-    def take(self, instance: object, *, is_patient: bool) -> concurrent.futures.Future[str]:
-        """Copy the state now, and return a future for the SHA-1 of it, or of a later one."""
+    def take(
+        self, instance: object, *, is_patient: bool, asker: concurrent.futures.Future[str] | None = None
+    ) -> concurrent.futures.Future[str]:
+        """Copy the state now, and return a future for the SHA-1 of it, or of a later one.
+
+        ``asker`` gets the same, but does not wait for a store that is full or away.
+        """
         store, captured = self.store(), state.capture(instance)
         with state.standing_for(instance, self.relations):
             copy = store._snapshot(captured)
-        note = msgpack.packb((self.start.job_id, self.replies.dump()))
+        note = msgpack.packb((self.start.job_id, self.replies.dump(time.monotonic())))
         if len(note) > MAX_SAVED_REPLY_BYTES:
             raise StoreError(
                 f"with retry_calls, results that are on their way are saved too, and may take "
                 f"{MAX_SAVED_REPLY_BYTES >> 20} MiB; return less, or have fewer calls in flight"
             )
-        future = self._latest = concurrent.futures.Future()
+        future = self.latest = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
-        io_thread.call_soon(self._offer, copy, note, _Promise(future, is_patient))
+        promises = [_Promise(future, is_patient), *([_Promise(asker, False)] if asker else [])]
+        io_thread.call_soon(self._offer, copy, note, promises)
         return future
 
-    def _offer(self, copy: Any, note: bytes, promise: _Promise) -> None:
+    def _offer(self, copy: Any, note: bytes, promises: list[_Promise]) -> None:
         self._next = copy, note
-        self._promised.append(promise)
+        self._promised += promises
         self._committing = self._committing or asyncio.create_task(self._commit_all())
 
     async def _commit_all(self) -> None:
-        setbacks = None
+        retries = None
         while self._next:
             newest, self._next, promised, self._promised = self._next, None, self._promised, []
             began = time.monotonic()
             outcome = await self._commit(*newest)
             if isinstance(outcome, str):
-                setbacks = None
+                retries = None
                 for promise in promised:
                     promise.future.set_result(outcome)
             elif waiting := self._fail_impatient(promised, outcome):
                 self._next, self._promised = self._next or newest, waiting + self._promised
-                setbacks = setbacks or Setbacks(self.warn, self._outlook())
-                await setbacks.wait_after(outcome, time.monotonic() - began)
+                retries = retries or Retries(self._warn_of_retries)
+                await retries.wait_after(outcome, time.monotonic() - began)
             del newest, outcome
         self._committing = None
 
-    def _outlook(self) -> str:
+    def _warn_of_retries(self, error: Exception) -> None:
         meanwhile = (
             "its replies wait"
             if self.replies.holds_replies
             else "a restart would lose all since its last one"
         )
-        return f"could not save a checkpoint: {{}}. It keeps trying, and meanwhile {meanwhile}"
+        self.warn(f"could not save a checkpoint: {error}. It keeps trying, and meanwhile {meanwhile}")
 
     def _fail_impatient(self, promised: list[_Promise], error: Exception) -> list[_Promise]:
         """Return the others."""
@@ -158,15 +165,27 @@ class Checkpoints:
         return waiting
 
     async def _commit(self, copy: Any, note: bytes) -> str | Exception:
+        try:
+            sha1 = await self.store()._commit(copy, self.start.request.ref.checkpoint_name, self._terms(note))
+        except Exception as error:
+            return error
+        self._note_saved()
+        return sha1
+
+    async def resume(self, sha1: str) -> bool:
+        """Have the checkpoint that it was restored from count as its own last. False if that has gone."""
+        terms = self._terms(msgpack.packb((self.start.job_id, None)))
+        if is_there := await self.store()._resume(self.start.request.ref.checkpoint_name, sha1, terms):
+            self._note_saved()
+        return is_there
+
+    def _terms(self, note: bytes) -> Checkpoint:
         from asyncluster.store.records import Checkpoint
 
         ref, keep = self.start.request.ref, self.start.request.spec.keep_checkpoints
-        terms = Checkpoint(ref.checkpoint_owner, self.start.incarnation.epoch, keep, note, self.continues)
-        try:
-            sha1 = await self.store()._commit(copy, ref.checkpoint_name, terms)
-        except Exception as error:
-            return error
+        return Checkpoint(ref.checkpoint_owner, self.start.incarnation.epoch, keep, note, self.continues)
+
+    def _note_saved(self) -> None:
         if not self._has_reported:
-            self._report(m.Saved(ref.job_id))
+            self._report(m.Saved(self.start.job_id))
         self.continues, self._has_reported = 0, True
-        return sha1

@@ -61,7 +61,7 @@ class WorkerControl:
                 self.host.result().cancel_for(caller, call_id)
             case m.Relayed(_, caller, call_id, sizes):
                 self.host.result().add_relayed(caller, call_id, NoRoom(sizes) or received.buffers)
-            case m.Callers(_, client_ids):
+            case m.CallersGone(_, client_ids):
                 self.host.result().durability.replies.drop(client_ids, time.monotonic())
             case m.End(_, cause):
                 self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))

@@ -10,6 +10,7 @@ from asyncluster._caller.membership import Membership
 from asyncluster._job import unheard
 from asyncluster._job.caller import Caller, Request
 from asyncluster._job.checkpoints import Checkpoints
+from asyncluster._job.clock import Clock
 from asyncluster._job.restoring import Restorer
 from asyncluster._job.saved_replies import CHANGING, CallerReplies, Replies
 from asyncluster._runtime import io_thread
@@ -22,7 +23,6 @@ from asyncluster.errors import ResourceError, StoreError
 
 MAX_KEPT_REPLY_BYTES = 64 << 20
 LAST_CHECKPOINT_SECONDS = 8.0  # for a store that is full or away; an actor that is made to end has 10
-_OVERDUE_SECONDS = 1.0, 300.0  # a timed checkpoint is overdue after another period, within these bounds
 _ASKING_SECONDS = 0.1, 10.0  # between questions about callers that have hung up: at first, and at most
 
 
@@ -45,18 +45,22 @@ class Durability:
     ) -> None:
         ref, spec = start.request.ref, start.request.spec
         self.replies: Replies[Caller] = Replies(spec.checkpoint_calls, retry_calls=ref.retry_calls)
-        self.checkpoints = Checkpoints(start, membership, self.replies, report, self._warn)
+        self.checkpoints = Checkpoints(start, membership, self.replies, report, self.warn)
         self.is_active = bool(ref.resends or spec.checkpoint_calls or spec.checkpoint_seconds)
         self._loop = asyncio.get_running_loop()
         self._request, self._report = start.request, report
         self._has_saved_here = False
         self._is_failing = self._is_ending = self._is_copying = self._is_wake_due = False
         self._copy_error: BaseException | None = None
-        self._copied_at = 0.0
-        self._latest: concurrent.futures.Future[str] | None = None
+        self._last_saved = 0.0  # when a checkpoint was last copied or committed
         self._first_sha1: str | None = None
         self._progress: tuple[int, ...] | None = None
         self._asking: asyncio.TimerHandle | None = None
+
+    @property
+    def _saves_by_itself(self) -> bool:
+        """Whether it takes checkpoints that no caller is waiting to hear of."""
+        return self.is_active or self._has_saved_here or self._is_ending
 
     # Starting
 
@@ -65,28 +69,18 @@ class Durability:
         self._ask_about_callers()
 
     def start_clock(self) -> None:
-        if not (period := self._request.spec.checkpoint_seconds):
-            return
-        grace = min(max(period, _OVERDUE_SECONDS[0]), _OVERDUE_SECONDS[1])
-
         def ring() -> None:
             self.replies.is_due = True
-            self._loop.call_later(period, ring)
             self.wake()
 
-        def check_overdue() -> None:  # on the I/O thread, since the loop is what stands still
-            waited = 0.0 if self._is_copying else time.monotonic() - self._copied_at
-            if waited < period + grace:
-                io_thread.loop().call_later(period + grace - waited, check_overdue)
-            elif not self._is_ending:
-                self._warn(
-                    f"has taken no checkpoint for {waited:.0f} s, since checkpoint_every waits for the "
-                    "running method to end; call asyncluster.checkpoint_here() inside a long method"
-                )
+        def seconds_unsaved() -> float:
+            """For which a method has kept a checkpoint from being taken."""
+            has_other_reason = self._is_copying or self._is_ending or self.checkpoints.is_busy
+            return 0.0 if has_other_reason else time.monotonic() - self._last_saved
 
-        self._copied_at = time.monotonic()
-        self._loop.call_later(period, ring)
-        io_thread.call_soon(check_overdue)
+        if period := self._request.spec.checkpoint_seconds:
+            self._last_saved = time.monotonic()
+            Clock(period, ring, seconds_unsaved, self.warn).start(self._loop)
 
     # Replies
 
@@ -139,7 +133,7 @@ class Durability:
             self._asking = None
         self.replies.drop((), time.monotonic())
         if awaited := self.replies.awaited_clients():
-            self._report(m.Callers(self._request.ref.job_id, tuple(awaited)))
+            self._report(m.CallersAwaited(self._request.ref.job_id, tuple(awaited)))
             self._asking = self._loop.call_later(
                 pause, self._ask_about_callers, min(2 * pause, _ASKING_SECONDS[1])
             )
@@ -159,23 +153,27 @@ class Durability:
                 self.replies.held.clear()
                 self._failed(error)
 
-    def checkpoint(self, instance: object, *, is_patient: bool = True) -> concurrent.futures.Future[str]:
+    def checkpoint(
+        self, instance: object, asker: concurrent.futures.Future[str] | None = None
+    ) -> concurrent.futures.Future[str]:
         self._copy_error, self._is_copying = None, True
         held = self.replies.copied()
 
         def release(commit: concurrent.futures.Future[str]) -> None:
             if not commit.exception():
                 for caller, frames in held.items():
+                    if caller.held_failures:
+                        caller.held_failures.difference_update(frames)
                     caller.connection.send(b"".join(frames.values()))
 
         try:
-            commit = self._latest = self.checkpoints.take(instance, is_patient=is_patient)
+            commit = self.checkpoints.take(instance, is_patient=self._saves_by_itself, asker=asker)
         except BaseException as error:
             self._copy_error = error
             self.replies.held, self.replies.is_due = held, bool(held)
             raise
         finally:
-            self._copied_at, self._is_copying = time.monotonic(), False
+            self._last_saved, self._is_copying = time.monotonic(), False
         commit.add_done_callback(release)
         commit.add_done_callback(self._committed)
         return commit
@@ -193,11 +191,16 @@ class Durability:
                 "checkpoint_here was called while the state was being copied; call it from a method"
             )
         self._has_saved_here = True
-        self.checkpoint(instance).add_done_callback(report_progress)
+        try:
+            self.checkpoint(instance).add_done_callback(report_progress)
+        finally:
+            self._copy_error = None  # the method has heard of it
 
     def checkpoint_on_request(self, instance: object) -> Coroutine[Any, Any, str]:
         """Copy the state now, and return a coroutine for the rest."""
-        commit = self.checkpoint(instance, is_patient=self.replies.holds_replies)
+        commit: concurrent.futures.Future[str] = concurrent.futures.Future()
+        commit.set_running_or_notify_cancel()
+        self.checkpoint(instance, commit)
 
         async def committed() -> str:
             return await asyncio.wrap_future(commit)
@@ -206,7 +209,7 @@ class Durability:
 
     def finish(self, instance: object, *, is_moving: bool) -> StoreError | None:
         """Before a graceful end: take what checkpoint is owed, and wait for it. Returns a lasting loss."""
-        self._is_ending = True
+        must_wait, self._is_ending = self._saves_by_itself, True
         if is_moving:  # it waits for the store until its worker kills it
             self.replies.is_due |= self.checkpoints.has_store
         else:
@@ -214,7 +217,7 @@ class Durability:
             self.checkpoints.patient_until = time.monotonic() + (LAST_CHECKPOINT_SECONDS if is_wanted else 0)
             if self._request.saves_last and (self.replies.changes or self._latest_error()):
                 self.replies.is_due = True
-        if not (self.replies.is_due or self.is_active or self._has_saved_here):
+        if not (self.replies.is_due or must_wait):
             return None
         self._is_failing &= not self.replies.is_due  # that the last one fails is news
         self.between_calls(instance, may_wait=False)
@@ -226,14 +229,15 @@ class Durability:
 
     def _latest_error(self) -> BaseException | None:
         """Wait for the latest attempt at a checkpoint, and return why it failed."""
-        commit_error = self._latest.exception() if self._latest else None
+        commit_error = self.checkpoints.latest.exception() if self.checkpoints.latest else None
         return self._copy_error or commit_error
 
     def _committed(self, commit: concurrent.futures.Future[str]) -> None:
         """On the I/O thread, as a long method may be running."""
+        self._last_saved = time.monotonic()
         if self._is_ending:
             return
-        if (error := commit.exception()) and (self.is_active or self._has_saved_here):
+        if (error := commit.exception()) and self._saves_by_itself:
             self._failed(error)
         else:
             self._is_failing = False
@@ -253,11 +257,13 @@ class Durability:
             else:
                 self.give_up(cause)
         elif not self._is_failing:
-            outlook = "It is ending, and loses" if self._is_ending else "It goes on, and a restart would lose"
-            self._warn(f"{_describe(error)}. {outlook} all since its last one")
+            prospect = (
+                "It is ending, and loses" if self._is_ending else "It goes on, and a restart would lose"
+            )
+            self.warn(f"{_describe(error)}. {prospect} all since its last one")
         self._is_failing = True
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """Tell the actor's users. A detached one may have none just now."""
         self._report(m.Trouble(self._request.ref.job_id, text))
         if self._request.detached:

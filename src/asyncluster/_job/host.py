@@ -135,8 +135,7 @@ class Host:
     def _lose(self, caller: Caller) -> None:
         caller.connection.close()
         self.calls.lose(caller, caller.streams)
-        if caller.last_failure and caller.has_missed(caller.last_failure):
-            unheard.write(caller.last_failure.text)
+        caller.log_missed_failures()
         if caller.saved:
             self.durability.lose_caller(caller.saved)
         self._run_later()
@@ -356,7 +355,9 @@ class Host:
             if is_unheard:
                 unheard.write(text)
             else:
-                caller.last_failure = Failure(request.call_id, caller.replies, text)
+                caller.failures.append(Failure(request.call_id, caller.replies, text))
+                if request.call_id in self.durability.replies.held.get(caller, ()):
+                    caller.held_failures.add(request.call_id)
 
     def count_error(self) -> None:
         self.activity.cells[ERRORS] += 1

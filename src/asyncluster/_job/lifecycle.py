@@ -141,7 +141,9 @@ class _Life:
             if not host.ending.done():
                 if request:
                     host.fail(request, error)
-                if may_pass(error) and self._worker.start.incarnation.was_constructed:
+                if may_pass(error) and (incarnation := self._worker.start.incarnation).was_constructed:
+                    if not (incarnation.cause and incarnation.cause.first_code is Code.STORE_AWAY):
+                        host.durability.warn(f"cannot restart yet: {error}. It keeps trying")
                     host.end(Ending(because(Code.STORE_AWAY, error), 1))
                 else:
                     host.end(Ending(because(Code.CONSTRUCTOR_FAILED, failures.format_failure(error)), 1))

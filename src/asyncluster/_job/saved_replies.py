@@ -18,12 +18,11 @@ from typing import Generic, TypeVar
 from asyncluster._wire import calls
 
 FORGET_SECONDS = 3600.0  # after a caller has hung up; none waits that long to send again
-MAX_DROPPED_CALLERS = 32  # of which it is remembered that they were
 
 CHANGING = frozenset({calls.CALL, calls.SET, calls.NEXT})
 
 C = TypeVar("C")
-Dumped = tuple[str, str, int, Iterable[tuple[int, bytes]]]
+Dumped = tuple[str, str, int, float, Iterable[tuple[int, bytes]]]
 
 
 @dataclass
@@ -41,6 +40,11 @@ class CallerReplies:
             self.frames.pop(call_id, None)
         while self.frames and next(iter(self.frames)) < oldest_pending:
             self.frames.popitem(last=False)
+
+    def dump(self, now: float) -> Dumped:
+        gone_for = 0.0 if self.gone_since is None else now - self.gone_since
+        client_id = self.client_id if self.frames else ""
+        return self.caller_id, client_id, self.dropped_through, gone_for, list(self.frames.items())
 
 
 class Replies(Generic[C]):
@@ -66,8 +70,7 @@ class Replies(Generic[C]):
         }
 
     def drop(self, gone_clients: Container[str], now: float) -> None:
-        """Drop the replies of those clients, and of the callers that hung up long ago."""
-        dropped = []
+        """Drop the replies of those clients, and forget the callers that hung up long ago."""
         for each in list(self._saved.values()):
             if each.gone_since is None:
                 continue
@@ -76,10 +79,6 @@ class Replies(Generic[C]):
                 each.frames.clear()
             if now - each.gone_since > FORGET_SECONDS:
                 del self._saved[each.caller_id]
-            elif each.dropped_through and not each.frames:
-                dropped.append(each)
-        for each in dropped[:-MAX_DROPPED_CALLERS]:
-            del self._saved[each.caller_id]
 
     def count(self, operation: int, *, is_committing: bool) -> bool:
         """A call has run. Returns whether its reply has to be held."""
@@ -97,15 +96,10 @@ class Replies(Generic[C]):
         held, self.held, self.changes, self.is_due = self.held, defaultdict(dict), 0, False
         return held
 
-    def dump(self) -> list[Dumped]:
-        return [
-            (key, each.client_id, each.dropped_through, list(each.frames.items()))
-            for key, each in self._saved.items()
-            if each.frames or each.dropped_through
-        ]
+    def dump(self, now: float) -> list[Dumped]:
+        return [each.dump(now) for each in self._saved.values() if each.frames or each.dropped_through]
 
     def load(self, dumped: Iterable[Dumped], now: float) -> None:
-        for caller_id, client_id, dropped_through, frames in dumped:
-            saved = self._saved.setdefault(caller_id, CallerReplies(caller_id, client_id, gone_since=now))
-            saved.dropped_through = dropped_through
-            saved.frames.update(frames)
+        for caller_id, client_id, dropped_through, gone_for, frames in dumped:
+            saved = CallerReplies(caller_id, client_id, dropped_through, OrderedDict(frames), now - gone_for)
+            self._saved[caller_id] = saved

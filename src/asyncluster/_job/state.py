@@ -4,7 +4,7 @@ import contextlib
 import copyreg
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from asyncluster._caller import handles
 from asyncluster._caller.link import Link
 from asyncluster._wire.messages import ActorRef
 
-ITSELF = -1  # in place of a position among the constructor's handles
+Place = tuple[int, tuple[str, ...]]  # a position among the given actors of one class, and their names or ids
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Relations:
     given: list[Link] = field(default_factory=list)  # to the constructor
     children: list[Link] = field(default_factory=list)  # that the constructor has created
 
-    def given_like(self, ref: ActorRef) -> list[Link]:
-        return [link for link in self.given if link.ref.class_name == ref.class_name]
+    def given_like(self, class_name: str) -> list[Link]:
+        return [link for link in self.given if link.ref.class_name == class_name]
 
 
 _instance: Any = None
@@ -39,35 +39,62 @@ def the_actor() -> Any:
 
 def the_child(index: int, ref: ActorRef, face: str) -> Any:
     """Stands for an actor that the constructor created. That one has ended with its creator."""
-    children = _relations.children
-    if index < len(children) and children[index].ref.class_name == ref.class_name:
-        return children[index].handle(face)
-    return the_other(ref, face, None, False)
-
-
-def the_other(ref: ActorRef, face: str, position: int | None, goes_by_name: bool) -> Any:
-    """Stands for any other handle. ``position`` is among those of its class that the constructor got."""
-    if _is_from_other_run:
-        if position == ITSELF and _relations.itself:
-            return handles.handle_for(_relations.itself, face)
-        alike = _relations.given_like(ref)
-        same = [link for link in _relations.given if link.ref.job_id == ref.job_id]
-        named = [link for link in _relations.given if ref.name and link.ref.name == ref.name]
-        for link in same or named or ([] if position is None else alike[position:]):
+    named = [link for link in _relations.children if link.ref.name == ref.name] if ref.name else []
+    for link in named or _relations.children[index : index + 1]:
+        if link.ref.class_name == ref.class_name:
             return link.handle(face)
+    return the_other(ref, face, False)
+
+
+def the_other(ref: ActorRef, face: str, goes_by_name: bool, place: Place | None = None) -> Any:
+    """Stands for any other handle."""
+    if _is_from_other_run and (link := _given_instead(ref, place)):
+        return link.handle(face)
     if goes_by_name or (_is_from_other_run and ref.name):
         return handles.handle_by_name(ref, face)
     return handles.handle_for(ref, face)
 
 
-def _reduce_handle(link: Link, face: str) -> tuple[Any, ...]:
-    ref, relations = link.ref, _relations
-    if link in relations.children:
-        return the_child, (relations.children.index(link), ref, face)
-    positions = {given.ref.job_id: index for index, given in enumerate(relations.given_like(ref))}
-    if relations.itself:
-        positions[relations.itself.job_id] = ITSELF
-    return the_other, (ref, face, positions.get(ref.job_id), link.goes_by_name)
+def the_own_handle(ref: ActorRef, face: str) -> Any:
+    return handles.handle_for(_relations.itself or ref, face)
+
+
+def _given_instead(ref: ActorRef, place: Place | None) -> Link | None:
+    """Those that were given both times are themselves. The rest of one class are matched in order."""
+    for link in _relations.given:
+        if _identity(link.ref) == _identity(ref):
+            return link
+    if place is None:
+        return None
+    (position, earlier), before = place, set(place[1])
+    today = {_identity(link.ref): link for link in _relations.given_like(ref.class_name)}
+    new = [today[each] for each in today if each not in before]
+    position -= sum(each in today for each in earlier[:position])
+    return new[position] if position < len(new) else None
+
+
+def _identity(ref: ActorRef) -> str:
+    return ref.name or ref.job_id
+
+
+def _reducer(relations: Relations) -> Callable[[Link, str], tuple[Any, ...]]:
+    known: dict[str, tuple[str, ...]] = {}  # by class, so that the pickle has each once
+
+    def reduce(link: Link, face: str) -> tuple[Any, ...]:
+        ref = link.ref
+        if link in relations.children:
+            return the_child, (relations.children.index(link), ref, face)
+        if relations.itself and ref.job_id == relations.itself.job_id:
+            return the_own_handle, (ref, face)
+        if ref.class_name not in known:
+            known[ref.class_name] = tuple(
+                _identity(each.ref) for each in relations.given_like(ref.class_name)
+            )
+        given = known[ref.class_name]
+        place = (given.index(_identity(ref)), given) if _identity(ref) in given else None
+        return the_other, (ref, face, link.goes_by_name, place)
+
+    return reduce
 
 
 @contextlib.contextmanager
@@ -83,7 +110,7 @@ def standing_for(instance: Any, relations: Relations, *, is_from_other_run: bool
             return the_actor, ()
         return usual(other) if usual else other.__reduce_ex__(5)
 
-    table[kind], setting = reduce, handles.reduce_for_checkpoint.set(_reduce_handle)
+    table[kind], setting = reduce, handles.reduce_for_checkpoint.set(_reducer(relations))
     try:
         yield
     finally:

@@ -10,15 +10,31 @@ from typing import Any
 from asyncluster._serialization import failures
 
 AWAIT_SECONDS = 1.0  # for somebody to look at a task that has failed
-
-
-def log(headline: str, error: BaseException) -> None:
-    write(f"{headline}:\n{failures.format_failure(error)}")
+_MAX_CALLBACKS = 3
 
 
 def write(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"asyncluster: {text}\n".encode(errors="replace"))
+
+
+class _Task(asyncio.Task[Any]):
+    """Remembers its callbacks, which lead to the futures that `asyncio.gather` and the like make over it."""
+
+    callbacks: tuple[Callable[..., object], ...] = ()
+
+    def add_done_callback(self, callback: Callable[..., object], /, **options: Any) -> None:
+        self.callbacks = (*self.callbacks[-_MAX_CALLBACKS:], callback)
+        super().add_done_callback(callback, **options)
+
+    def take_collectors(self) -> list[asyncio.Future[Any]]:
+        callbacks, self.callbacks, found = self.callbacks, (), []
+        for callback in callbacks:
+            if getattr(callback, "__module__", None) == "asyncio.tasks":
+                for cell in getattr(callback, "__closure__", None) or ():
+                    with contextlib.suppress(ValueError):  # it is empty
+                        found.append(cell.cell_contents)
+        return [each for each in found if asyncio.isfuture(each) and not isinstance(each, asyncio.Task)]
 
 
 class Background:
@@ -29,7 +45,7 @@ class Background:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, count: Callable[[], object]) -> None:
         self._loop, self._count = loop, count
-        self._failed: set[asyncio.Future[Any]] = set()
+        self._failed: dict[_Task, list[asyncio.Future[Any]]] = {}  # with their collectors
         self._thread_hook, threading.excepthook = threading.excepthook, self._thread_failed
         loop.set_task_factory(self._new_task)
         loop.set_exception_handler(self._callback_failed)
@@ -39,21 +55,30 @@ class Background:
             self._report(task)
 
     def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-        task: asyncio.Task[Any] = asyncio.Task(coroutine, loop=loop, **options)
-        task.add_done_callback(self._task_ended)
+        task = _Task(coroutine, loop=loop, **options)
+        asyncio.Task.add_done_callback(task, self._task_ended)
         return task
 
-    def _task_ended(self, task: asyncio.Future[Any]) -> None:
+    def _task_ended(self, task: _Task) -> None:
         if task._log_traceback:  # true from a failure until it is looked at
-            self._failed.add(task)
-            self._loop.call_later(AWAIT_SECONDS, self._report, task)
+            self._failed[task] = task.take_collectors()
+            self._loop.call_later(AWAIT_SECONDS, self._check, task)
+        task.callbacks = ()
 
-    def _report(self, task: Any) -> None:
-        self._failed.discard(task)
-        if task._log_traceback and isinstance(error := task.exception(), Exception):
-            self._count()
-            name = getattr(task.get_coro(), "__qualname__", task.get_name())
-            log(f"the task {name} has failed, and nothing has awaited it so far", error)
+    def _check(self, task: _Task) -> None:
+        if all(collector.done() for collector in self._failed.get(task, ())):
+            self._report(task)
+        else:
+            self._loop.call_later(AWAIT_SECONDS, self._check, task)
+
+    def _report(self, task: _Task) -> None:
+        for future in (task, *self._failed.pop(task, ())):
+            error = future.exception() if future._log_traceback else None
+            if error and not isinstance(error, SystemExit | KeyboardInterrupt | asyncio.CancelledError):
+                self._count()
+                name = getattr(task.get_coro(), "__qualname__", task.get_name())
+                trace = failures.format_failure(error)
+                write(f"the task {name} has failed, and nothing has awaited it so far:\n{trace}")
 
     def _callback_failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "exception" in context:

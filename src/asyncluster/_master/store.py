@@ -36,7 +36,7 @@ class MasterStore:
         self.is_temporary = folder == TEMPORARY
         self._folder = "" if self.is_temporary else store_folder(folder)
         self._ended: OrderedDict[int, ActorRecord] = OrderedDict()  # by the owner of their checkpoints
-        self._kept: set[ActorRecord] = set()  # those of them without a name that still have checkpoints
+        self._kept: set[ActorRecord] = set()  # those of them without a name that may still have checkpoints
         self._server: StoreServer | None = None
         self._opening = asyncio.Lock()
         self._tasks = Tasks()
@@ -99,7 +99,7 @@ class MasterStore:
             for actor in ended if fences else ():
                 name = actor.request.ref.checkpoint_name
                 if name in fences and actor.has_fence(*fences[name]):
-                    if fences[name][1] and not actor.request.name:
+                    if not actor.request.name:
                         self._kept.add(actor)
                     await server.store._close_fence(name, actor.epoch)
             for actor in [actor for actor in self._kept if actor.is_unwanted]:
@@ -108,6 +108,7 @@ class MasterStore:
                     ref.checkpoint_name, actor.epoch, discarding=ref.checkpoint_owner
                 )
                 self._kept.remove(actor)
+            self._kept = {actor for actor in self._kept if actor.creator.peer or actor.is_unwanted}
         except StoreError as error:
             logger.debug("cannot release checkpoints just now: %s", error)
         else:

@@ -179,6 +179,7 @@ class ClientHello(Message):
     client: ClientInfo
     digest: str | None
     previous_master: str = ""
+    is_job_beside_master: bool = False  # and so as little proof of its network as that job's worker
 
 
 class CodeOffer(Message):
@@ -258,7 +259,7 @@ class Withdraw(AboutJob):
 
 
 class Retire(AboutJob):
-    """Do not restart the actor again."""
+    """The actor is being stopped: do not restart it, or give it to `get_if_exists`."""
 
 
 class End(AboutJob):
@@ -389,8 +390,14 @@ class Saved(AboutJob):
     progress: tuple[int, ...] | None = None
 
 
-class Callers(AboutJob):
-    """From a job: it keeps replies for these clients. The master sends back those that have gone for good."""
+class CallersAwaited(AboutJob):
+    """From a job: it keeps replies for these clients, which have hung up. `CallersGone` may follow."""
+
+    client_ids: tuple[str, ...]
+
+
+class CallersGone(AboutJob):
+    """From the master to a job: these have ended, or have been away for longer than clients try to join."""
 
     client_ids: tuple[str, ...]
 

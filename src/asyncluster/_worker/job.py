@@ -104,7 +104,7 @@ class Job:
                 self._on_change()
             case m.Exiting(cause, seconds):
                 self._kill_later(cause, seconds)
-            case m.Constructed() | m.Trouble() | m.Moving() | m.Saved() | m.Callers():
+            case m.Constructed() | m.Trouble() | m.Moving() | m.Saved() | m.CallersAwaited():
                 self.on_news(message)
             case Output():
                 self.on_output(message)

@@ -50,6 +50,7 @@ _TABLE = {
     "map": ("asyncluster._caller.mapping:Results", "_caller.mapping Results"),
     "object info": ("asyncluster.store.records:ObjectInfo", "store.records ObjectInfo"),
     "options": ("asyncluster._caller.options:Options", "_caller.options Options"),
+    "own handle": ("asyncluster._job.state:the_own_handle",),
     "parameter": ("asyncluster.paramserver._parameters:_Parameter", "paramserver._parameters _Parameter"),
     "plain class": ("asyncluster._caller.classes:plain_class", "_caller.classes plain_class"),
     "send call": ("asyncluster._caller.handles:send_call", "_caller.handles send_call"),

@@ -210,11 +210,15 @@ class SHA1Store:
         found, owner = await self._call("find_checkpoint", check_ref(name), sha1) or (None, 0)
         return found, owner
 
+    async def _resume(self, name: str, sha1: str, checkpoint: Checkpoint) -> bool:
+        """As `_commit`, for a checkpoint of that name that is there already. False if it has gone."""
+        return bool(await self._call("resume", name, sha1, checkpoint))
+
     async def _highest_epoch(self) -> int:
         return int(await self._call("highest_epoch"))
 
     async def _open_fences(self) -> dict[str, tuple[int, int | None]]:
-        """Return each one's epoch and the owner of its newest checkpoint, by name."""
+        """Return each one's epoch and the owner of its last checkpoint, by name."""
         return {name: (epoch, owner) for name, epoch, owner in await self._call("open_fences")}
 
     async def _close_fence(self, name: str, epoch: int, *, discarding: int | None = None) -> None:

@@ -22,6 +22,10 @@ from asyncluster.store.records import Checkpoint
 
 _FIRST_RELEASE = 1  # the owner of all its checkpoints. It left the fences of named actors open for ever.
 
+# The newest checkpoint that has a fence's SHA-1, as a condition on `fences` and `refs`.
+_IS_LAST = """refs.id = (SELECT max(refs.id) FROM refs JOIN objects ON objects.id = object
+    WHERE name = key AND fenced AND objects.sha1 = fences.sha1)"""
+
 
 class Last(NamedTuple):
     """The last commit that passed a fence."""
@@ -44,6 +48,13 @@ def admit(db: Connection, name: str, sha1: str, checkpoint: Checkpoint) -> None:
         db.execute(query, [checkpoint.owner, name, checkpoint.continues])
 
 
+def resume(db: Connection, name: str, sha1: str, checkpoint: Checkpoint) -> bool:
+    """Make a checkpoint that is there the owner's last, with no new version. False if it has gone."""
+    if is_there := find(db, name, sha1) is not None:
+        admit(db, name, sha1, checkpoint)
+    return is_there
+
+
 def retain(db: Connection, name: str, owner: int, keep: int) -> None:
     """Drop all but the owner's newest ``keep`` checkpoints."""
     query = "SELECT id, object FROM refs WHERE name = ? AND fenced = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
@@ -62,11 +73,8 @@ def find(db: Connection, name: str, sha1: str | None) -> tuple[str, int] | None:
 
 def prune(db: Connection, name: str, keep: int, ended: Container[int]) -> int:
     """``ended`` has the owners whose fences are about to be closed."""
-    last = db.execute(
-        "SELECT id, fenced FROM refs JOIN fences ON key = name"
-        " WHERE name = ? AND fenced AND NOT closed AND sha1 IS NOT NULL ORDER BY id DESC LIMIT 1",
-        [name],
-    ).fetchone()
+    query = f"SELECT id, fenced FROM fences JOIN refs ON {_IS_LAST} WHERE key = ? AND NOT closed"
+    last = db.execute(query, [name]).fetchone()
     needed = last[0] if last and last[1] != _FIRST_RELEASE and last[1] not in ended else None
     query = "SELECT id, object FROM refs WHERE name = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
     index.drop(db, old := [ref for ref in db.execute(query, [name, keep]) if ref[0] != needed])
@@ -74,9 +82,9 @@ def prune(db: Connection, name: str, keep: int, ended: Container[int]) -> int:
 
 
 def list_open(db: Connection) -> list[tuple[str, int, int | None]]:
-    """Return the name and epoch of each open fence, with the owner of its newest checkpoint."""
-    owner = "SELECT fenced FROM refs WHERE name = key AND fenced ORDER BY id DESC LIMIT 1"
-    return db.execute(f"SELECT key, epoch, ({owner}) FROM fences WHERE NOT closed").fetchall()
+    """Return the name and epoch of each open fence, with the owner of its last checkpoint."""
+    query = f"SELECT key, epoch, fenced FROM fences LEFT JOIN refs ON {_IS_LAST} WHERE NOT closed"
+    return db.execute(query).fetchall()
 
 
 def highest_epoch(db: Connection) -> int:

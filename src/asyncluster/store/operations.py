@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from asyncluster.errors import CorruptObjectError, StoreError, passing_store_error
+from asyncluster.errors import CorruptObjectError, StoreError, passing
 from asyncluster.store import codec, fences, index, threads
 from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Reply
 from asyncluster.store.database import FILE_NAME, is_error
@@ -76,7 +76,8 @@ class Operations:
                 remedy = "; a store is a folder, and a file is in its way"
             elif is_error(error, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
                 remedy = "; check that the folder is writable and that its disk has room"
-            raise passing_store_error(f"cannot use the store in {folder}: {error}{remedy}") from error
+            failure = StoreError(f"cannot use the store in {folder}: {error}{remedy}")
+            raise (failure if self._trusted else passing(failure)) from error
 
     # Adding
 
@@ -238,6 +239,10 @@ class Operations:
     def do_claim(self, name: str, epoch: int) -> fences.Last:
         with self._database.writing() as db:
             return fences.claim(db, name, epoch)
+
+    def do_resume(self, name: str, sha1: str, checkpoint_fields: Sequence[Any]) -> bool:
+        with self._database.writing() as db:
+            return fences.resume(db, name, sha1, Checkpoint(*checkpoint_fields))
 
     def do_find_checkpoint(self, name: str, sha1: str | None) -> tuple[str, int] | None:
         with self._database.reading() as db:

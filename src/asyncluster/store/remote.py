@@ -17,7 +17,7 @@ from asyncluster._wire.addresses import Address
 from asyncluster._wire.messages import Goodbye
 from asyncluster._wire.peer import Peer
 from asyncluster._wire.tokens import Credentials
-from asyncluster.errors import NotConnectedError, passing_store_error
+from asyncluster.errors import NotConnectedError, passing
 from asyncluster.store import protocol
 from asyncluster.store.api import SHA1Store
 from asyncluster.store.backend import Reply
@@ -30,7 +30,10 @@ def cluster_store(address: Address, credentials: Credentials, patience: float) -
     """It connects on first use, and again after a loss. Leaving ``async with``, or dropping it, hangs up."""
 
     async def dial() -> socket.socket:
-        return (await dialling.dial(address, credentials, dialling.STORE, patience))[0]
+        try:
+            return (await dialling.dial(address, credentials, dialling.STORE, patience))[0]
+        except NotConnectedError as error:
+            raise passing(error) from None
 
     return SHA1Store._over(RemoteBackend(dial))
 
@@ -89,12 +92,13 @@ class RemoteSession:
         received = await answered
         if not isinstance(reply := received.message, protocol.StoreReply):
             assert self.peer.goodbye
-            raise NotConnectedError(
-                f"lost the cluster's store ({self.peer.goodbye.reason}); the call took effect in full or "
-                "not at all, and the next one connects again"
+            outcome = "the call took effect in full or not at all, and the next one connects again"
+            raise passing(
+                NotConnectedError(f"lost the cluster's store ({self.peer.goodbye.reason}); {outcome}")
             )
         if reply.error is not None:
-            raise (passing_store_error if reply.may_pass else protocol.ERRORS[reply.error])(reply.result)
+            error = protocol.ERRORS[reply.error](reply.result)
+            raise passing(error) if reply.may_pass else error
         return Reply(reply.result, protocol.join(reply.heads, received.buffers, "in this process"))
 
     async def read_cached(self, digests: Sequence[bytes]) -> None:

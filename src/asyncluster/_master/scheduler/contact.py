@@ -35,10 +35,11 @@ class Contact:
         witnesses = (worker for worker in workers if not (needs_network and worker.hello.is_beside_master))
         if any(now - worker.last_heard < QUIET_SECONDS for worker in witnesses):
             return ()
+        asked = [client for client in clients if not (needs_network and client.is_job_beside_master)]
         is_silent = any(now - worker.last_heard >= SILENT_SECONDS for worker in quiet)
-        if is_silent and not any(now - client.last_heard < SILENT_SECONDS for client in clients):
+        if is_silent and not any(now - client.last_heard < SILENT_SECONDS for client in asked):
             self.last_doubt = now
         if now - self._last_ping < PING_SECONDS:
             return ()
         self._last_ping = now
-        return clients
+        return asked

@@ -68,8 +68,7 @@ class Scheduler(Recovery):
                 self._tick()
             case Disconnected(reason, was_broken):
                 if worker := self.workers.get(peer):
-                    may_return = was_broken and self._contact.is_in_doubt(now)
-                    self._forget_worker(worker, reason, may_return=may_return)
+                    self._forget_worker(worker, reason, may_return=was_broken)
                 elif client := self.clients.get(peer):
                     (self._lose_touch if was_broken else self._forget_client)(client)
             case m.StatusQuery():
@@ -178,15 +177,15 @@ class Scheduler(Recovery):
                 self._mark_started(actor, message)
             case m.Constructed():
                 self._mark_constructed(actor)
-            case m.Ended(_, cause) if cause.code is Code.WORKER_UNFIT:
+            case m.Ended(_, cause) if cause.code is Code.WORKER_UNFIT and not actor.started:
                 self._pass_over(worker, actor, message)
             case m.Ended():
                 self._incarnation_ended(actor, message, worker)
             case m.Saved(_, progress):
                 actor.has_checkpoint, actor.progress = True, progress
-            case m.Callers(job_id, client_ids):
+            case m.CallersAwaited(job_id, client_ids):
                 if gone := tuple(filter(self._has_gone, client_ids)):
-                    self._send(worker.peer, m.Callers(job_id, gone))
+                    self._send(worker.peer, m.CallersGone(job_id, gone))
             case m.Moving():
                 self._tell_watchers(actor, message)
             case m.Trouble(_, text):
@@ -216,7 +215,7 @@ class Scheduler(Recovery):
                 if actor := self.actors.get(message.job_id):
                     self._obey(actor, message)
             case m.ActorQuery(job_id, name):
-                self._send(client.peer, self._report(self._meant(job_id, name)))
+                self._send(client.peer, self._report(self._find_or_named(job_id, name)))
             case m.Ping():
                 client.last_heard = self._now
             case m.CodeOffer(digest):

@@ -7,6 +7,7 @@ those that need none.
 """
 
 import heapq
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 
@@ -30,10 +31,16 @@ class Waiting:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
     def add(self, actor: ActorRecord) -> None:
-        self.has_news |= actor.demand not in self._queues or bool(actor.restarts)
         queue = self._queues.setdefault(actor.demand, OrderedDict())
-        queue[actor] = None
-        queue.move_to_end(actor, last=not actor.restarts)
+        if actor.restarts:
+            queue[actor] = None
+            queue.move_to_end(actor, last=False)
+        else:  # it may have been held back, and goes before those that came meanwhile
+            younger = list(itertools.takewhile(lambda each: each.rank > actor.rank, reversed(queue)))
+            queue[actor] = None
+            for each in reversed(younger):
+                queue.move_to_end(each)
+        self.has_news |= self._first(actor.demand) is actor
 
     def remove(self, actor: ActorRecord) -> None:
         self.has_news = True

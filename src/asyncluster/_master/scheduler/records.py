@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from asyncluster._master.scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address
-from asyncluster._wire.causes import Cause, Kind
+from asyncluster._wire.causes import Cause, Code, Kind
 from asyncluster._wire.messages import (
     Create,
     End,
@@ -69,6 +69,7 @@ class ClientRecord:
     info: ClientInfo
     digests: list[str | None]  # its latest bundle, and the one before, which it uses until that is here
     is_from_other_master: bool = False
+    is_job_beside_master: bool = False
     leaving: bool = False
     has_ended: bool = False  # which is known, and not just concluded from its silence
     was_lost_alone: bool = False  # its connection to this very master broke, while that still had workers
@@ -134,7 +135,11 @@ class ActorRecord:
         if not self.ended or self.request.name:
             return False
         causes = [self.ended.cause, *([self.order.cause] if self.order else [])]
-        was_asked = self.is_retired or any(cause.kind is Kind.ASKED for cause in causes)
+        was_asked = self.is_retired or any(
+            cause.kind is Kind.ASKED
+            and cause.first_code is not Code.CLUSTER_STOPPED  # which a reboot does too
+            for cause in causes
+        )
         return was_asked or (self.creator.has_ended and not self.request.detached)
 
     @property
@@ -151,6 +156,9 @@ class ActorRecord:
             return "restarting"
         return "starting" if self.worker else "pending"
 
+    def stop_missing(self) -> None:
+        self.is_missing, self.is_between, self.silence = False, False, None
+
     def has_fence(self, epoch: int, owner: int | None) -> bool:
         """Whether the fence of its checkpoints' name, as it is now, is its own and not a later actor's."""
         ref = self.request.ref
@@ -164,6 +172,7 @@ class ActorRecord:
         """Take over what another master knew."""
         if known.epoch >= self.epoch:
             self.epoch, self.restart_cause = known.epoch, known.cause
+        self.restart_cause = self.restart_cause or known.cause
         self.restarts, self.crashes = max(self.restarts, known.restarts), max(self.crashes, known.crashes)
         self.was_constructed |= known.was_constructed
         self.has_checkpoint |= known.has_checkpoint

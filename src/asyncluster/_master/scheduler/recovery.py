@@ -4,9 +4,10 @@ Nobody's report is complete, and they come in any order. So:
 
 - Of two incarnations of one actor, the one with the lower epoch is evicted. So is one that a caller
   has heard to be over.
-- An actor is *missing* if only its creator reports it, or if its worker was lost while the master was in
-  doubt (see `contact`). It counts as lost once that doubt is over, and nobody has come back for
-  `MISSING_SECONDS`. Until then nobody is told, and its worker may bring it back.
+- An actor is *missing* if only its creator reports it, if its worker's connection has broken, or if that
+  fell silent while the master was in doubt (see `contact`). It counts as lost after `REJOIN_SECONDS`, once
+  there is no doubt and nobody has come back for `MISSING_SECONDS`. Until then nobody is told, and its worker
+  may bring it back.
 - An actor whose creator is *absent* is kept for `ORPHAN_SECONDS`, for that to come. If the master has had
   no reason to doubt its own network, it is kept for `REJOIN_SECONDS`.
 """
@@ -26,6 +27,8 @@ MISSING_SECONDS = 10.0
 NAMES_SECONDS = 3.0  # for which a name that nobody has yet may still turn out to be taken
 ORPHAN_SECONDS = 120.0  # a creator that holds the GIL cannot join
 REJOIN_SECONDS = 1.5
+STOPPING_SECONDS = 30.0  # for which get_if_exists waits for a `stop`, whose caller may have gone
+GONE_SECONDS = 300.0  # after which a client that was never seen to end counts as gone
 UNKNOWN_ACTOR_SECONDS = 5.0  # a handle can reach its user before its `Create` reaches us
 _MAX_ENDED_CLIENTS = 10_000
 
@@ -50,6 +53,7 @@ class Recovery(Registry):
         self._worker_ids: dict[str, WorkerRecord] = {}
         self._present: dict[str, ClientRecord] = {}  # by client id
         self._absent: dict[str, tuple[ClientRecord, float]] = {}  # and since when
+        self._silent_clients: OrderedDict[str, float] = OrderedDict()  # no longer waited for, and since when
         self._ended_clients: OrderedDict[str, None] = OrderedDict()
         self._unknown: dict[str, _Unknown] = {}
 
@@ -62,16 +66,20 @@ class Recovery(Registry):
     def _names_are_unsure(self) -> bool:
         return self._now - self._last_return < NAMES_SECONDS
 
-    def _note_return(self, previous_master: str) -> bool:
-        """A peer has joined, or reports. Returns whether it comes from another master."""
-        is_from_elsewhere = previous_master not in ("", self.master_id)
-        if is_from_elsewhere or (previous_master and self._contact.is_in_doubt(self._now)):
+    def _is_other_master(self, master_id: str) -> bool:
+        return master_id not in ("", self.master_id)
+
+    def _note_return(self, previous_master: str) -> None:
+        """A peer has joined, or reports."""
+        if self._is_other_master(previous_master) or (
+            previous_master and self._contact.is_in_doubt(self._now)
+        ):
             self._last_return = self._now
-        return is_from_elsewhere
 
     # Workers
 
     def _lose_actors(self, worker: WorkerRecord, cause: Cause, *, may_return: bool) -> None:
+        worker.last_heard = -math.inf  # it is no witness any more
         for actor in list(worker.actors.values()):
             if actor.worker is not worker:
                 continue
@@ -89,7 +97,8 @@ class Recovery(Registry):
             is_current = epoch >= self._unknown.get(job_id, _Unknown()).lowest_epoch
         else:  # if it has no worker, `epoch` is that of the last incarnation heard of
             is_current = not actor.ended and epoch >= actor.epoch + (not actor.is_missing)
-        is_expected = self._note_return(worker.hello.previous_master) or bool(actor and actor.is_missing)
+        self._note_return(worker.hello.previous_master)
+        is_expected = self._is_other_master(worker.hello.previous_master) or bool(actor and actor.is_missing)
         if not (is_expected and is_current) or self.stopping:
             self._refuse(worker, holding)
             return
@@ -99,7 +108,7 @@ class Recovery(Registry):
             self._evict(actor.worker, job_id)
         self._hold(actor, self._now)
         actor.continue_from(start.incarnation)
-        actor.is_missing, actor.is_between, actor.silence = False, False, None
+        actor.stop_missing()
         actor.was_constructed |= holding.constructed
         actor.constructed, actor.progress = holding.constructed, holding.progress
         self._free_if_detached(actor)
@@ -109,7 +118,7 @@ class Recovery(Registry):
             self._refuse(worker, holding)
         else:
             del self.held[actor]
-            actor.worker, actor.gpus, actor.constructed = worker, start.gpus, holding.constructed
+            actor.worker, actor.gpus = worker, start.gpus
             worker.actors[job_id] = actor
             worker.capacity.book(actor.demand, start.gpus)
             if holding.started:
@@ -153,11 +162,13 @@ class Recovery(Registry):
             self._send(stale.peer, m.Goodbye("it has joined again", deliberate=False))
             self._lose_touch(stale)
         self._ended_clients.pop(client_id, None)
+        self._silent_clients.pop(client_id, None)
         client = self._creator(hello.client)
         del self._absent[client_id]
         client.peer, client.digests, client.last_heard = peer, [hello.digest], self._now
-        client.is_from_other_master |= self._note_return(hello.previous_master)
-        client.has_ended = False
+        self._note_return(hello.previous_master)
+        client.is_from_other_master |= self._is_other_master(hello.previous_master)
+        client.has_ended, client.is_job_beside_master = False, hello.is_job_beside_master
         self.clients[peer] = self._present[client_id] = client
 
     def _lose_touch(self, client: ClientRecord) -> None:
@@ -184,9 +195,12 @@ class Recovery(Registry):
             self._ended_clients.popitem(last=False)
 
     def _has_gone(self, client_id: str) -> bool:
-        if client_id in self._present or client_id in self._absent:
+        if client_id in self._present:
             return False
-        return client_id in self._ended_clients or self._now - self._last_return >= ORPHAN_SECONDS
+        is_awaited = client_id in self._absent or client_id in self._silent_clients
+        return client_id in self._ended_clients or not (
+            is_awaited or self._now - self._last_return < GONE_SECONDS
+        )
 
     def _reclaim(self, client: ClientRecord, request: m.Create, known: m.Incarnation, is_over: bool) -> None:
         """The creator tells of an actor that had been placed."""
@@ -199,13 +213,13 @@ class Recovery(Registry):
             self._free_if_detached(actor)
             self._take_name(actor)
 
-    def _meant(self, job_id: str | None, name: str | None) -> ActorRecord | None:
+    def _find_or_named(self, job_id: str | None, name: str | None) -> ActorRecord | None:
         """Return that actor while it lives, or else the living one of that name, if there is one."""
         return self.actors.get(job_id or "") or self._names.get(name or "") or self.ended.get(job_id or "")
 
     def _watch_from(self, client: ClientRecord, job_id: str, lowest_epoch: int, name: str | None) -> None:
         """The client watches, and knows that incarnations below ``lowest_epoch`` are over."""
-        actor = self._meant(job_id, name)
+        actor = self._find_or_named(job_id, name)
         if actor is None:
             known = self._unknown.get(job_id, _Unknown())
             self._unknown[job_id] = _Unknown(self._now, max(lowest_epoch, known.lowest_epoch), name)
@@ -242,28 +256,32 @@ class Recovery(Registry):
                 if until <= self._now and not self._must_wait_for_name(actor):
                     self._enqueue(actor)
             elif actor.silence:
-                self._judge(actor, actor.silence)
+                self._settle_silence(actor, actor.silence)
             elif actor.is_between:
                 if not self._names_are_unsure:
-                    actor.is_missing = actor.is_between = False
+                    actor.stop_missing()
                     self._enqueue(actor)
             elif not self.is_recovering and self._now - actor.created >= MISSING_SECONDS:
                 self._incarnation_ended(actor, m.Ended(actor.job_id, because(Code.MISSING)), None)
 
-    def _judge(self, actor: ActorRecord, silence: Silence) -> None:
-        successor = self._worker_ids.get(silence.worker.worker_id)
-        is_back_without_it = bool(successor and not successor.unreported)
-        if is_back_without_it and not (silence.had_started or actor.is_final):  # `Start` never got there
-            actor.is_missing, actor.silence = False, None
+    def _settle_silence(self, actor: ActorRecord, silence: Silence) -> None:
+        successor, waited = self._worker_ids.get(silence.worker.worker_id), self._now - silence.since
+        if successor and successor.unreported:
+            return
+        if successor and not (silence.had_started or actor.is_final):  # `Start` never got there
+            actor.stop_missing()
             self._enqueue(actor)
-        elif is_back_without_it or not self.is_recovering or self._now - silence.since >= self._patience:
+        elif successor or waited >= self._patience or (waited >= REJOIN_SECONDS and not self.is_recovering):
             self._incarnation_ended(actor, m.Ended(actor.job_id, silence.cause), None)
 
     def _must_wait_for_name(self, actor: ActorRecord) -> bool:
         name = actor.request.name
         if name is None or (holder := self._names.get(name)) is actor:
             return False
-        return holder.is_final if holder else self._names_are_unsure  # the holder is on its way out
+        if holder is None:
+            return self._names_are_unsure
+        is_stopping = holder.is_retired and self._now - actor.created < STOPPING_SECONDS
+        return holder.is_final or (is_stopping and actor.request.get_if_exists)  # it is on its way out
 
     def _give_up_on_latecomers(self) -> None:
         for job_id, unknown in list(self._unknown.items()):
@@ -280,4 +298,7 @@ class Recovery(Registry):
             is_its_own_silence = client.was_lost_alone and since - last_doubt > MISSING_SECONDS
             if self._now - since >= (REJOIN_SECONDS if is_its_own_silence else ORPHAN_SECONDS):
                 self._absent.pop(client_id, None)
+                self._silent_clients[client_id] = self._now
                 self._end_owned(client, because(Code.CREATOR_ABSENT))
+        while self._now - next(iter(self._silent_clients.values()), self._now) > GONE_SECONDS:
+            self._silent_clients.popitem(last=False)

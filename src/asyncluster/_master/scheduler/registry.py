@@ -150,7 +150,7 @@ class Registry:
                 pause = min(FIRST_PAUSE_SECONDS * 2 ** min(actor.quick_crashes - 1, 20), MAX_PAUSE_SECONDS)
             actor.quick_crashes += 1
         actor.restarts, actor.restart_cause = actor.restarts + 1, cause
-        actor.is_missing, actor.silence = False, None
+        actor.stop_missing()
         self._hold(actor, self._now + pause)
         actor.created = self._now + pause
         self._tell_watchers(actor, m.Restarting(actor.job_id, actor.incarnation(), news.culprit, progress))
@@ -161,15 +161,14 @@ class Registry:
         """The worker can start no actor just now. Nothing of this one has run, so it only waits again."""
         worker.unfit, worker.unfit_since = news.cause, self._now
         others = [each for each in self.workers.values() if not (each.unfit or each.leaving)]
+        self._release_last_host(actor)
+        actor.last_host = worker
         if actor.is_final or not (actor.restarts or any(w.capacity.could_hold(actor.demand) for w in others)):
-            actor.order = actor.order or m.End(actor.job_id, news.cause, graceful=False)
-            self._incarnation_ended(actor, news, worker)
+            self._finish(actor, news.cause)
             return
         if self._may_tell(actor.creator, worker.worker_id, UNFIT_NOTICE_SECONDS):
             text = f"{actor.request.ref.class_name} {news.cause}; that worker is passed over for now"
             self._send(actor.creator.peer, m.Notice(text))
-        self._release_last_host(actor)
-        actor.last_host = worker
         self._hold(actor, self._now)
         self._enqueue(actor)
 
