@@ -53,7 +53,7 @@ async def connect():
 async def without_hanging(folder, awaitable):
     """Faults can follow each other too closely for any progress. So they pause, and then it has to end."""
     waited = asyncio.ensure_future(awaitable)
-    await asyncio.wait([waited], timeout=STALL_SECONDS)
+    await asyncluster.wait([waited], timeout=STALL_SECONDS)
     if waited.done():
         return waited.result()
     (mark := folder / f"stalled-{os.getpid()}-{id(waited)}").touch()

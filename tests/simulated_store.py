@@ -54,7 +54,8 @@ class Store:
     def prune(self, name, living_owner):
         """A user drops all that can be dropped."""
         owners = {owner for (owner,) in self.db.execute("SELECT fenced FROM refs WHERE name = ?", [name])}
-        is_needed = self.find_run(name) == living_owner
+        is_open = name in [each[0] for each in fences.list_open(self.db)]  # else a master had given it up
+        is_needed = is_open and self.find_run(name) == living_owner
         fences.prune(self.db, name, 0, self._ended)
         for owner in owners:
             self.promised[owner] = self.promised[owner][-1:] if owner == living_owner and is_needed else []

@@ -68,12 +68,13 @@ async def test_prune_leaves_the_last_checkpoint_until_its_fence_is_closed(store)
     assert await store.prune("policy", 0) == 1 and await versions(store) == []
 
 
-async def test_a_closed_fence_stops_its_own_actor_and_lasts_only_as_long_as_its_name(store, folder):
+async def test_a_closed_fence_opens_again_for_its_actor_and_lasts_only_as_long_as_its_name(store, folder):
     await save(store, 0, epoch=5)
     await store._close_fence("policy", 5)
-    for epoch in (4, 5):
-        with pytest.raises(StoreError, match=r"incarnation 4 to 5|has ended"):
-            await save(store, 1, epoch=epoch)
+    with pytest.raises(StoreError, match="incarnation 4 to 5"):
+        await save(store, 1, epoch=4)
+    await save(store, 1, epoch=5)
+    assert await store._open_fences() == {"policy": (5, FIRST)}
     await save(store, 2, owner=SECOND, epoch=6)
     await store._close_fence("policy", 5)  # which comes too late
     assert await store._open_fences() == {"policy": (6, SECOND)}

@@ -222,7 +222,7 @@ class SHA1Store:
         return {name: (epoch, owner) for name, epoch, owner in await self._call("open_fences")}
 
     async def _close_fence(self, name: str, epoch: int, *, discarding: int | None = None) -> None:
-        """Refuse this epoch and those before it, and drop the checkpoints of the owner ``discarding``."""
+        """Note that the actor with this last epoch has ended, and drop what ``discarding`` owns."""
         await self._call("close_fence", name, epoch, discarding)
 
     def _snapshot(self, value: Any) -> values.ValueToAdd:

@@ -113,9 +113,7 @@ def _raise(db: Connection, name: str, epoch: int) -> None:
             f"the checkpoints of {name} have passed from incarnation {epoch} to {row[0]}; "
             "if another cluster uses this store, give each one's actors names of their own"
         )
-    if row == (epoch, 1):
-        raise StoreError(f"the actor of {name} has ended, and takes no more checkpoints")
-    if not row or row[0] < epoch:
+    if row != (epoch, 0):  # a new master may have taken back an actor that the last one had given up
         db.execute(
             "INSERT INTO fences (key, epoch, closed) VALUES (?, ?, 0) "
             "ON CONFLICT (key) DO UPDATE SET epoch = excluded.epoch, closed = 0",
