@@ -79,9 +79,15 @@ class Cluster:
                     await self.let_stalled_calls_end()
                     if self.dealt.total() >= count:
                         return
+                    # One whose fork server is killed as it starts gives up.
+                    self.workers = [
+                        each if each.poll() is None else self.start_worker() for each in self.workers
+                    ]
                     self.dealt[kind] += 1
-                    with contextlib.suppress(psutil.NoSuchProcess):
+                    try:
                         await getattr(self, kind)()
+                    except psutil.NoSuchProcess:
+                        self.dealt[kind] -= 1
 
         await asyncio.gather(*itertools.starmap(deal, STREAMS))
 

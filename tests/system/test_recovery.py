@@ -12,6 +12,7 @@ from support import ASYNCLUSTER, eventually, is_running, read_until, run, soon, 
 
 import asyncluster
 from asyncluster import ActorDiedError, NotConnectedError
+from asyncluster._caller import session
 
 
 @pytest.fixture
@@ -109,6 +110,23 @@ async def test_keep_cluster_lets_a_master_be_replaced_in_good_order(tmp_path):
         read_until(processes.master, "joined")
         run([*ASYNCLUSTER, "stop", "--address", processes.address])
         assert worker.wait(20) == 0
+
+
+async def test_deaths_while_the_master_stands_still_fail_no_call(processes):
+    """On waking, it may answer the caller before it has read its worker's news."""
+    worker = processes.start_worker()
+    async with asyncluster.connect(processes.address):
+        diary = await ExactDiary()
+        pid, peer = (await asyncluster.info(diary)).pid, session.current()._master
+        for process in worker, processes.master:
+            process.send_signal(signal.SIGSTOP)
+        os.kill(pid, signal.SIGKILL)
+        call = diary.write("once")
+        await soon(lambda: peer.expected)
+        processes.master.send_signal(signal.SIGCONT)
+        await soon(lambda: not peer.expected)
+        worker.send_signal(signal.SIGCONT)
+        assert await call == 1
 
 
 async def test_an_actor_comes_back_on_another_worker_with_its_state(processes):

@@ -308,12 +308,14 @@ class Link:
         question = m.ActorQuery(self.ref.job_id, None)
         if self.ref.max_restarts:
             self._away_since = self._away_since or time.monotonic()
-            while True:  # only the master can say whether it will be back, however long that takes
-                await asyncio.sleep(CAUSE_SECONDS)
+            # Only the master can say whether it will be back, however long that takes. It has to say twice
+            # that the actor lives: after standing still, it may answer before it has read its worker's news.
+            assurances = 0
+            while assurances < 2:
+                await asyncio.sleep(_HEARD_SECONDS)
                 report = await session.ask(question, m.ActorReport)
                 is_settled = report.info and report.info.state != "restarting" and not report.is_unsure
-                if is_settled and report.silence < _HEARD_SECONDS:
-                    break
+                assurances = assurances + 1 if is_settled and report.silence < _HEARD_SECONDS else 0
         else:
             with contextlib.suppress(ClusterError, TimeoutError):
                 # The master may share a loop that is standing still; count from when it is heard.
