@@ -190,9 +190,8 @@ class Run:
             outcomes[index] += batch
         for index, state in enumerate(states):
             self.faults += find_wrong_calls(state.tolist(), outcomes[index])
-        print(
-            f"{cluster.dealt.total()} faults: {', '.join(f'{kind} {n}' for kind, n in sorted(cluster.dealt.items()))}."
-        )
+        kinds = ", ".join(f"{kind} {number}" for kind, number in sorted(cluster.dealt.items()))
+        print(f"{cluster.dealt.total()} faults: {kinds}.")
         print(
             f"{sum(map(len, outcomes.values()))} calls, {len(self.acknowledged)} checkpoints on request, "
             f"{restarts} restarts, and {self.ends} ends of actors that may not restart. "

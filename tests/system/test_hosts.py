@@ -174,6 +174,50 @@ def test_a_cut_off_workers_calls_fail_or_move_and_it_joins_again_cleanly(hosts, 
         assert not is_running(old_pid)
 
 
+PATIENT_CALLER = """
+    import sys
+    from asyncluster import sync
+
+    @sync.remote_class(n_cpu=0)
+    class Counter:
+        count = 0
+
+        def bump(self):
+            self.count += 1
+            return self.count
+
+    with sync.connect(sys.argv[1]):
+        exact = dict(max_restarts=1, retry_calls=True, checkpoint_every=1)
+        actors = [Counter(), Counter.options(**exact)(), Counter.options(name="left", detached=True)()]
+        input(f"ready {[each.bump() for each in actors]}\\n")
+        counts = [each.bump() for each in actors]  # the second waits for the master
+        input(f"healed {counts}\\n")
+        print("later", [(each.bump(), sync.info(each).restarts) for each in actors])
+"""
+
+
+@pytest.mark.parametrize("deaf", [["master"], ["worker", "client"]], ids=["cannot hear", "is not heard"])
+def test_a_master_that_is_cut_off_from_everyone_takes_all_back(hosts, tmp_path, deaf):
+    with contextlib.ExitStack() as stack:
+        flags = "--host", "0.0.0.0", "--store", tmp_path / "store"
+        address = stack.enter_context(master_process(*flags, prefix=hosts["master"])).address
+        worker = stack.enter_context(worker_process(address, "--cpu-num", 1, prefix=hosts["worker"]))
+        script = write(tmp_path / "caller.py", PATIENT_CALLER)
+        client = stack.enter_context(started([*hosts["client"], sys.executable, script, address]))
+        read_until(client, r"ready \[1, 1, 1\]")
+        for host in deaf:
+            cut(hosts, host, *(["worker", "client"] if host == "master" else ["master"]))
+        go_on(client)
+        for process in worker, client:
+            read_until(process, "lost the master")
+        for host in deaf:
+            run([*hosts[host], "nft", "delete table ip cut"])
+        read_until(client, r"healed \[2, 2, 2\]")
+        read_until(worker, "joined the master .* again")
+        go_on(client)
+        read_until(client, r"later \[\(3, 0\), \(3, 0\), \(3, 0\)\]")
+
+
 def allow_only(prefix, *ports):
     accepted = f"tcp dport {{ {', '.join(map(str, ports))} }} accept;" if ports else ""
     usual = "iif lo accept; ct state established accept;"
