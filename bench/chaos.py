@@ -132,6 +132,12 @@ class Run:
                 if not documented.is_listed(error):
                     self.faults.append(f"the docs do not list this: {error}")
 
+    async def keep_checking(self, actors):
+        while not self.is_over:
+            for actor in actors:
+                assert (info := await asyncluster.info(actor)).state != "dead", info.cause
+            await asyncio.sleep(2)
+
     async def keep_pruning(self, names):
         wanted = asyncio.Event()
         self.cluster.on_prune = wanted.set
@@ -171,6 +177,7 @@ class Run:
             self.keep_saving(archive),
             self.keep_losing_actors(),
             self.keep_pruning(names),
+            self.keep_checking(diaries),
         )
         suffering = asyncio.ensure_future(cluster.suffer(count))
         (await asyncio.wait([suffering, sidelines], return_when=asyncio.FIRST_COMPLETED))[0].pop().result()

@@ -59,6 +59,30 @@ async def test_actors_start_restart_and_keep_their_logs_and_shipped_files(tmp_pa
         assert await running.run(read) == "shipped"
 
 
+async def test_a_restart_whose_shipped_files_are_deleted_under_it_is_tried_again(tmp_path, monkeypatch):
+    @asyncluster.remote_class(max_restarts=1)
+    class Reader:
+        def __init__(self):
+            if (tmp_path / "clean").exists():
+                (tmp_path / "clean").unlink()
+                os.remove("data")
+            self.text = Path("data").read_text()
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").write_text("shipped")
+    async with (
+        asyncluster.Master(port=0) as master,
+        asyncluster.Worker(master.address, 1),
+        asyncluster.connect(master.address, files=["data"]),
+    ):
+        with local.hidden():
+            reader = await Reader()
+        (tmp_path / "clean").touch()
+        os.kill((await asyncluster.info(reader)).pid, 9)
+        await reach(reader, state="alive", restarts=2)
+        assert await reader.text == "shipped"
+
+
 async def test_a_worker_that_cannot_use_its_folder_says_so_and_is_passed_over(caplog, monkeypatch):
     monkeypatch.setattr("asyncluster._master.scheduler.machine.UNFIT_SECONDS", 0.1)
     async with (

@@ -6,9 +6,11 @@ A bundle is also kept in a file without a name, from which whatever a cleaner de
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import shutil
 import tempfile
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
@@ -30,6 +32,7 @@ class _Unpacked:
         self._digest = digest
         self._folder = Path(tempfile.mkdtemp(prefix="code-", dir=parent))
         self._marker = self._folder / "unpacked"  # as old as the files, so it goes when they do
+        self.mended_at = -math.inf
         self._was_just_mended = False  # and so the cleaner may not have finished
         self.root = self._folder / "files"
         with contextlib.ExitStack() as stack:
@@ -50,6 +53,7 @@ class _Unpacked:
     def mend(self) -> None:
         self._was_just_mended = not all(map(os.path.lexists, [self._marker, *self._paths]))
         if self._was_just_mended:
+            self.mended_at = time.monotonic()
             self._write(self.read())
 
     def _write(self, data: bytes) -> None:
@@ -91,6 +95,14 @@ class CodeCache:
             yield cwd, tuple(paths)
         finally:
             self._users -= Counter([code.digest])
+
+    async def has_lacked_files(self, spec: JobSpec, since: float) -> bool:
+        """Whether a job's shipped files have been deleted at some time after ``since``."""
+        if not (spec.shipped and (known := self._unpacked.get(spec.shipped.digest))):
+            return False
+        with contextlib.suppress(OSError):
+            await self._unpack(spec.shipped.digest)
+        return known.mended_at >= since
 
     def in_use(self) -> list[str]:
         return [digest for digest in self._users if digest in self._unpacked]

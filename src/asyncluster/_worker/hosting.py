@@ -140,6 +140,7 @@ class Hosting:
         try:
             with self._inspector.watching(job_id) as (log_path, stem):
                 async with self._code.provide(hosted.start.request.spec) as (cwd, import_paths):
+                    began = time.monotonic()
                     assignment = self._assign(hosted.start, cwd, import_paths, log_path, stem)
                     job = hosted.job = await self._pool.assign(assignment)
                     self._is_unfit = False
@@ -151,6 +152,7 @@ class Hosting:
                         self._pass_on(hosted, news)
                     await job.ended.wait()
                     last = activity.read(stem + ACTIVITY_SUFFIX)
+                    await self._check_for_lost_code(hosted.start, job, began)
         except (CodeMissing, ValueError) as error:
             hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
             return
@@ -167,6 +169,14 @@ class Hosting:
         if output := last_lines(log_path):
             cause = cause.then(Code.WITH_OUTPUT, output)
         hosted.ended = m.Ended(job_id, cause, last.call)
+
+    async def _check_for_lost_code(self, start: m.Start, job: Job, since: float) -> None:
+        """A constructor that has worked before is not to blame if its files were deleted under it."""
+        has_failed = (
+            job.cause and job.cause.code is Code.CONSTRUCTOR_FAILED and start.incarnation.was_constructed
+        )
+        if has_failed and await self._code.has_lacked_files(start.request.spec, since):
+            raise CodeMissing("its shipped files were deleted while it was starting")
 
     def _pass_on(self, hosted: _Hosted, news: m.AboutJob) -> None:
         hosted.constructed |= isinstance(news, m.Constructed)
