@@ -9,6 +9,8 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from asyncluster._caller.pending import Loss, PendingCalls, Phase
 from asyncluster._job import call_queue
 from asyncluster._job.call_queue import Action, CallQueue
@@ -52,7 +54,7 @@ class Connection(call_queue.Caller):
 class Job:
     def __init__(self, world, incarnation):
         self.world, self.incarnation = world, incarnation
-        self.queue = CallQueue(world.max_concurrency, was_constructed=True)
+        self.queue = CallQueue(world.max_concurrency, replace(incarnation, was_constructed=True))
         self.replies = Replies(world.checkpoint_calls, retry_calls=world.ref.retry_calls)
         self.state = list(world.stored_state)
         self.replies.load(world.stored_replies, 0)
@@ -102,6 +104,8 @@ class Job:
             caller.starts.append(call_id)
             if caller.saved and (frame := caller.saved.frames.get(call_id)):
                 caller.down.data += frame
+                return
+            if caller.saved and caller.saved.has_lost(call_id):
                 return
             assert [bytes(each) for each in request.buffers] == [b"buffer"] * (request.name == "large")
             self.culprit = caller.saved and (calls.caller_number(caller.saved.caller_id), call_id)
@@ -205,6 +209,11 @@ class Caller:
             job.queue.callers[self.connection.name] = self.connection
             self.send(b"".join(self.pending.connected("")))
 
+    def leave(self):
+        self.pending.cut_off()
+        self.world.has_cut = True
+        self.give_up()
+
     def cut(self):
         if self.connection:
             self.connection.is_cut = self.world.has_cut = True
@@ -212,8 +221,12 @@ class Caller:
 
     def give_up(self):
         if self.pending.phase is Phase.CUT_OFF:
+            given_up, receipt = self.pending.reset(has_ended=False)
+            self.send(receipt)
+            if self.connection:
+                self.connection.is_cut = True
             self.connection = None
-            for call in self.pending.reset(has_ended=False)[0]:
+            for call in given_up:
                 call.ends.append("unreachable")
 
     def check(self):
@@ -303,6 +316,7 @@ class World:
                 (0.25, self.crash),
                 (0.1, self.move),
                 (0.1, caller.cut),
+                (0.1, caller.leave),
             ]
         weights, actions = zip(*events, strict=True)
         rng.choices(actions, weights)[0]()

@@ -3,13 +3,14 @@
 import pytest
 
 from asyncluster._job.call_queue import Action, Caller, CallQueue
-from asyncluster._wire.calls import CALL, CANCEL, CREATE, PAUSED, PING, STOP
+from asyncluster._wire.calls import CALL, CANCEL, CREATE, PAUSED, PING, RECEIPT, STOP
 from asyncluster._wire.frames import ProtocolError
+from asyncluster._wire.messages import Incarnation
 
 
 @pytest.fixture
 def queue():
-    queue = CallQueue(2, was_constructed=False)
+    queue = CallQueue(2, Incarnation(1))
     queue.callers = {name: Caller(name) for name in "ab"}
     return queue
 
@@ -74,6 +75,15 @@ def test_cancelled_calls_are_freed_while_the_actor_is_at_its_limit(queue):
     assert (actions(queue), run(queue)) == ([(Action.PURGE_SOON, 1)], [])
     queue.purge()
     assert [request.call_id for request in queue.queue] == [2] and not queue.callers["a"].cancelled
+
+
+def test_a_caller_that_means_an_earlier_incarnation_gets_no_call_run(queue):
+    queue.open()
+    with pytest.raises(ProtocolError, match="another incarnation"):
+        queue.receive(
+            queue.callers["a"], [((RECEIPT, 1, "id", (), {"epoch": 0}), ()), ((CALL, 1, "", (), None), ())]
+        )
+    assert not (queue.queue or queue.actions)
 
 
 def test_extras_that_are_not_known_are_ignored(queue):

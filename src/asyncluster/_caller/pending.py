@@ -209,11 +209,12 @@ class PendingCalls(Generic[W]):
 
     def connected(self, client_id: str) -> list[memoryview]:
         """Returns all that is to be sent first."""
-        assert self.phase is Phase.DIALLING
+        assert self.phase is Phase.DIALLING and self.incarnation
+        introduction = {calls.CLIENT: client_id, calls.EPOCH: self.incarnation.epoch}
         self.phase = Phase.OPEN
         frames = [view for kept in self._kept.values() for view in kept.frame]
         self._kept = {key: kept for key, kept in self._kept.items() if self._may_resend(kept.operation)}
-        first, last = self.receipt({calls.CLIENT: client_id}), self.pause() if self._is_pause_due else None
+        first, last = self.receipt(introduction), self.pause() if self._is_pause_due else None
         return [view for view in (memoryview(first), *frames, memoryview(last or b"")) if view]
 
     def pause(self) -> bytes | None:

@@ -8,6 +8,8 @@ Invariants, after every method:
 
 - A caller's calls start in the order in which it sent them, each at most once, and none after its
   cancellation has arrived.
+- No call is taken from a caller that would send it again: one that has reached this incarnation in place
+  of an earlier one on the same worker, and has yet to hear of the restart.
 - Calls start only while SERVING or FINISHING, and while fewer than ``max_concurrency`` are running.
 - A call that has not started is in one place: with its caller behind a call whose buffers have yet to
   come (`Caller.incomplete`), in the queue, or set aside until its caller reads its replies (`Caller.parked`).
@@ -25,6 +27,7 @@ import msgspec
 from asyncluster._job.saved_replies import CallerReplies
 from asyncluster._wire import calls
 from asyncluster._wire.frames import Frame, ProtocolError
+from asyncluster._wire.messages import Incarnation
 
 _ORDINARY = frozenset(
     {calls.CALL, calls.GET, calls.SET, calls.PING, calls.NEXT, calls.CLOSE, calls.CHECKPOINT}
@@ -84,7 +87,7 @@ class Request(msgspec.Struct, Generic[C]):
 class CallQueue(Generic[C]):
     """The shell takes ``actions`` out and performs them, after each method that takes input."""
 
-    def __init__(self, max_concurrency: int, *, was_constructed: bool) -> None:
+    def __init__(self, max_concurrency: int, incarnation: Incarnation) -> None:
         self.phase = Phase.STARTING
         self.callers: dict[bytes, C] = {}
         self.queue: deque[Request[C]] = deque()
@@ -93,7 +96,7 @@ class CallQueue(Generic[C]):
         self.running = 0  # calls that have started as tasks
         self.is_moving = False
         self._max_concurrency = max_concurrency
-        self._has_constructor = was_constructed
+        self._epoch, self._has_constructor = incarnation.epoch, incarnation.was_constructed
         self._takes_calls = True
         self._may_start = False
 
@@ -115,6 +118,8 @@ class CallQueue(Generic[C]):
             elif operation == calls.CANCEL:
                 self.cancel(caller, request.call_id)
             elif operation == calls.RECEIPT:
+                if extras and extras.get(calls.EPOCH) != self._epoch:
+                    raise ProtocolError("the caller means another incarnation")
                 self.actions.append((Action.TAKE_RECEIPT, request))
             else:
                 caller.incomplete.append(request)

@@ -92,7 +92,7 @@ class Durability:
         if frame := saved.frames.get(request.call_id):
             caller.connection.send(frame)
             return True
-        if request.call_id <= saved.dropped_through and request.operation in CHANGING:
+        if saved.has_lost(request.call_id) and request.operation in CHANGING:
             reason = "may have run this call, but dropped its result when this process seemed to have gone"
             caller.reply(request.call_id, calls.REFUSED, reason)
             return True

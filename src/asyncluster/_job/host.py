@@ -50,9 +50,7 @@ class Host:
         self._loop = asyncio.get_running_loop()
         self.creation: asyncio.Future[Request] = self._loop.create_future()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
-        self.calls: CallQueue[Caller] = CallQueue(
-            actor.max_concurrency, was_constructed=start.incarnation.was_constructed
-        )
+        self.calls: CallQueue[Caller] = CallQueue(actor.max_concurrency, start.incarnation)
         self.instance: Any = None
         self.actor = actor
         self.activity = Activity()
@@ -125,6 +123,7 @@ class Host:
                 self._act()
         except BaseException as error:  # the rest of the frames are gone, so nothing may follow them
             connection.close()
+            self._act()  # the calls that came before still run, and need their receipt
             if not isinstance(error, ProtocolError | TypeError | ValueError):
                 raise
         finally:

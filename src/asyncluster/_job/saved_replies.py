@@ -6,6 +6,8 @@ Invariants, for an actor with ``retry_calls``:
   arrived. A checkpoint holds the saved replies with the state, so after a restart a call that is sent
   again either finds its reply, or has left no trace.
 - With ``checkpoint_every=1`` too, no reply that shows a change leaves before a checkpoint holds that.
+- A receipt can overtake a call that was sent again and is still queued, as the last one of a caller that
+  gives up does. That call does not run again either.
 - The replies of a caller that has gone are dropped. Should it come back after all, those calls fail
   rather than run twice. A closed connection is no proof: a caller also hangs up before it sends again.
 """
@@ -34,12 +36,17 @@ class CallerReplies:
     dropped_through: int = 0  # the last call whose reply was dropped without a receipt
     frames: OrderedDict[int, bytes] = field(default_factory=OrderedDict)  # a dict is slow to find its oldest
     gone_since: float | None = None
+    ended_through: int = 0  # the last call whose reply a receipt has freed; no earlier one is pending
+
+    def has_lost(self, call_id: int) -> bool:
+        """Whether a call that has no reply here may have run all the same."""
+        return call_id <= self.dropped_through or call_id <= self.ended_through
 
     def acknowledge(self, oldest_pending: int, ended: Iterable[int]) -> None:
         for call_id in ended:
             self.frames.pop(call_id, None)
         while self.frames and next(iter(self.frames)) < oldest_pending:
-            self.frames.popitem(last=False)
+            self.ended_through = max(self.ended_through, self.frames.popitem(last=False)[0])
 
     def dump(self, now: float) -> Dumped:
         gone_for = 0.0 if self.gone_since is None else now - self.gone_since
@@ -101,5 +108,9 @@ class Replies(Generic[C]):
 
     def load(self, dumped: Iterable[Dumped], now: float) -> None:
         for caller_id, client_id, dropped_through, gone_for, frames in dumped:
-            saved = CallerReplies(caller_id, client_id, dropped_through, OrderedDict(frames), now - gone_for)
-            self._saved[caller_id] = saved
+            # The caller may be here already, if the job had to wait for the constructor.
+            saved = self._saved.setdefault(
+                caller_id, CallerReplies(caller_id, client_id, gone_since=now - gone_for)
+            )
+            saved.dropped_through = dropped_through
+            saved.frames.update(frames)

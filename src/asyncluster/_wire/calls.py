@@ -19,7 +19,9 @@ Extras = dict[str, Any] | None
 Outgoing = tuple[int, str, Any, Sequence[memoryview], Extras]
 
 BLOCKED = "blocked"  # in a request's extras: the ids of the actors that cannot move until it is answered
-CLIENT = "client"  # in those of a connection's first receipt: the id by which the master knows the caller
+# In those of a connection's first receipt:
+CLIENT = "client"  # the id by which the master knows the caller
+EPOCH = "epoch"  # of the incarnation that it means to call
 
 # Operations. The payload holds arguments, as `values.encode_arguments` makes them.
 CALL = 0  # call the method `name`
