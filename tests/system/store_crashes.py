@@ -16,7 +16,7 @@ import time
 import traceback
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "store"))
+sys.path.extend([str(Path(__file__).parent.parent), str(Path(__file__).parent.parent / "store")])
 
 from stores import assert_books_balance, assert_same, pack_files, weights
 

@@ -69,6 +69,8 @@ PRESSING = """
             continue
         except KeyboardInterrupt:
             pass
+        except RuntimeError as error:  # what threading.Event makes of a Ctrl-C as it wakes
+            assert "unlocked lock" in str(error) and isinstance(error.__context__, KeyboardInterrupt)
         assert group.echo(pressed) == [pressed] * 2 and next(stream) == pressed and client.status().actors
         pressed += 1
     presser.stdin.close(), presser.wait()

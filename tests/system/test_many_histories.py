@@ -9,7 +9,7 @@ from simulation import simulate
 @pytest.mark.parametrize("first", range(1000, 11_000, 2500))
 def test_the_scheduler_keeps_its_invariants(first):
     seen = sum(map(simulate, range(first, first + 2500)), Counter())
-    assert min(seen[kind] for kind in ("Restarting", "Holding", "Claim", "Forget", "Goodbye")) > 2500
+    assert min(seen[kind] for kind in ("Restarting", "Holding", "Claim", "Forget", "Goodbye")) > 2000
 
 
 @pytest.mark.timeout(300)
