@@ -207,11 +207,16 @@ class Run:
 
 
 async def run(cluster, count, deduplicate):
-    chaos = Run(cluster, (await connect()).store)
+    client = await connect()
+    chaos = Run(cluster, client.store)
     try:
         await chaos.go(count, deduplicate)
     except Exception:
         await asyncio.to_thread(cluster.command("status").wait)
+        with contextlib.suppress(asyncluster.NotConnectedError):
+            for actor in (await asyncio.wait_for(client.status(), STALL_SECONDS)).actors:
+                if actor.state in ("starting", "restarting"):
+                    await asyncio.to_thread(cluster.command("stack", actor.job_id).wait)
         print((cluster.folder / "servers.log").read_text()[-8000:])
         raise
     await asyncluster.disconnect()

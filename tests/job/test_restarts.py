@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from actors import Gate, Probe
 from durable import Diary, ExactDiary, crash, reach
-from support import run_script, soon, vacant_cpus_reach
+from support import run_script, soon, vacant_cpus_reach, worker_process
 
 import asyncluster
 from asyncluster import ActorDiedError, Group, ResourceError, StoreError, UnknownObjectError, sync
@@ -27,6 +27,18 @@ async def test_a_restart_reruns_the_constructor_and_handles_stay_valid_everywher
     assert "SIGSEGV" in info.restart_cause and info.cause is None
     assert await holder.run_on_self(lambda self: self.value.write("held")) == 3
     assert (await diary.entries)[::2] == ["first", "held"]
+
+
+async def test_an_actor_restarts_although_the_master_never_heard_that_it_was_constructed(monkeypatch):
+    monkeypatch.setattr("asyncluster._master.scheduler.Scheduler._mark_constructed", lambda *_: None)
+    async with asyncluster.Master(0) as master, asyncluster.connect(master.address):
+        with contextlib.ExitStack() as stack:
+            worker = await asyncio.to_thread(stack.enter_context, worker_process(master.address))
+            probe = await Probe.options(max_restarts=1)()
+            worker.kill()
+            await soon(lambda: all(actor.restarts for actor in master._scheduler.actors.values()))
+        async with asyncluster.Worker(master.address, 1), probe:
+            assert await probe.add_one(1) == 2
 
 
 async def test_calls_already_sent_fail_and_new_ones_wait(cluster):

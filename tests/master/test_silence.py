@@ -15,13 +15,15 @@ BROKEN = Disconnected("the connection failed", was_broken=True)
 class Cluster:
     """One client, and one worker that runs the client's actor "a"."""
 
-    def __init__(self, **options):
+    def __init__(self, is_constructed=True, **options):
         self.scheduler, self.now, self.sent = Scheduler("3.x", patience=60), 0.0, []
         self.tell(CLIENT, client_hello())
         self.tell(WORKER, worker_hello(1), m.Heartbeat())
         self.tell(CLIENT, create("a", **options))
         (self.start,) = self.taken(m.Start)
-        self.tell(WORKER, m.Started("a", 1, ""), m.Constructed("a"))
+        self.tell(WORKER, m.Started("a", 1, ""))
+        if is_constructed:
+            self.tell(WORKER, m.Constructed("a"))
         self.actor = self.scheduler.actors["a"]
 
     def tell(self, peer, *events):
@@ -46,6 +48,20 @@ class Cluster:
 
     def holding(self):
         return m.Holding(self.start, m.Started("a", 1, ""), True, None)
+
+
+def test_the_creators_late_word_of_construction_lets_a_crash_in_a_restart_be_mended():
+    cluster = Cluster(is_constructed=False, restarts=-1)
+    cluster.tell(OTHER, worker_hello(2))
+    cluster.tell(WORKER, Disconnected("the connection was closed", was_broken=False))
+    cluster.wait(2, CLIENT, OTHER)
+    (start,) = cluster.taken(m.Start)
+    assert not start.incarnation.waits_for_creator
+    cluster.tell(OTHER, m.Started("a", 2, ""))
+    cluster.tell(CLIENT, m.Constructed("a"))
+    assert cluster.actor.state == "restarting"
+    cluster.tell(OTHER, m.Ended("a", because(Code.CALLED_EXIT, 1)))
+    assert (cluster.actor.state, cluster.actor.restarts) == ("restarting", 2)
 
 
 def test_a_master_that_hears_nobody_gives_up_on_nobody_and_takes_all_back():

@@ -159,8 +159,8 @@ class Link:
         if outcome[0] == calls.RAISED:
             self._constructor_failure = outcome
         elif self.constructed and (outcome[0] == calls.PLAIN or not self._creator):
-            if self._session:
-                self._session.send(m.Constructed(self.ref.job_id))
+            if self._session and outcome[0] == calls.PLAIN:
+                self._session.order(m.Constructed(self.ref.job_id))
             self.constructed._settle(*outcome, None)
             io_thread.call_soon(self._let_go_if_unused)
 

@@ -36,7 +36,7 @@ from asyncluster.errors import ClusterError, NotConnectedError
 from asyncluster.status import ClientInfo
 
 A = TypeVar("A", bound=m.Answer)
-Order = m.End | m.Withdraw | m.Retire
+Order = m.Constructed | m.End | m.Withdraw | m.Retire
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0

@@ -96,7 +96,7 @@ class CallQueue(Generic[C]):
         self.running = 0  # calls that have started as tasks
         self.is_moving = False
         self._max_concurrency = max_concurrency
-        self._epoch, self._has_constructor = incarnation.epoch, incarnation.was_constructed
+        self._epoch, self._has_constructor = incarnation.epoch, not incarnation.waits_for_creator
         self._takes_calls = True
         self._may_start = False
 

@@ -79,8 +79,7 @@ class _Life:
 
     def live(self) -> Ending:
         host = self._host
-        # Only until it has once been constructed is its creator sure to be there, to hear how that goes.
-        if not self._worker.start.incarnation.was_constructed:
+        if self._worker.start.incarnation.waits_for_creator:
             self._run_until(host.creation, host.ending)
         if not host.ending.done():
             self._construct()
@@ -141,7 +140,7 @@ class _Life:
             if not host.ending.done():
                 if request:
                     host.fail(request, error)
-                if may_pass(error) and (incarnation := self._worker.start.incarnation).was_constructed:
+                if may_pass(error) and not (incarnation := self._worker.start.incarnation).waits_for_creator:
                     if not (incarnation.cause and incarnation.cause.first_code is Code.STORE_AWAY):
                         host.durability.warn(f"cannot restart yet: {error}. It keeps trying")
                     host.end(Ending(because(Code.STORE_AWAY, error), 1))

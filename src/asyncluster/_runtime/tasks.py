@@ -22,9 +22,8 @@ class Tasks:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.Task(
-            coroutine, loop=asyncio.get_running_loop()
-        )  # a task factory is for the user's own
+        # Not create_task: a loop's task factory is for the user's own tasks.
+        task = asyncio.Task(coroutine, loop=asyncio.get_running_loop())
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task

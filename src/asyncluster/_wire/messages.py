@@ -112,6 +112,11 @@ class Incarnation(Message):
     was_constructed: bool = False
     has_checkpoint: bool = False  # so a store that has none is not the right one
 
+    @property
+    def waits_for_creator(self) -> bool:
+        """Only the first does: word of its construction may be lost, and the creator would not call again."""
+        return not (self.was_constructed or self.restarts)
+
 
 # Anyone and the master
 

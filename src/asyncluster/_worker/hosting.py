@@ -172,9 +172,7 @@ class Hosting:
 
     async def _check_for_lost_code(self, start: m.Start, job: Job, since: float) -> None:
         """A constructor that has worked before is not to blame if its files were deleted under it."""
-        has_failed = (
-            job.cause and job.cause.code is Code.CONSTRUCTOR_FAILED and start.incarnation.was_constructed
-        )
+        has_failed = job.cause and job.cause.code is Code.CONSTRUCTOR_FAILED and start.incarnation.restarts
         if has_failed and await self._code.has_lacked_files(start.request.spec, since):
             raise CodeMissing("its shipped files were deleted while it was starting")
 

@@ -229,8 +229,11 @@ class Scheduler(Recovery):
 
     def _obey(self, actor: ActorRecord, order: m.Message) -> None:
         match order:
-            case m.Constructed() if actor.started and not actor.was_constructed:
+            case m.Constructed() if actor.started and actor.incarnation().waits_for_creator:
                 self._mark_constructed(actor)  # the worker's word may come after the creator's next question
+            case m.Constructed():  # or never
+                actor.was_constructed = True
+                self._free_if_detached(actor)
             case m.Withdraw() if not (actor.worker or actor.is_missing or actor.was_constructed):
                 self._finish(actor, because(Code.WITHDRAWN))
             case m.Retire():
