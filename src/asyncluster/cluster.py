@@ -4,14 +4,14 @@ import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from typing import Any, TypeVar
 
 import uvloop
 
 from asyncluster._caller import echo as echoing
-from asyncluster._caller import session
+from asyncluster._caller import preamble, session
 from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._code import bundle, collect
 from asyncluster._master.store import TEMPORARY, store_folder
@@ -40,6 +40,7 @@ def connect(
     address: str | None = None,
     *,
     files: collect.Patterns | None = None,
+    setup: Callable[[], object] | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: bool | None = None,
@@ -56,6 +57,9 @@ def connect(
     The project's modules, and the files, folders and globs in ``files``, go to the workers that
     cannot see them. Connecting again gives the same client, and ships them afresh: without
     ``files``, whatever the earlier ones match now.
+
+    ``setup`` is called in the process of each actor that this one creates from now on, and of theirs,
+    before the actor's code. It is for what the script has registered or configured in libraries.
 
     What this process's actors print also appears on its own standard output, unless ``echo`` is
     False, or is not given and ``$ASYNCLUSTER_ECHO`` is 0.
@@ -84,6 +88,7 @@ def connect(
             store=None if store is None else store_folder(store),
             tls=tls,
             master_timeout=checks.master_timeout(master_timeout),
+            setup=None if setup is None else (setup, preamble.pack_setup(setup)),
         )
     )
 
@@ -104,6 +109,7 @@ class _Request:
     store: str | None = None
     tls: tokens.TlsFolder = None
     master_timeout: float | None = None
+    setup: tuple[preamble.Setup, bytes] | None = None
 
 
 class Connecting:
@@ -253,6 +259,8 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 _ignore_own_cluster_options(request, "this process is connected already")
             if is_new or request.echo is not None:
                 membership.echo = echoing.is_wanted(request.echo)
+            if request.setup:
+                membership.setup, membership.packed_setup = request.setup
             current = session.current()
             await current.joined()
             # An actor passes on the code that it came with.

@@ -41,7 +41,9 @@ def test_creating_an_actor_without_a_cluster_says_what_to_do():
 @pytest.mark.parametrize(
     ("options", "kind", "text"),
     [
-        ({"num_cpus": 1}, TypeError, "did you mean 'n_cpu'"),
+        ({"n_cpus": 1}, TypeError, "did you mean 'n_cpu'"),
+        ({"num_cpus": 1}, TypeError, "use n_cpu"),
+        ({"max_task_retries": 3}, TypeError, "use retry_calls=True, with max_restarts"),
         ({"n_cpu": -1}, ValueError, "n_cpu must be a number from 0"),
         ({"n_cpu": float("nan")}, ValueError, "n_cpu must be a number from 0"),
         ({"n_cpu": "1"}, TypeError, "n_cpu must be a number"),
@@ -79,8 +81,10 @@ def test_memory_sizes(given, size):
 
 
 def test_only_classes_can_be_decorated():
-    with pytest.raises(TypeError, match="expected a class"):
-        remote_class(lambda: 1)
+    with pytest.raises(TypeError, match="is for classes, and len is a function; make it a method"):
+        remote_class(len)
+    with pytest.raises(TypeError, match="expected a class, not 2; options go by keyword"):
+        remote_class(2)
 
 
 def test_importing_stays_light_and_every_public_name_exists():

@@ -19,8 +19,7 @@ from support import run
 
 import asyncluster
 from asyncluster import StoreError, sync
-from asyncluster._serialization.definitions import is_named
-from asyncluster._serialization.pickler import is_definition
+from asyncluster._serialization.definitions import is_definition, is_named
 from asyncluster._wire.frames import Parser
 from asyncluster.paramserver._parameters import _Parameter
 from asyncluster.store import aliases, bytecode, pickles

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from asyncluster import SerializationError
-from asyncluster._serialization import simple, values
+from asyncluster._serialization import values
 
 
 def shape_of(value):
@@ -132,7 +132,7 @@ def test_a_small_view_of_a_large_array_costs_its_own_bytes():
 
 
 def test_more_arrays_than_a_frame_has_buffers(monkeypatch):
-    monkeypatch.setattr(values, "MAX_BUFFERS", 4)
+    monkeypatch.setattr("asyncluster._serialization.wire_pickler.MAX_BUFFERS", 4)
     sent = [np.full(2000, index) for index in range(10)]
     assert len(values.dumps(sent)[1]) == 4
     assert [array[-1] for array in round_trip(sent)] == list(range(10))
@@ -186,8 +186,8 @@ def test_exceptions_are_rebuilt_without_their_constructors():
     assert str(group.exceptions[0]) == "1 at y"
 
 
-@pytest.mark.parametrize("code", sorted(simple._NUMBERS))
-def test_small_common_values_skip_pickle_and_lose_nothing(code):
+@pytest.mark.parametrize("code", "?bBhHiIlLqQefdFD")
+def test_small_arrays_and_scalars_lose_nothing(code):
     array = np.arange(6).astype(code).reshape(2, 3)
     value = (
         array,
@@ -200,14 +200,6 @@ def test_small_common_values_skip_pickle_and_lose_nothing(code):
     )
     payload, buffers = values.dumps(value)
     arrived = values.loads(payload, buffers)
-    assert payload.startswith(simple.MARK) and repr(arrived) == repr(value)
+    assert repr(arrived) == repr(value)
     assert list(map(type, arrived)) == list(map(type, value)) and arrived[0].flags.writeable
     assert arrived[0].flags.aligned and arrived[1].dtype == code
-
-
-def test_what_is_shared_odd_or_large_is_left_to_pickle():
-    shared, circle = [], []
-    circle.append((circle,))
-    odd = [np.zeros(2, ">f4"), np.zeros((2, 2), order="F"), np.str_("a"), np.ma.zeros(1), 1 << 64, {1}]
-    for value in [(shared, shared), circle, list(range(100)), "x" * 2000, ["\udc80", 1 << 64], *odd]:
-        assert simple.dumps(value) is None

@@ -258,7 +258,7 @@ async def test_threads_follow_n_cpu_and_env_has_the_last_word(cluster):
     assert await Probe.options(n_cpu=0.5)().run(threads) == ("1", [1])
     assert await Probe.options(n_cpu=3)().run(threads) == ("3", [3])
     actor = Probe.options(env={"OPENBLAS_NUM_THREADS": "2", "GREETING": "h\u00e9 $HOME"})()
-    assert await actor.run(threads) == ("1", [2])
+    assert await actor.run(threads) == ("2", [2])
     assert await actor.run(subprocess.getoutput, 'echo "$GREETING"') == "h\u00e9 $HOME"
 
 

@@ -5,21 +5,28 @@ While calls are pending, one *reader* is responsible for the connection. If they
 way. Otherwise it is the I/O thread. A blocked thread that is reading goes on doing so, for everybody,
 until it has its own reply.
 
+A future has no home, but a thread that waits for its result reads as a blocked one does. So while only
+futures are pending, the I/O thread leaves a connection without a reader alone for a moment, unless
+somebody *heeds* one of them in another way.
+
 Past a few pending calls, a loop's small calls are put in a batch, without the lock, and sent in one step
 at the end of its turn. Every other step sends the batch first, which keeps the order.
 
-`submit`, `call_and_wait` and `cancel` are for any thread at any moment. The rest needs the lock.
+`submit`, `call_and_wait`, `read_for`, `heed` and `cancel` are for any thread. The rest needs the lock.
 """
 
 import asyncio
 import functools
+import math
 import queue
 import secrets
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, Final, Protocol
 
 from asyncluster._caller import outcomes
+from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.outcomes import FAILED, Outcome
 from asyncluster._caller.pending import PendingCalls, Phase
 from asyncluster._caller.waiters import BlockedThread, Call, Waiter, finish
@@ -27,6 +34,8 @@ from asyncluster._runtime import io_thread, lock, steps
 from asyncluster._runtime.interrupts import Deferral, only_ctrl_c_raises
 from asyncluster._runtime.lock import is_held, locked
 from asyncluster._runtime.steps import postponed, run_now
+from asyncluster._serialization import values
+from asyncluster._serialization.shared_classes import SharedClasses
 from asyncluster._wire import calls
 from asyncluster._wire.batching import MAX_ITEMS, Batch
 from asyncluster._wire.buffers import Broadcast, snapshot
@@ -69,7 +78,10 @@ class Channel:
         self._reader: Any = None
         self._latest_home: object = None
         self._latest_home_since = 0  # the id from which every call has had that home
+        self._heeded_through = 0  # the last id that somebody may be waiting for without reading
+        self._unread: Batch[None] = Batch(self._read_overdue)
         self._polling = Polling()
+        self.peers = (SharedClasses(functools.partial(steps.run, self._define)),)
 
     # Calling
 
@@ -95,14 +107,7 @@ class Channel:
             if request[_BUFFERS] or not (is_alone and only_ctrl_c_raises()):
                 signals.begin()
             lock.call(self._send_blocking, (waiter, request, signals))
-            signals.before_handler = functools.partial(self._stop_reading, waiter)  # it may take long
-            while self._reader is waiter and waiter.reading:
-                connection, poller = waiter.reading
-                if not (self._polling.is_due() and self._polling.spin(poller.poll)):
-                    signals.wait(poller.poll, _RECHECK_MILLISECONDS)
-                lock.call(self._read, (connection, waiter, []))
-            if waiter.reading:
-                self._stop_reading(waiter)
+            self._read_blocking(waiter, signals)
             if waiter.outcome is None:
                 waiter.arrived = queue.SimpleQueue()
                 while waiter.outcome is None:
@@ -117,6 +122,40 @@ class Channel:
             waiter.outcome = None  # the channel may still know the waiter as the latest home
             signals.end()
 
+    def read_for(self, future: CallFuture, timeout: float | None) -> None:
+        """Read until ``future`` has ended, or ``timeout`` is over. It returns early if another is reading."""
+        thread, signals = BlockedThread(None), Deferral()
+        try:
+            signals.begin()
+            lock.call(self._begin_reading, (thread, future))
+            self._read_blocking(thread, signals, math.inf if timeout is None else monotonic() + timeout)
+        finally:
+            try:
+                future._unwatch(thread.wake)
+                if thread.reading:
+                    self._stop_reading(thread)
+            finally:
+                signals.end()
+
+    def _begin_reading(self, thread: BlockedThread, future: CallFuture) -> None:
+        connection, reader = self.connection, self._reader
+        is_free = reader is None or (reader is io_thread.loop() and self._is_unheeded())
+        if connection and not connection.lost and is_free and future._call_id in self.pending.waiters:
+            self._reader, thread.reading = thread, (connection, connection.poller(thread))
+            future._watch_quietly(thread.wake)
+
+    def _read_blocking(self, thread: BlockedThread, signals: Deferral, deadline: float = math.inf) -> None:
+        signals.before_handler = functools.partial(self._stop_reading, thread)  # it may take long
+        while self._reader is thread and thread.reading and not thread.outcome:
+            connection, poller = thread.reading
+            if not (self._polling.is_due() and self._polling.spin(poller.poll)):
+                if (seconds := deadline - monotonic()) <= 0:
+                    break
+                signals.wait(poller.poll, min(_RECHECK_MILLISECONDS, 1000 * seconds))
+            lock.call(self._read, (connection, thread, []))
+        if thread.reading:
+            self._stop_reading(thread)
+
     def _send_blocking(self, waiter: BlockedThread, request: calls.Outgoing, signals: Deferral) -> None:
         if postponed or self._batched:  # other calls are at stake too
             signals.begin()
@@ -125,6 +164,11 @@ class Channel:
 
     def cancel(self, waiter: Waiter) -> None:
         steps.run(self.withdraw, waiter)
+
+    def _define(self, class_id: bytes, definition: bytes) -> None:
+        if (frame := self.pending.define(class_id, definition)) and self.connection:
+            self.connection.write(frame)
+        self.peers[0].known.add(class_id)
 
     def _send_or_fail(self, waiter: Waiter, request: calls.Outgoing) -> None:
         try:
@@ -152,7 +196,7 @@ class Channel:
         if head and connection:
             if home is not self._reader or home is None:
                 self._choose_reader(connection, home)
-            if len(pending.waiters) == 1 and self._reader is home and type(home) is not BlockedThread:
+            if len(pending.waiters) == 1 and home and self._reader is home and type(home) is not BlockedThread:
                 if self._polling.is_due():
                     self._polling.keep_turning(home, pending.waiters, waiter._call_id)
             else:
@@ -217,6 +261,8 @@ class Channel:
         if isinstance(self._reader, BlockedThread):
             if self._reader.thread == threading.get_ident():  # it is further down this very stack
                 self.read_on_io_thread()
+        elif self._reader is None and self._is_unheeded():
+            self._unread.add(None)
         elif home is None or self.pending.oldest_id < self._latest_home_since:
             self.read_on_io_thread()
         elif isinstance(home, BlockedThread):
@@ -224,6 +270,25 @@ class Channel:
         else:
             connection.watch(home, self._on_readable, connection, home)
             self._reader = home
+
+    def _is_unheeded(self) -> bool:
+        oldest = self.pending.oldest_id
+        return (
+            self._latest_home is None and oldest >= self._latest_home_since and oldest > self._heeded_through
+        )
+
+    def heed(self) -> None:
+        self._heeded_through = self.pending.last_id
+        if self._reader is None:
+            steps.run(self._read_if_unread)
+
+    def _read_overdue(self) -> None:
+        self._unread.items.clear()
+        steps.run(self._read_if_unread)
+
+    def _read_if_unread(self) -> None:
+        if self._reader is None and self.pending.waiters:
+            self.read_on_io_thread()
 
     def read_on_io_thread(self) -> None:
         loop, connection = io_thread.loop(), self.connection
@@ -242,8 +307,12 @@ class Channel:
             connection.stop_polling(thread)
             if self._reader is thread:
                 self._reader = None
-                if self.pending.waiters or connection.lost:
+                if connection.lost:
                     self.read_on_io_thread()
+                elif self.pending.waiters:
+                    self._choose_reader(connection, None)
+                else:
+                    self._unread.items.clear()
 
     _stop_reading = locked(_leave_reading)
 
@@ -280,6 +349,9 @@ class Channel:
         try:
             for (outcome, call_id, payload, _), buffers in replies:
                 if (waiter := pending.answer(call_id)) is None:
+                    if outcome == calls.DEFINITION:
+                        values.receive_class(self.peers[0], *payload)
+                        connection.write(encode((calls.DEFINED, 0, "", payload[0], None)))
                     continue
                 if outcome > calls.RAISED:
                     outcome, payload = outcomes.interpret(self._ref, waiter._handle, outcome, payload)

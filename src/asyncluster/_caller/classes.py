@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Generic, TypeVar, cast
 
-from asyncluster._caller import deadlock, handles, session
+from asyncluster._caller import deadlock, handles, preamble, session
 from asyncluster._caller.link import living_by_name
 from asyncluster._caller.options import Options
 from asyncluster._caller.waiters import BLOCKING
@@ -51,7 +51,7 @@ class RemoteClass(Generic[H]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> H:
         cls, options, face = self.__asyncluster_original__, self._asyncluster_options, self._asyncluster_face
         options.check_together()
-        shipped = session.current().membership.shipped
+        membership = session.current().membership
         if options.get_if_exists and (known := living_by_name(options.name)):
             return cast(H, known.handle(face))
         job_id = secrets.token_hex(16)
@@ -59,7 +59,7 @@ class RemoteClass(Generic[H]):
         if face == BLOCKING:
             io_thread.check_may_block()
             extras = {calls.BLOCKED: deadlock.check_blocking(job_id)}
-        constructor = values.dumps(((cls, *args), kwargs))
+        constructor = values.dumps((preamble.make(membership), cls, args, kwargs), (), _name_parts)
         limits = options.max_pending_calls, options.max_pending_bytes
         ref = m.ActorRef(
             job_id,
@@ -81,7 +81,7 @@ class RemoteClass(Generic[H]):
             options.max_concurrency,
             options.env,
             local_code(),
-            shipped,
+            membership.shipped,
             constructor=kept,
             checkpoint_calls=every if isinstance(every, int) else None,
             checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
@@ -129,6 +129,8 @@ class RemoteClass(Generic[H]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if name == "remote" and not hasattr(self.__asyncluster_original__, name):
+            raise AttributeError(f"there is no .remote here; create the actor with {self.__name__}(...)")
         return getattr(self.__asyncluster_original__, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -150,6 +152,11 @@ class RemoteClass(Generic[H]):
         return other | self.__asyncluster_original__
 
 
+def _name_parts(constructor: tuple[Any, ...]) -> dict[str, object]:
+    steps, cls, args, kwargs = constructor
+    return {**values.name_arguments((args, kwargs)), cls.__name__: cls, "setup": steps}
+
+
 def _keep_for_restarts(cls: type, constructor: values.Encoded) -> bytes:
     """The master and the worker hold these bytes, since the creator may be gone by then."""
     payload, buffers = constructor
@@ -166,6 +173,11 @@ def _keep_for_restarts(cls: type, constructor: values.Encoded) -> bytes:
 def plain_class(cls: object) -> type:
     if isinstance(cls, RemoteClass):
         return cls.__asyncluster_original__
+    if callable(cls) and not isinstance(cls, type):
+        raise TypeError(
+            f"remote_class is for classes, and {getattr(cls, '__name__', cls)} is a function; make it a "
+            "method, and spread its calls over actors with Group(...).method.map(items)"
+        )
     if not isinstance(cls, type):
         raise TypeError(f"expected a class, not {cls!r}; options go by keyword, as in remote_class(n_cpu=2)")
     return cls

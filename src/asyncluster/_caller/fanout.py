@@ -42,6 +42,13 @@ class Gathering:
     def cancel(self, waiter: object = None) -> None:
         steps.run(self._cancel)
 
+    def heed(self) -> None:
+        for link in self._links:
+            link.heed()
+
+    def read_for(self, future: object, timeout: float | None) -> None:
+        pass  # a thread reads only one connection
+
     def call_all(self, operation: int, name: str, arguments: Arguments) -> Any:
         """Send the same call to all. Its buffers are copied once for each machine."""
         return self._start(operation, name, [arguments], len(self._members))
@@ -51,10 +58,10 @@ class Gathering:
 
     def _start(self, operation: int, name: str, arguments: Iterable[Arguments], count: int) -> Any:
         """Send each of the ``arguments`` to the next ``count`` members."""
-        call = self._call
+        call, peers = self._call, [link.channel.peers[0] for link in self._links]
         try:
-            for args, kwargs in arguments:
-                payload, buffers = values.encode_arguments(args, kwargs)
+            for index, (args, kwargs) in enumerate(arguments):
+                payload, buffers = values.encode_arguments(args, kwargs, peers[index : index + count])
                 if count > 1 and buffers and sum(map(len, buffers)) >= MIN_RELAYED_BYTES:
                     deferred(self._broadcast, operation, name, payload, RelayedBuffers(buffers))
                 else:

@@ -13,6 +13,7 @@ import functools
 import operator
 import queue
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -150,6 +151,11 @@ class CallFuture(concurrent.futures.Future[Any]):
 
     def _watch(self, watcher: Callable[[Any], object]) -> None:
         """Have a function of ours called at the end: at least once, on any thread, perhaps under the lock."""
+        self._watch_quietly(watcher)
+        if not self._outcomes:
+            self._origin.heed()
+
+    def _watch_quietly(self, watcher: Callable[[Any], object]) -> None:
         self._watchers.append(watcher)
         if self._outcomes:
             watcher(self)
@@ -164,6 +170,12 @@ class CallFuture(concurrent.futures.Future[Any]):
             watcher(self)
 
     def _wait(self, timeout: float | None = None) -> None:
+        if self._call_id >= 0 and (timeout is None or timeout > 0):
+            began = time.monotonic()
+            self._origin.read_for(self, timeout)
+            if self._outcomes:
+                return
+            timeout = timeout and timeout - (time.monotonic() - began)
         ended: queue.SimpleQueue[object] = queue.SimpleQueue()
         try:
             self._watch(ended.put)
@@ -220,6 +232,8 @@ class CallFuture(concurrent.futures.Future[Any]):
         self._callbacks.append(fn)
         if self._outcomes:
             self._take_callbacks(callbacks.users.run)
+        else:
+            self._origin.heed()
 
     def remove_done_callback(self, callback: Callable[[Any], object]) -> None:
         with contextlib.suppress(ValueError):

@@ -68,7 +68,7 @@ def send_call(
     origin = handle._asyncluster_link
     call = new_call(origin, handle._asyncluster_face, handle)
     try:
-        payload, buffers = encoded or values.encode_arguments(args, kwargs)
+        payload, buffers = encoded or values.encode_arguments(args, kwargs, origin.channel.peers)
     except SerializationError as error:
         call._settle(FAILED, error, (), call._home)
     else:
@@ -83,7 +83,7 @@ def make_call(
     origin = handle._asyncluster_link
     io_thread.check_may_block()
     extras = None if deadlock.hosted is None else {calls.BLOCKED: deadlock.check_blocking(origin.ref.job_id)}
-    payload, buffers = values.encode_arguments(args, kwargs)
+    payload, buffers = values.encode_arguments(args, kwargs, origin.channel.peers)
     kind, payload, received = origin.channel.call_and_wait(
         handle, (operation, name, payload, buffers, extras)
     )
@@ -220,6 +220,11 @@ class _Member:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return send_call(self._handle, calls.CALL, self._name, args, kwargs)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "remote":
+            _refuse_remote(self._name)
+        raise AttributeError(f"{self._name!r} is in another process; use `(await actor.{self._name}).{name}`")
+
     def __await__(self) -> Generator[Any, None, Any]:
         value = yield from send_call(self._handle, calls.GET, self._name, (), {}).__await__()
         return self if value is IS_METHOD else value
@@ -260,6 +265,10 @@ class FutureHandle(BlockingHandle):
 _BASES: dict[str, type[Handle]] = {ASYNC: ActorHandle, BLOCKING: BlockingHandle, FUTURES: FutureHandle}
 
 
+def _refuse_remote(name: str, /, *args: object, **kwargs: object) -> NoReturn:
+    raise AttributeError(f"there is no .remote here; a method is called as it is, with actor.{name}(...)")
+
+
 def _method(face: str, name: str) -> Callable[..., Any]:
     dispatch, operation = make_call if face == BLOCKING else send_call, calls.CALL
 
@@ -267,6 +276,7 @@ def _method(face: str, name: str) -> Callable[..., Any]:
         return dispatch(self, operation, name, args, kwargs)
 
     method.__name__ = method.__qualname__ = name
+    vars(method).update(remote=functools.partial(_refuse_remote, name))
     return method
 
 

@@ -233,6 +233,12 @@ class Link:
     def cancel(self, waiter: Waiter) -> None:
         self.channel.cancel(waiter)
 
+    def heed(self) -> None:
+        self.channel.heed()
+
+    def read_for(self, future: CallFuture, timeout: float | None) -> None:
+        self.channel.read_for(future, timeout)
+
     def cancel_through_worker(self, call_id: int) -> None:
         if self._session and self.worker_address:
             message = m.Cancel(self.ref.job_id, self._caller_name, call_id)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,13 +28,15 @@ class Membership:
     echo: bool = True
     master_timeout: float | None = None  # until the master has said
     has_store: bool = False
+    setup: Callable[[], object] | None = None  # only in the process that gave it to `connect`
+    packed_setup: bytes | None = None
     store: SHA1Store | None = None  # once it has been asked for
 
     def __repr__(self) -> str:
         return f"<membership of {self.address}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "store": None}
+        return {**vars(self), "store": None, "setup": None}
 
     def open_store(self) -> SHA1Store:
         from asyncluster.store.remote import cluster_store

@@ -44,7 +44,7 @@ class Options:
             if name not in _READERS:
                 close = difflib.get_close_matches(name, _READERS, n=1, cutoff=0.5)
                 hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_READERS)}"
-                raise TypeError(f"{name!r} is not an option of remote_class; {hint}")
+                raise TypeError(f"{name!r} is not an option of remote_class; {_FOR_RAYS.get(name, hint)}")
         return dataclasses.replace(
             self, **{name: _READERS[name](name, value) for name, value in given.items()}
         )
@@ -114,6 +114,22 @@ def _reference(name: str, value: Any) -> str | bool | None:
     checks.size(name, [value or ""])
     return value
 
+
+_FOR_RAYS = {  # what to use in place of Ray's options
+    "num_cpus": "use n_cpu",
+    "num_gpus": "use n_gpu",
+    "memory": "to limit it, use max_memory",
+    "max_task_retries": "use retry_calls=True, with max_restarts",
+    "max_retries": "use retry_calls=True, with max_restarts",
+    "retry_exceptions": "a method's exception goes to its caller, which may call again",
+    "lifetime": "use detached=True",
+    "namespace": "all of a cluster's actors share one, so put it into name",
+    "runtime_env": "use env for variables, and connect(files=, setup=) for the rest",
+    "accelerator_type": "use resources, and give the workers those with --resources",
+    "scheduling_strategy": "to choose workers, use resources",
+    "concurrency_groups": "`async def` methods run together, up to max_concurrency",
+    "num_returns": "return a tuple, or yield the items",
+}
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "n_cpu": checks.amount,

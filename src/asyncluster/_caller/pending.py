@@ -82,6 +82,7 @@ class PendingCalls(Generic[W]):
         self.resends = ref.resends
         self._ref, self._new_id, self._caller_id = ref, new_id, new_id()
         self._kept: dict[int, _Kept] = {}
+        self._definitions: list[bytes] = []  # frames that every connection begins with
         self._last_sent = 0  # while not OPEN: the last id that went to the present incarnation
         self._is_pause_due = False  # the actor began to move while it was being dialled
         self._ended: list[int] = []  # since the last receipt
@@ -175,6 +176,11 @@ class PendingCalls(Generic[W]):
             return None
         return encode((calls.CANCEL, call_id, "", None, None))
 
+    def define(self, class_id: bytes, definition: bytes) -> bytes | None:
+        """Later calls may name the class by its id. Returns the frame, if it is to be sent now."""
+        self._definitions.append(frame := encode((calls.DEFINE, 0, "", (class_id, definition), None)))
+        return frame if self.phase is _OPEN else None
+
     def receipt(self, extras: calls.Extras = None) -> bytes:
         """Return the frame that names this caller, and says which replies the actor may forget."""
         if not self.resends:
@@ -212,7 +218,8 @@ class PendingCalls(Generic[W]):
         assert self.phase is Phase.DIALLING and self.incarnation
         introduction = {calls.CLIENT: client_id, calls.EPOCH: self.incarnation.epoch}
         self.phase = Phase.OPEN
-        frames = [view for kept in self._kept.values() for view in kept.frame]
+        frames = [memoryview(frame) for frame in self._definitions]
+        frames += [view for kept in self._kept.values() for view in kept.frame]
         self._kept = {key: kept for key, kept in self._kept.items() if self._may_resend(kept.operation)}
         first, last = self.receipt(introduction), self.pause() if self._is_pause_due else None
         return [view for view in (memoryview(first), *frames, memoryview(last or b"")) if view]

@@ -29,6 +29,12 @@ class Origin(Protocol):
     def handle(self, face: str) -> Any: ...
     def cancel(self, waiter: "Waiter") -> None: ...
 
+    def heed(self) -> None:
+        """Somebody is waiting for a future, and does not read its reply."""
+
+    def read_for(self, future: Any, timeout: float | None) -> None:
+        """Read the reply on this thread, if that is possible."""
+
 
 class Waiter(Protocol):
     _call_id: int
@@ -210,6 +216,10 @@ class BlockedThread:
         self._handle, self.outcome = None, (kind, payload, buffers)
         if self.arrived:
             self.arrived.put(None)
+
+    def wake(self, future: object) -> None:
+        """For a thread that reads for a future, which has the outcome."""
+        self.outcome = PLAIN, None, ()
 
 
 class OnOutcome:

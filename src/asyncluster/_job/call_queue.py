@@ -49,6 +49,7 @@ class Action(enum.Enum):
     INTERRUPT = enum.auto()  # the call has started: cancel its task, or drop the generator that it returned
     PURGE_SOON = enum.auto()  # it has not: `purge` frees its arguments
     TAKE_RECEIPT = enum.auto()
+    SHARE_CLASS = enum.auto()
 
 
 class Caller:
@@ -121,6 +122,8 @@ class CallQueue(Generic[C]):
                 if extras and extras.get(calls.EPOCH) != self._epoch:
                     raise ProtocolError("the caller means another incarnation")
                 self.actions.append((Action.TAKE_RECEIPT, request))
+            elif operation in (calls.DEFINE, calls.DEFINED):
+                self.actions.append((Action.SHARE_CLASS, request))
             else:
                 caller.incomplete.append(request)
                 self._admit_complete(caller)

@@ -1,15 +1,19 @@
 """One caller's connection, as a job sees it."""
 
 import asyncio
+import functools
 import select
 import socket
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncluster._job import call_queue, unheard
 from asyncluster._job.generators import Source
 from asyncluster._runtime import lock
+from asyncluster._serialization import values
+from asyncluster._serialization.shared_classes import SharedClasses
+from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.polling import Polling
@@ -25,10 +29,15 @@ class Failure(NamedTuple):
     text: str
 
 
+def _define(connection: Connection, class_id: bytes, definition: bytes) -> None:
+    connection.send(encode((calls.DEFINITION, 0, (class_id, definition), None)))
+
+
 class Caller(call_queue.Caller):
     def __init__(self, name: bytes, sock: socket.socket) -> None:
         super().__init__(name)
         self.connection = Connection(sock)
+        self.classes = SharedClasses(functools.partial(_define, self.connection))
         self.replies = 0  # that were written at once
         self.last_interrupted = -1
         self.failures: deque[Failure] = deque(maxlen=MAX_KEPT_FAILURES)  # which may yet go unheard
@@ -45,6 +54,12 @@ class Caller(call_queue.Caller):
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
         lock.call(self.connection.write, (encode((outcome, call_id, payload, None), buffers), buffers))
         self.replies += 1
+
+    def share_class(self, operation: int, payload: Any) -> None:
+        if operation == calls.DEFINE:
+            values.receive_class(self.classes, *payload)
+        else:
+            self.classes.known.add(payload)
 
     def has_given_up(self, call_id: int) -> bool:
         task = self.tasks.get(call_id)

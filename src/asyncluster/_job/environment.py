@@ -24,7 +24,9 @@ def prepare(assignment: Assignment) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(spec.n_cpu)))))
+    counts = [spec.env.get(name, "") for name in THREAD_VARIABLES]
+    threads = next(filter(str.isdecimal, counts), str(max(1, math.floor(spec.n_cpu))))
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, threads))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
     os.environ["PWD"] = assignment.cwd
     os.environ.update(spec.env)

@@ -1,8 +1,8 @@
 """The shell around `CallQueue`: it runs an actor's calls on the main thread, never two pieces at once.
 
 Calls run straight from the callback that read them, in *slices*. A slice ends, and the loop gets a turn,
-after `SLICE_SECONDS` or when a call has become a task. Within a slice, replies share writes while the
-methods are quick, and after one that was not instant the next caller's connection is checked for a
+after `SLICE_SECONDS` or when an ``async def`` method has to wait. Within a slice, replies share writes while
+the methods are quick, and after one that was not instant the next caller's connection is checked for a
 cancellation.
 """
 
@@ -10,7 +10,7 @@ import asyncio
 import contextvars
 import os
 import socket
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, cast
 
@@ -19,7 +19,7 @@ from asyncluster._job import invoking, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
 from asyncluster._job.caller import Caller, Failure, Request
 from asyncluster._job.durability import Durability
-from asyncluster._runtime.tasks import Tasks
+from asyncluster._job.eager import EagerTask
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -60,7 +60,6 @@ class Host:
         self.context = contextvars.Context()  # one for all calls, as for a local object
         self._class_name = start.request.ref.class_name
         self._pid = os.getpid()
-        self._tasks = Tasks()
         self._task_starts: dict[asyncio.Task[None], tuple[Request, float]] = {}  # oldest first
         self._purge_timer: asyncio.TimerHandle | None = None
         self._move: Ending | None = None
@@ -148,6 +147,8 @@ class Host:
                     client_id = str((request.extras or {}).get(calls.CLIENT, ""))
                     caller.saved = self.durability.replies.open(request.name, client_id)
                 caller.saved.acknowledge(request.call_id, request.payload)
+            elif action is Action.SHARE_CLASS:
+                caller.share_class(request.operation, request.payload)
             elif action is Action.CONSTRUCT:
                 self.creation.set_result(request)
             elif action is Action.REFUSE:
@@ -243,16 +244,13 @@ class Host:
         except BaseException as error:
             self.fail(request, error)
         else:
-            if _is_plain(result) and not self.durability.is_active:
-                if not self.calls.queue:
-                    request.caller.reply(request.call_id, _PLAIN, result)
-                elif request.caller.connection.held.add(encode((_PLAIN, request.call_id, result, None))):
-                    self._holding.append(request.caller)
+            if _is_plain(result):
+                self._reply_in_slice(request, _PLAIN, result, ())
             elif request.operation != calls.GET and issubclass(type(result), Coroutine):
-                self._start_task(request, cast(Coroutine[Any, Any, Any], result))
-                return False
+                if self._start_task(request, cast(Coroutine[Any, Any, Any], result)):
+                    return False
             else:
-                self._succeed(request, result)
+                self._succeed(request, result, self._reply_in_slice)
         began, self._clock = self._clock, monotonic()
         self._quick[name] = (seconds := self._clock - began) < QUICK_SECONDS
         if seconds > INSTANT_SECONDS and self.calls.queue:
@@ -272,37 +270,44 @@ class Host:
         if not caller.connection.unsent:  # the I/O thread was quicker
             unpark()
 
-    def _start_task(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
-        cells = self.activity.cells
+    def _start_task(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> bool:
+        """Run it until it has to wait, and return whether it goes on."""
         request.buffers, request.payload = (), None  # the method may want to free its arguments
-
-        async def run() -> None:
-            try:
-                result = await coroutine
-            except BaseException as error:
-                if not (self.ending.done() and isinstance(error, asyncio.CancelledError)):
-                    self.fail(request, error)
-            else:
-                self._succeed(request, result)
-
-        def forget(_: object) -> None:
-            if asyncio.isfuture(coroutine):
-                coroutine.cancel()
-            else:
-                coroutine.close()  # in case it was cancelled before it began
-            del request.caller.tasks[request.call_id], self.actor.tasks[task]
-            cells[CALLS] += 1
-            cells[SECONDS] += monotonic() - self._task_starts.pop(task)[1]
-            cells[TASKS] = self.calls.running = len(self._task_starts)
+        loop, actor, tasks = self._loop, self.actor, request.caller.tasks
+        _set_running_loop(loop)
+        eager = EagerTask(self._await_result(request, coroutine), loop)
+        task = tasks[request.call_id] = eager.task
+        actor.tasks[task], actor.blocked_callers = request.blocked, None
+        try:
+            goes_on = eager.begin(loop)
+        finally:
+            _set_running_loop(None)
+        if goes_on:
+            self._task_starts[task] = request, self._clock
+            self.activity.cells[TASKS] = self.calls.running = len(self._task_starts)
+            task.add_done_callback(self._forget_task)
             self._run_later()
+        else:
+            del tasks[request.call_id], actor.tasks[task]
+        return goes_on
 
-        _set_running_loop(self._loop)
-        task = request.caller.tasks[request.call_id] = self._tasks.spawn(run())
-        _set_running_loop(None)
-        self.actor.tasks[task], self._task_starts[task] = request.blocked, (request, monotonic())
+    async def _await_result(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
+        try:
+            result = await coroutine
+        except BaseException as error:
+            if not (self.ending.done() and isinstance(error, asyncio.CancelledError)):
+                self.fail(request, error)
+        else:
+            has_waited = request.caller.tasks[request.call_id] in self._task_starts
+            self._succeed(request, result, self._reply if has_waited else self._reply_in_slice)
+
+    def _forget_task(self, task: asyncio.Task[None]) -> None:
+        cells, (request, began) = self.activity.cells, self._task_starts.pop(task)
+        del request.caller.tasks[request.call_id], self.actor.tasks[task]
+        cells[CALLS] += 1
+        cells[SECONDS] += monotonic() - began
         cells[TASKS] = self.calls.running = len(self._task_starts)
-        task.add_done_callback(forget)
-        self._run_later()  # it must begin before the next call does
+        self._run_later()
 
     def _checkpoint_after_slice(self) -> None:
         running = self._task_starts
@@ -332,9 +337,9 @@ class Host:
 
     # Replies
 
-    def _succeed(self, request: Request, result: object) -> None:
+    def _succeed(self, request: Request, result: object, reply: Callable[..., None]) -> None:
         try:
-            self._reply(request, *invoking.make_reply(request, result))
+            reply(request, *invoking.make_reply(request, result))
         except Exception as error:
             self.fail(request, error)
 
@@ -366,6 +371,16 @@ class Host:
             self.durability.reply(request, outcome, payload, buffers)
         else:
             request.caller.reply(request.call_id, outcome, payload, buffers)
+
+    def _reply_in_slice(
+        self, request: Request, outcome: int, payload: object, buffers: Sequence[Any]
+    ) -> None:
+        if self.durability.is_active:
+            self.durability.reply(request, outcome, payload, buffers)
+        elif buffers or not self.calls.queue:
+            request.caller.reply(request.call_id, outcome, payload, buffers)
+        elif request.caller.connection.held.add(encode((outcome, request.call_id, payload, None))):
+            self._holding.append(request.caller)
 
     def _flush(self) -> None:
         for caller in self._holding:

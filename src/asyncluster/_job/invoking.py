@@ -46,7 +46,11 @@ def make_reply(request: Request, result: object) -> tuple[int, object, Sequence[
     if request.operation == calls.CALL and isinstance(result, generators.KINDS):
         request.caller.streams[request.call_id] = generators.Source(result)
         return calls.STREAM, (request.call_id, request.name), ()
-    return calls.PICKLED, *values.dumps(result)
+    return calls.PICKLED, *values.dumps(result, (request.caller.classes,), _name_result)
+
+
+def _name_result(result: object) -> dict[str, object]:
+    return {"result": result}
 
 
 def _is_bound_method(value: Any) -> bool:

@@ -119,7 +119,7 @@ class _Life:
                 payload, buffers = values.unpack(kept)
             elif request:
                 payload, buffers = request.payload, request.buffers
-            (cls, *args), kwargs = values.loads(payload, buffers, host.place)
+            _, cls, args, kwargs = values.loads(payload, buffers, host.place)
             relations.given = link.listed()  # this process had none before
             host.instance = cls(*args, **kwargs)
 

@@ -1,30 +1,25 @@
-"""How classes and functions travel.
-
-Those that the receiver can import go by name. The others go by value, through cloudpickle, with
-one change: a class is built once in each process and then left alone. cloudpickle would build it
-again at each arrival, which fires ``__init_subclass__``, and overwrite the attributes and methods
-of the class that the receiver already has.
-"""
+"""How classes and functions travel: by name if the receiver can import them, and else as copies."""
 
 import importlib
 import marshal
-import secrets
+import os
 import sys
-import weakref
 from collections.abc import Callable
-from types import CodeType
+from importlib.machinery import ModuleSpec
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
-from asyncluster._serialization import wrappers
+from asyncluster._serialization import annotations, classes, identities, typing_objects, wrappers
 
 # The attribute under which a decorated class keeps the plain one.
 ORIGINAL = "__asyncluster_original__"
 
-_ids: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
-_unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+_SCRIPTS = "__main__", "__mp_main__"
+_OTHER_KINDS = typing_objects.KINDS.union(wrappers.KINDS)
+_HEAP_TYPE = 1 << 9  # in a class's flags
+
 _adopted_main: dict[str, Any] | None = None
 
 
@@ -48,25 +43,61 @@ class ClassByName:
         return find_plain, (self.cls.__module__, self.cls.__qualname__)
 
 
+def is_definition(obj: object) -> bool:
+    kind = type(obj)
+    return kind is FunctionType or issubclass(kind, type) or kind in _OTHER_KINDS
+
+
 def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
-    """Reduce a class, a function or one of `wrappers.KINDS`. NotImplemented means by name."""
-    # Under spawn the script is this module, which cloudpickle takes for one that can be imported.
-    if obj.__module__ == "__mp_main__" == getattr(sys.modules.get("__mp_main__"), "__name__", None):
-        cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
-    if type(obj) in wrappers.KINDS or wrappers.is_dispatcher(obj):
-        return NotImplemented if _is_importable(obj) else wrappers.reduce_wrapper(obj)
-    reduced = cloudpickle_reducer(obj)
-    if reduced is NotImplemented or len(reduced) < 6:
+    """NotImplemented means by name."""
+    if is_importable(obj):
+        is_decorated = isinstance(obj, type) and _find(obj.__module__, obj.__qualname__) is not obj
+        return ClassByName(obj).__reduce__() if is_decorated else NotImplemented
+    if type(obj) in typing_objects.KINDS:
+        return typing_objects.reduce(obj)
+    if wrappers.is_wrapper(obj):
+        return wrappers.reduce_wrapper(obj)
+    if type(obj) is FunctionType:
+        return _reduce_function(obj, cloudpickle_reducer)
+    if not obj.__flags__ & _HEAP_TYPE:  # a built-in one without a name, such as that of None
+        return cloudpickle_reducer(obj)
+    args, state = classes.split(obj)
+    arguments = identities.id_of(obj), classes.make, args, obj.__qualname__
+    return identities.find_or_make, arguments, (classes.fill, state), None, None, _fill_class
+
+
+def _reduce_function(function: FunctionType, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
+    reduced = cloudpickle_reducer(annotations.with_evaluated(function))
+    if reduced is NotImplemented:
         return reduced
-    make, args, state, _, _, fill = reduced
-    if not isinstance(obj, type):
-        return make, args, (fill, state), None, None, _fill_function
-    if _is_importable(obj):
-        return ClassByName(obj).__reduce__()
-    class_id = _ids.setdefault(obj, secrets.token_bytes(16))
-    _classes[class_id] = obj
-    arguments = class_id, make, args, obj.__qualname__
-    return _find_or_make_class, arguments, (fill, state), None, None, _fill_class
+    make, args, (attributes, slots), _, _, fill = reduced
+    if parameters := getattr(function, "__type_params__", ()):
+        slots["__type_params__"] = parameters
+    return make, args, (fill, (attributes, slots)), None, None, _fill_function
+
+
+def globals_for_inspection(definition: Any) -> dict[str, Any]:
+    """Return the globals that a copy needs only so that `typing` and `inspect` tell the same of it."""
+    if type(definition) is FunctionType:
+        return annotations.globals_named(annotations.of(definition), definition.__globals__)
+    if not (isinstance(definition, type) and definition.__module__ in _SCRIPTS):
+        return {}
+    namespace = vars(sys.modules.get(definition.__module__, sys.modules["__main__"]))
+    return {"__file__": namespace.get("__file__")} | annotations.globals_named(
+        annotations.of(definition), namespace
+    )
+
+
+def add_global(definition: Any, name: str, value: Any) -> None:
+    """Take one of the `globals_for_inspection`."""
+    namespace = definition.__globals__ if type(definition) is FunctionType else _adopted_main
+    if namespace is None or name in namespace:
+        return
+    if name != "__file__":
+        namespace[name] = value
+    elif value and os.path.isfile(value):
+        # Without the spec, multiprocessing would run that file in the children that it spawns.
+        namespace.update(__file__=value, __spec__=ModuleSpec("__main__", None))
 
 
 def reduce_code(code: CodeType) -> Any:
@@ -77,56 +108,64 @@ def reduce_code(code: CodeType) -> Any:
         return NotImplemented
 
 
-def _is_importable(definition: Any) -> bool:
+def is_importable(definition: Any) -> bool:
     """Whether another process can find it by its name."""
     module = definition.__module__
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    if module == "__main__" or module not in sys.modules:
+    # Under spawn the script is this module, which cloudpickle takes for one that can be imported.
+    if module == "__mp_main__" == getattr(sys.modules.get("__mp_main__"), "__name__", None):
+        cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
+    if module == "__main__" or not isinstance(module, str) or module not in sys.modules:
         return False
-    if any(f"{module}.".startswith(f"{name}.") for name in by_value):
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if by_value and any(f"{module}.".startswith(f"{name}.") for name in by_value):
         return False
     return is_named(definition)
+
+
+def name_of(definition: Any) -> str:
+    return getattr(definition, "__qualname__", None) or getattr(definition, "__name__", "")
 
 
 def is_named(definition: Any) -> bool:
     """Whether its name leads to it in this process, if need be through `remote_class`."""
     try:
-        return find_plain(definition.__module__, definition.__qualname__) is definition
+        found = _find(definition.__module__, name_of(definition))
     except (AttributeError, ImportError):
         return False
+    return found is definition or getattr(found, ORIGINAL, None) is definition
 
 
 def find_plain(module: str, qualname: str) -> object:
-    found: object = importlib.import_module(module)
-    for name in qualname.split("."):
-        found = getattr(found, name)
+    importlib.import_module(module)  # which waits if another thread is importing it
+    found = _find(module, qualname)
     return getattr(found, ORIGINAL, found)
 
 
-def _find_or_make_class(
-    class_id: bytes, make: Callable[..., type], args: tuple[Any, ...], qualname: str | None = None
-) -> type:
-    cls = _classes.get(class_id)
-    if cls is None:
-        cls = make(*args)
-        cls.__qualname__ = qualname or cls.__qualname__
-        _unfilled.add(cls)
-        _ids[cls], _classes[class_id] = class_id, cls
-    return cls
+def _find(module: str, qualname: str) -> object:
+    found: object = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name)
+    return found
 
 
 def _fill_class(cls: type, filling: tuple[Callable[[Any, Any], object], object]) -> None:
-    if cls in _unfilled:
-        _fill_function(cls, filling)
-        _unfilled.discard(cls)
+    if cls in identities.unfilled:
+        fill, state = filling
+        fill(cls, state)
+        _adopt(cls)
+        identities.unfilled.discard(cls)
 
 
-def _fill_function(definition: Any, filling: tuple[Callable[[Any, Any], object], object]) -> None:
+def _fill_function(function: FunctionType, filling: tuple[Callable[[Any, Any], object], Any]) -> None:
+    """The functions of one pickle share their globals, which `connect`'s ``setup`` may have set by now."""
     fill, state = filling
-    fill(definition, state)
-    if (
-        _adopted_main is not None
-        and definition.__module__ == "__main__"
-        and "." not in definition.__qualname__
-    ):
-        _adopted_main.setdefault(definition.__qualname__, definition)
+    used = state[1]["__globals__"]
+    used.update({name: function.__globals__[name] for name in used.keys() & function.__globals__.keys()})
+    fill(function, state)
+    _adopt(function)
+
+
+def _adopt(definition: Any) -> None:
+    name = definition.__qualname__
+    if _adopted_main is not None and definition.__module__ == "__main__" and "." not in name:
+        _adopted_main.setdefault(name, definition)

@@ -3,17 +3,13 @@
 Each of the two adds only where the memory of arrays and tensors goes, and the store how things are named.
 """
 
-from types import FunctionType, MethodType
+import enum
+from types import MethodType
 from typing import Any
 
 import cloudpickle
 
-from asyncluster._serialization import definitions, wrappers
-
-
-def is_definition(obj: object) -> bool:
-    kind = type(obj)
-    return kind is FunctionType or isinstance(obj, type) or kind in wrappers.KINDS
+from asyncluster._serialization import definitions, enums, oddities
 
 
 def is_ours(definition: object) -> bool:
@@ -24,19 +20,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Each method returns what ``__reduce__`` would, or NotImplemented for pickle's usual way."""
 
     def reducer_override(self, obj: Any) -> Any:
-        return self.reduce_definition(obj) if is_definition(obj) else self.reduce_instance(obj)
+        return self.reduce_definition(obj) if definitions.is_definition(obj) else self.reduce_instance(obj)
 
     def reduce_definition(self, obj: Any) -> Any:
         return definitions.reduce_definition(obj, super().reducer_override)
 
+    def is_copied(self, cls: type) -> bool:
+        return not definitions.is_importable(cls)
+
     def reduce_instance(self, obj: Any) -> Any:
-        if isinstance(obj, BaseException):
+        kind = type(obj)
+        if issubclass(kind, BaseException):
             return _reduce_exception(obj)
-        if type(obj) is definitions.ClassByName:
+        if issubclass(kind, enum.Enum) and self.is_copied(kind):
+            return enums.reduce_member(obj)
+        if kind is definitions.ClassByName:
             return _identity, (obj.cls,)
-        if type(obj) is MethodType and is_ours(obj.__func__):  # a handle's, say, whose code need not travel
+        if kind is MethodType and is_ours(obj.__func__):  # a handle's, say, whose code need not travel
             return getattr, (obj.__self__, obj.__name__)
-        return NotImplemented
+        return oddities.reduce(obj)
 
 
 def _identity(value: object) -> object:

@@ -1,4 +1,4 @@
-"""By-value pickling for what `functools` decorators make, which cloudpickle cannot send.
+"""Copying what `torch.compile` and the decorators of `functools` make, which cloudpickle cannot send.
 
 Each is made anew around the function that it wraps, so caches arrive empty.
 """
@@ -14,8 +14,17 @@ _DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-d
 KINDS = (_LruCache, functools.cached_property, functools.singledispatchmethod)
 
 
-def is_dispatcher(obj: Any) -> bool:
-    return type(obj) is FunctionType and obj.__code__ is _DISPATCHER_CODE
+def is_wrapper(obj: Any) -> bool:
+    return type(obj) in KINDS or (type(obj) is FunctionType and (_is_dispatcher(obj) or _is_compiled(obj)))
+
+
+def _is_dispatcher(function: FunctionType) -> bool:
+    return function.__code__ is _DISPATCHER_CODE
+
+
+def _is_compiled(function: FunctionType) -> bool:
+    is_torchs = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return is_torchs and hasattr(function, "__wrapped__") and "self" in function.__code__.co_freevars
 
 
 def reduce_wrapper(obj: Any) -> tuple[Any, ...]:
@@ -23,9 +32,18 @@ def reduce_wrapper(obj: Any) -> tuple[Any, ...]:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if isinstance(obj, functools.singledispatchmethod):
         return type(obj), (obj.func,), dict(obj.dispatcher.registry), None, None, _register
-    if is_dispatcher(obj):
+    if isinstance(obj, _LruCache):
+        return _cache, (obj.__wrapped__, obj.cache_parameters())
+    if _is_dispatcher(obj):
         return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
-    return _cache, (obj.__wrapped__, obj.cache_parameters())
+    cells = dict(zip(obj.__code__.co_freevars, obj.__closure__, strict=True))
+    compiler = cells["self"].cell_contents
+    return _compile, (compiler, getattr(compiler, "fullgraph", False), obj.__wrapped__)
+
+
+def _compile(compiler: Any, fullgraph: bool, function: Callable[..., Any]) -> object:
+    compiler.fullgraph = fullgraph  # its pickle leaves that out
+    return compiler(function)
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> object:

@@ -38,6 +38,8 @@ CHECKPOINT = 10  # save the state, and reply with its SHA-1
 RECEIPT = 11  # from a caller that resends: the id is its lowest pending one, the name is its own
 #               id, and the payload lists the calls that have ended since the last receipt
 PAUSED = 12  # the caller has heard that the actor is moving, and sends no more calls
+DEFINE = 13  # the payload is [class id, its definition], and later values may name it by that id
+DEFINED = 14  # the payload is the id of a class whose `DEFINITION` the caller has received
 
 # Outcomes
 PLAIN = 0  # the payload is the result itself
@@ -47,6 +49,7 @@ METHOD = 3  # the attribute is a method, to be called and not copied
 REFUSED = 4  # the actor is stopping, and the call did not run; or the payload says why else
 STREAM = 5  # the method returned a generator; the payload is [call id, the method's name]
 EXHAUSTED = 6  # the generator has no more items
+DEFINITION = 7  # it answers no call, and the payload is as for `DEFINE`
 
 
 def caller_number(caller_id: str) -> int:

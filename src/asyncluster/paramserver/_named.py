@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from asyncluster._serialization import tensors, values
+from asyncluster._serialization import numbers, tensors, values
 
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Spec = tuple[bool, str, tensors.Shape]  # whether it is a tensor, dtype, shape
@@ -96,8 +96,7 @@ def bytes_of(value: Any) -> Any:
         return numpy.asarray(value).ravel().view("B")
     if not tensors.is_dense(value):
         return None
-    plain = value.is_cpu and value.is_contiguous() and not (value.is_neg() or value.is_conj())
-    if not (plain and (address := value.data_ptr())):
+    if not (address := tensors.plain_address(value)):
         return tensors.split_tensor(value)[2]
     memory = _bytes_type(value.nbytes).from_address(address)  # much quicker than `split_tensor`
     memory.owner = value
@@ -119,6 +118,6 @@ def decode(payload: bytes | None, buffers: Sequence[Any], place: str) -> dict[st
         if not len(data):
             items[name] = tensors.join_tensor(dtype, shape, data)
             continue
-        flat = torch.frombuffer(values.writable(data), dtype=getattr(torch, dtype))
+        flat = torch.frombuffer(numbers.writable(data), dtype=getattr(torch, dtype))
         items[name] = flat if len(shape) == 1 else flat.view(shape)
     return items

@@ -151,8 +151,8 @@ def _refuse_ties(given: dict[str, Any]) -> None:
     for name, value in given.items():
         if _named.is_tensor(value) and not tensors.is_dense(value):
             raise TypeError(f"the parameter {name!r} must be a dense tensor")
-        if _named.is_tensor(value) and value.numel():
-            first = seen.setdefault(tensors.tie_key(value), name)
+        if _named.is_tensor(value) and (key := tensors.tie_key(value)):
+            first = seen.setdefault(key, name)
             if first != name:
                 raise ValueError(
                     f"{first!r} and {name!r} are tied, and would be trained apart; "

@@ -167,7 +167,7 @@ class Encoder:
         plain = tensor.detach()
         if tensors.is_dense(plain):
             dtype = str(plain.dtype).removeprefix("torch.")
-            key = tensors.tie_key(plain) if plain.numel() else None
+            key = tensors.tie_key(plain)
             return ["tensor", self._numbers_entry(key, "tensor", dtype, TensorSource(plain, place)), flags]
         layout = str(plain.layout).removeprefix("torch.")
         if layout not in SPARSE_PARTS or plain.is_meta:

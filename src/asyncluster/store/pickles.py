@@ -54,6 +54,12 @@ def loads(data: Any, build: Callable[[Any], Any]) -> Any:
         ) from error
 
 
+def _is_the_scripts(definition: Any) -> bool:
+    """That goes by name, as with torch.save, so that the next run gets its own class back."""
+    found = getattr(sys.modules["__main__"], definitions.name_of(definition), None)
+    return definition.__module__ == "__main__" and found is definition
+
+
 class _StorePickler(Pickler):
     def __init__(self, stream: io.BytesIO, encoder: Items) -> None:
         super().__init__(stream, 5)
@@ -75,11 +81,10 @@ class _StorePickler(Pickler):
             return NotImplemented
         if is_ours(obj) and definitions.is_named(obj):
             return aliases.resolve, (aliases.stable_name(obj),)
-        # A script's class goes by name, as with torch.save, so that the next run gets its own class back.
-        name = getattr(obj, "__qualname__", "")
-        if obj.__module__ == "__main__" and getattr(sys.modules["__main__"], name, None) is obj:
-            return NotImplemented
-        return super().reduce_definition(obj)
+        return NotImplemented if _is_the_scripts(obj) else super().reduce_definition(obj)
+
+    def is_copied(self, cls: type) -> bool:
+        return not _is_the_scripts(cls) and super().is_copied(cls)
 
     def reduce_instance(self, obj: Any) -> Any:
         if type(obj) is definitions.ClassByName and definitions.is_named(obj.cls):

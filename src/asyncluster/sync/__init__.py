@@ -183,6 +183,7 @@ def connect(
     address: str | None = None,
     *,
     files: Patterns | None = None,
+    setup: Callable[[], object] | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: bool | None = None,
@@ -194,6 +195,7 @@ def connect(
     connecting = cluster.connect(
         address,
         files=files,
+        setup=setup,
         cpu_num=cpu_num,
         store=store,
         echo=echo,

@@ -1,0 +1,43 @@
+"""What an actor's process does before its class arrives: take over its creator's logging, and run ``setup``.
+
+The preamble is the first thing in the constructor's pickle, and acts as it is unpickled. So ``setup``
+shares the script's globals with the class, and runs before anything that the class needs is imported.
+"""
+
+import inspect
+from collections.abc import Callable
+
+from asyncluster._caller.membership import Membership, inherited
+from asyncluster._runtime import log_settings
+from asyncluster._serialization import values
+from asyncluster._serialization.classes import Later
+
+Setup = Callable[[], object]
+
+
+def pack_setup(setup: object) -> bytes:
+    """Return it as the processes that this one starts will get it, or raise."""
+    if not callable(setup):
+        raise TypeError(f"setup must be a function, not {setup!r}; pass it without calling it")
+    if inspect.iscoroutinefunction(setup):
+        raise TypeError("setup runs before there is a loop, and cannot be `async def`")
+    return values.pack(values.dumps(setup, (), lambda value: {"setup": value}))
+
+
+def make(membership: Membership) -> list[Later]:
+    steps = [Later(log_settings.apply, log_settings.capture())]
+    if packed := membership.packed_setup:
+        steps.append(Later(_run_setup, membership.setup, packed))
+    return steps
+
+
+def _run_setup(setup: Setup | None, packed: bytes) -> None:
+    """Its own actors get the packed one: by then, the other's globals may hold what cannot be sent."""
+    membership = inherited()
+    assert membership
+    membership.packed_setup = packed
+    setup = setup or values.loads(*values.unpack(packed))
+    try:
+        setup()
+    except Exception as error:
+        raise values.Verbatim(error) from None
