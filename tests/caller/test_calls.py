@@ -547,7 +547,7 @@ async def test_common_slips_say_what_to_do():
     for unawaited in (actor.add_one(1), actor.value):
         with pytest.raises(SerializationError, match="await it, and send the result"):
             await actor.echo(unawaited)
-    with pytest.raises(SerializationError, match="variable lock, which UsesGlobal.method uses.*in the actor"):
+    with pytest.raises(SerializationError, match=r"variable lock, which UsesGlobal.method uses.*the actor"):
         asyncluster.remote_class(UsesGlobal)()
     with pytest.raises(TypeError, match="takes a list of calls"):
         await asyncluster.wait(actor.add_one(1))

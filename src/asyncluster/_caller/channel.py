@@ -196,7 +196,12 @@ class Channel:
         if head and connection:
             if home is not self._reader or home is None:
                 self._choose_reader(connection, home)
-            if len(pending.waiters) == 1 and home and self._reader is home and type(home) is not BlockedThread:
+            if (
+                len(pending.waiters) == 1
+                and home
+                and self._reader is home
+                and type(home) is not BlockedThread
+            ):
                 if self._polling.is_due():
                     self._polling.keep_turning(home, pending.waiters, waiter._call_id)
             else:
