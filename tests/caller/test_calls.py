@@ -17,6 +17,7 @@ from support import eventually, soon
 
 import asyncluster
 from asyncluster import RemoteError, ResourceError, SerializationError
+from asyncluster._wire import batching
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -71,6 +72,31 @@ async def test_calls_start_in_the_order_made_whatever_their_kind():
         else:
             actor.note(index, np.zeros(1 << 18) if index % 50 == 1 else None)
     assert await actor.notes == list(range(600))
+
+
+async def test_a_call_made_while_another_thread_sends_a_batch_comes_after_all_of_that(monkeypatch):
+    monkeypatch.setattr(batching, "MAX_HOLD_SECONDS", 60)
+    actor = await Probe()
+    await actor.pid()
+    channel, halfway, made = actor._asyncluster_link.channel, threading.Event(), threading.Event()
+    channel._batching_home = asyncio.get_running_loop()  # as when the replies have come meanwhile
+    calls, add = [actor.note(number) for number in range(10)], channel.pending.add
+
+    def add_slowly(waiter, *rest):
+        if waiter is calls[7]:
+            halfway.set()
+            made.wait(20)
+        return add(waiter, *rest)
+
+    channel.pending.add = add_slowly
+    sender = threading.Thread(target=channel._flush)
+    sender.start()
+    assert halfway.wait(20)
+    calls.append(actor.note(10))
+    made.set()
+    sender.join()
+    await asyncio.gather(*calls)
+    assert await actor.notes == list(range(11))
 
 
 async def test_replies_that_arrive_together_wake_their_awaiters_in_order():

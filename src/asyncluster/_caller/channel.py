@@ -170,16 +170,20 @@ class Channel:
             self.connection.write(frame)
         self.peers[0].known.add(class_id)
 
-    def _send_or_fail(self, waiter: Waiter, request: calls.Outgoing) -> None:
+    def _send_or_fail(self, waiter: Waiter, request: calls.Outgoing, is_from_batch: bool = False) -> None:
         try:
-            self.send_now(waiter, request)
+            self.send_now(waiter, request, None, is_from_batch)
         except (ResourceError, MemoryError) as error:
             waiter._settle(FAILED, error, (), None)
 
     def send_now(
-        self, waiter: Waiter, request: calls.Outgoing, once_sent: Callable[[], None] | None = None
+        self,
+        waiter: Waiter,
+        request: calls.Outgoing,
+        once_sent: Callable[[], None] | None = None,
+        is_from_batch: bool = False,
     ) -> None:
-        if self._batched:
+        if self._batched and not is_from_batch:  # or else the loop has made those calls since
             self._send_batch()
         pending, connection, home = self.pending, self.connection, waiter._home
         if connection is None and self._is_refused(waiter):
@@ -226,7 +230,7 @@ class Channel:
             self._decide_on_batching()
         else:  # things have changed since
             for waiter, request in batch:
-                self._send_or_fail(waiter, request)
+                self._send_or_fail(waiter, request, True)
 
     def _decide_on_batching(self) -> None:
         """Only a loop that reads its own replies may batch, and only while no limit could be reached."""

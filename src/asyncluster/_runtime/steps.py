@@ -42,4 +42,7 @@ def postpone(step: Callable[..., object], *args: Any) -> None:
 @locked
 def catch_up() -> None:
     for _ in range(len(postponed)):  # not those that are added meanwhile, which might never end
-        postponed.popleft()()
+        try:
+            postponed[0]()  # which stays meanwhile, so that no later call joins a batch ahead of it
+        finally:
+            postponed.popleft()
