@@ -53,7 +53,7 @@ def main():
         def send_array():
             assert blocking.last(array) == array[-1]
 
-        results["array"] = blocking_steps(send_array)
+        results |= blocking_steps({"array": send_array})
         os.write(1, f"\n{json.dumps(results)}\n".encode())
     finally:
         disconnect()

@@ -58,7 +58,7 @@ def vector_env():
     envs = gymnasium.vector.AsyncVectorEnv([make_cartpole] * ACTORS)
     try:
         envs.reset()
-        return {"env_step": blocking_steps(lambda: envs.step(np.array(ACTIONS)))}
+        return blocking_steps({"env_step": lambda: envs.step(np.array(ACTIONS))})
     finally:
         envs.close()
 

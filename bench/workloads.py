@@ -1,6 +1,7 @@
 """The workloads, and how each is timed. Every runtime gets the same actor, values and checks."""
 
 import asyncio
+import functools
 import os
 import time
 
@@ -9,6 +10,7 @@ import numpy as np
 IN_FLIGHT = 1000
 ACTORS = 8
 WARM_UP_SECONDS = 0.3
+TURNS = 10
 SECONDS = float(os.environ.get("BENCH_SECONDS", "1"))
 
 
@@ -79,30 +81,47 @@ class Work:
 
 async def rate(step, per_step=1):
     """Await `step()` over and over, after a warm-up, and return operations per second."""
-    for _ in range(3):  # the first may import things, or fault memory in
-        await step()
-    for seconds in (WARM_UP_SECONDS, SECONDS):
-        count, began = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < seconds:
+    return (await rates({"": (step, per_step)}))[""]
+
+
+async def rates(rows):
+    """As `rate`, for each `(step, per_step)` in a dict. They take short turns, so that their ratios hold."""
+    for step, _ in rows.values():
+        for _ in range(3):  # the first may import things, or fault memory in
             await step()
-            count += per_step
-    return count / elapsed
+    for seconds, turns in ((WARM_UP_SECONDS, 1), (SECONDS, TURNS)):
+        counts, times = dict.fromkeys(rows, 0), dict.fromkeys(rows, 0.0)
+        for key, (step, per_step) in list(rows.items()) * turns:
+            began = time.perf_counter()
+            while (elapsed := time.perf_counter() - began) < seconds / turns:
+                await step()
+                counts[key] += per_step
+            times[key] += elapsed
+    return {key: counts[key] / times[key] for key in rows}
 
 
 def blocking_rate(add_one):
-    def step():
+    return blocking_rates({"": add_one})[""]
+
+
+def blocking_rates(calls):
+    def check(add_one):
         assert add_one(1) == 2
 
-    return blocking_steps(step)
+    return blocking_steps({key: functools.partial(check, add_one) for key, add_one in calls.items()})
 
 
-def blocking_steps(step):
-    for seconds in (WARM_UP_SECONDS, SECONDS):
-        count, began = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < seconds:
-            step()
-            count += 1
-    return count / elapsed
+def blocking_steps(steps):
+    """As `rates`, for plain functions, without a loop."""
+    for seconds, turns in ((WARM_UP_SECONDS, 1), (SECONDS, TURNS)):
+        counts, times = dict.fromkeys(steps, 0), dict.fromkeys(steps, 0.0)
+        for key, step in list(steps.items()) * turns:
+            began = time.perf_counter()
+            while (elapsed := time.perf_counter() - began) < seconds / turns:
+                step()
+                counts[key] += 1
+            times[key] += elapsed
+    return {key: counts[key] / times[key] for key in steps}
 
 
 async def await_each(calls):

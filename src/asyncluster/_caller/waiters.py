@@ -177,16 +177,18 @@ class Items:
     def __aiter__(self) -> "Items":
         return self
 
-    async def __anext__(self) -> Any:
-        if self._stream is None:
-            result = await self._call
-            if not hasattr(result, "_leave_quietly"):
-                raise TypeError(
-                    f"the method returned a {type(result).__name__}, and is no generator; "
-                    "await the call, and loop over its result"
-                )
-            self._stream = result
-        return await anext(self._stream)
+    def __anext__(self) -> Awaitable[Any]:
+        return self._first() if self._stream is None else self._stream.__anext__()
+
+    async def _first(self) -> Any:
+        result = await self._call
+        if not hasattr(result, "_leave_quietly"):
+            raise TypeError(
+                f"the method returned a {type(result).__name__}, and is no generator; "
+                "await the call, and loop over its result"
+            )
+        self._stream = result
+        return await anext(result)
 
     async def aclose(self) -> None:
         await (await self._call).aclose()

@@ -1,43 +1,82 @@
 """Tasks whose first step runs at once, so that an ``async def`` method which never waits costs no turn.
 
-Python has ``eager_start`` only from 3.12 on.
+Initialising a task and seeing it to its end costs more than all the rest of a call. So that is put off
+until the coroutine has to wait, or does something with `asyncio.current_task`.
 """
 
 import asyncio
 import contextvars
-from asyncio import _enter_task, _leave_task
+import sys
+from asyncio import _enter_task, _leave_task, _register_task
 from collections.abc import Coroutine
 from typing import Any
 
 _NOTHING: Any = object()
 
 
-class EagerTask:
-    """``task`` is what the coroutine knows as the current one. Call `begin` before the loop's next turn.
+class MethodTask(asyncio.Task[None]):
+    __slots__ = ("parts", "steps")
 
-    To that task, this is the coroutine: it hands on what the first step is waiting for, and then the rest.
-    """
+    parts: tuple[Coroutine[Any, Any, None], asyncio.AbstractEventLoop, contextvars.Context]
+    steps: "_Steps"
 
-    __slots__ = ("_awaited", "_context", "_coroutine", "task")
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None], loop: asyncio.AbstractEventLoop) -> None:
+class _Uninitialised(MethodTask):
+    """It becomes a `MethodTask` when anything is asked of it."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(_initialise(self), name)
+
+    def __repr__(self) -> str:
+        return repr(_initialise(self))
+
+
+def _initialise(task: MethodTask) -> MethodTask:
+    if type(task) is _Uninitialised:
+        task.__class__ = MethodTask
+        coroutine, loop, context = task.parts
+        task.steps = _Steps(coroutine)
+        asyncio.Task.__init__(task, task.steps, loop=loop, context=context)  # type: ignore[arg-type]
+    return task
+
+
+def new_task() -> MethodTask:
+    """Until `begin` has had it, it is only to be kept."""
+    return _Uninitialised.__new__(_Uninitialised)
+
+
+def begin(task: MethodTask, coroutine: Coroutine[Any, Any, None], loop: asyncio.AbstractEventLoop) -> bool:
+    """Run the coroutine as ``task`` until it has to wait, and return whether it goes on."""
+    holders, context = sys.getrefcount(task), contextvars.copy_context()
+    task.parts = coroutine, loop, context
+    _register_task(task)
+    _enter_task(loop, task)
+    try:
+        awaited = context.run(next, coroutine.__await__(), _NOTHING)
+    finally:
+        _leave_task(loop, task)
+    if awaited is not _NOTHING:
+        task.steps.hold(awaited)
+    elif sys.getrefcount(task) > holders:  # who are to see it end
+        _initialise(task)
+    return awaited is not _NOTHING
+
+
+class _Steps:
+    """To its task, this is the coroutine: it hands on what the first step is waiting for, and then the rest."""
+
+    __slots__ = ("_awaited", "_coroutine")
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None]) -> None:
         self._coroutine: Any = coroutine
         self._awaited = _NOTHING
-        self._context = contextvars.copy_context()
-        self.task: asyncio.Task[None] = asyncio.Task(self, loop=loop, context=self._context)  # type: ignore[arg-type]
 
-    def begin(self, loop: asyncio.AbstractEventLoop) -> bool:
-        """Return whether the coroutine goes on."""
-        _enter_task(loop, self.task)
-        try:
-            self._awaited = self._context.run(self._coroutine.send, None)
-        except StopIteration:
-            return False
-        finally:
-            _leave_task(loop, self.task)
-        if asyncio.isfuture(self._awaited):
-            self._awaited._asyncio_future_blocking = False  # or nobody else could await it meanwhile
-        return True
+    def hold(self, awaited: Any) -> None:
+        self._awaited = awaited
+        if asyncio.isfuture(awaited):
+            awaited._asyncio_future_blocking = False  # or nobody else could await it meanwhile
 
     def send(self, value: None) -> Any:
         awaited, self._awaited = self._awaited, _NOTHING

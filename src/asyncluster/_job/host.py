@@ -8,18 +8,18 @@ cancellation.
 
 import asyncio
 import contextvars
+import functools
 import os
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from time import monotonic
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from asyncluster._caller.deadlock import HostedActor
-from asyncluster._job import invoking, unheard
+from asyncluster._job import eager, invoking, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
 from asyncluster._job.caller import Caller, Failure, Request
 from asyncluster._job.durability import Durability
-from asyncluster._job.eager import EagerTask
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -36,6 +36,11 @@ _PAUSING_SECONDS = 2.0  # for the callers of an actor that is moving to stop sen
 
 _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
 _CALL, _PLAIN, _STOP = calls.CALL, calls.PLAIN, calls.STOP
+
+
+@functools.lru_cache(64)
+def _is_coroutine_type(kind: type) -> bool:
+    return issubclass(kind, Coroutine)
 
 
 class Ending(NamedTuple):
@@ -246,8 +251,8 @@ class Host:
         else:
             if _is_plain(result):
                 self._reply_in_slice(request, _PLAIN, result, ())
-            elif request.operation != calls.GET and issubclass(type(result), Coroutine):
-                if self._start_task(request, cast(Coroutine[Any, Any, Any], result)):
+            elif _is_coroutine_type(type(result)) and request.operation != calls.GET:
+                if self._start_task(request, result):
                     return False
             else:
                 self._succeed(request, result, self._reply_in_slice)
@@ -275,11 +280,10 @@ class Host:
         request.buffers, request.payload = (), None  # the method may want to free its arguments
         loop, actor, tasks = self._loop, self.actor, request.caller.tasks
         _set_running_loop(loop)
-        eager = EagerTask(self._await_result(request, coroutine), loop)
-        task = tasks[request.call_id] = eager.task
-        actor.tasks[task], actor.blocked_callers = request.blocked, None
+        task = tasks[request.call_id] = eager.new_task()
+        actor.tasks[task], actor.blocked_callers = request.blocked if request.extras else (), None
         try:
-            goes_on = eager.begin(loop)
+            goes_on = eager.begin(task, self._await_result(request, coroutine), loop)
         finally:
             _set_running_loop(None)
         if goes_on:

@@ -26,8 +26,13 @@ def capture() -> Settings:
 
 
 def _describe_handler(logger: logging.Logger) -> tuple[Any, ...] | None:
-    """Return the level and format of the one that takes the most."""
-    handlers = [each for each in logger.handlers if not isinstance(each, logging.NullHandler)]
+    """Return the level and format of the one that takes the most. A library sets up its own again."""
+    library = logger.name.partition(".")[0]
+    handlers = [
+        each
+        for each in logger.handlers
+        if not isinstance(each, logging.NullHandler) and type(each).__module__.partition(".")[0] != library
+    ]
     if not handlers:
         return None
     handler = min(handlers, key=lambda each: each.level)

@@ -22,12 +22,8 @@ reducers: dict[type, Reducer] = {}
 _empty_tensors: dict[str, Any] = {}
 _dtype_names: dict[Any, str] = {}
 
-_read = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
-_write = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
-    ("memcpy", ctypes.PyDLL(None))
-)
+# The whole address space. Slicing this is several times as quick as any call through ctypes or torch.
+_memory = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 def reducer_for(kind: type) -> Reducer | None:
@@ -78,17 +74,23 @@ def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
     if (name := _dtype_names.get(dtype := tensor.dtype)) is None:
         name = _dtype_names[dtype] = str(dtype).removeprefix("torch.")
     requires_grad = tensor.requires_grad and tensor.is_leaf
-    return make_small_tensor, (name, (*tensor.shape,), _read(address, size), requires_grad)
+    return make_small_tensor, (
+        name,
+        _memory[address : address + size].tobytes(),
+        requires_grad,
+        *tensor.shape,
+    )
 
 
-def make_small_tensor(dtype: str, shape: tensors.Shape, data: bytes, requires_grad: bool) -> Any:
+def make_small_tensor(dtype: str, data: bytes, requires_grad: bool, *shape: int) -> Any:
     """It has torch's own memory, as no other can be resized, which modules do to small buffers."""
     if (model := _empty_tensors.get(dtype)) is None:
         import torch
 
         model = _empty_tensors[dtype] = torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
-    tensor = model.new_empty(shape)
-    _write(tensor.data_ptr(), data, len(data))
+    tensor = model.new_empty(*shape) if shape else model.new_empty(())
+    address = tensor.data_ptr()
+    _memory[address : address + len(data)] = data
     return tensor.requires_grad_() if requires_grad else tensor
 
 
