@@ -15,7 +15,7 @@ import uvloop
 from calls import DASK_OPTIONS, gather
 from workloads import IN_FLIGHT, await_each, blocking_rate, blocking_rates, rate, rates
 
-ITEMS = 2000
+ITEMS = 5000
 PREFETCH = 256
 
 

@@ -99,6 +99,43 @@ def test_tied_weights_stay_tied_and_other_overlaps_part():
     assert arrived._metadata == state._metadata
 
 
+def zero_tensor(*shape):
+    return torch._efficientzerotensor(shape)
+
+
+def test_tensors_without_memory_arrive_as_zeros_and_untied(tmp_path):
+    sent = [zero_tensor(4), zero_tensor(4), zero_tensor(6)[2:], zero_tensor(5000)]
+    store = asyncluster.sync.SHA1Store(tmp_path)
+    for arrived in (round_trip(sent), store.get(store.add(sent))):
+        arrived[0].add_(1)
+        assert [each.sum().item() for each in arrived] == [4, 0, 0, 0]
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(asyncluster.SerializationError, match="has no memory"):
+        round_trip(tensor)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_and_attributes_do_not_take_the_short_way():
+    class Scaled(torch.Tensor):
+        __slots__ = ("scale",)
+
+    scaled, noted = torch.ones(2).as_subclass(Scaled), torch.ones(2)
+    scaled.scale, noted.note = 3, "kept"
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    scaled, noted, nested = round_trip([scaled, noted, nested])
+    assert (scaled.scale, noted.note, [len(each) for each in nested.unbind()]) == (3, "kept", [2, 3])
+
+
+def test_torchs_odd_modules_and_compiled_functions_travel():
+    cudnn, compiled = torch.backends.cudnn, torch.compile(lambda x: x + 1, backend="eager")
+    assert round_trip(cudnn) is cudnn
+    assert round_trip(compiled)(torch.ones(2)).tolist() == [2, 2]
+
+
 def test_sending_leaves_a_tensor_resizable():
     sent = torch.zeros(4)
     arrived = round_trip(sent)

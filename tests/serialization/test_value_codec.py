@@ -5,6 +5,7 @@ import errno
 import threading
 
 import numpy as np
+import pyarrow
 import pytest
 from codec import over_the_wire, round_trip, wire_size
 from hypothesis import given
@@ -129,6 +130,14 @@ def test_unusual_arrays(value):
 
 def test_a_small_view_of_a_large_array_costs_its_own_bytes():
     assert wire_size(np.zeros((1000, 1000))[:10, :10]) < 1200
+
+
+def test_a_small_slice_of_an_arrow_table_costs_its_own_bytes():
+    numbers = list(range(100_000))
+    columns = {"number": numbers, "text": list(map(str, numbers)), "list": [[each] for each in numbers]}
+    table = pyarrow.table(columns)
+    for part in (table.slice(500, 10), table["text"][500:510], table.to_batches()[0].slice(500, 10)):
+        assert round_trip(part).equals(part) and wire_size(part) < 3000
 
 
 def test_more_arrays_than_a_frame_has_buffers(monkeypatch):

@@ -29,7 +29,7 @@ from asyncluster._wire.frames import ProtocolError, encode
 
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
-INSTANT_SECONDS = 0.00001  # less than it takes to send a cancellation
+INSTANT_SECONDS = 0.00002  # about what a cancellation takes to get here
 MAX_UNSENT_REPLY_BYTES = 256 << 20  # past it, a caller's calls wait until it has read its replies
 _PURGE_SECONDS = 0.02
 _PAUSING_SECONDS = 2.0  # for the callers of an actor that is moving to stop sending
@@ -302,8 +302,12 @@ class Host:
             if not (self.ending.done() and isinstance(error, asyncio.CancelledError)):
                 self.fail(request, error)
         else:
-            has_waited = request.caller.tasks[request.call_id] in self._task_starts
-            self._succeed(request, result, self._reply if has_waited else self._reply_in_slice)
+            if request.caller.tasks[request.call_id] in self._task_starts:  # it has waited
+                self._succeed(request, result, self._reply)
+            elif _is_plain(result):
+                self._reply_in_slice(request, _PLAIN, result, ())
+            else:
+                self._succeed(request, result, self._reply_in_slice)
 
     def _forget_task(self, task: asyncio.Task[None]) -> None:
         cells, (request, began) = self.activity.cells, self._task_starts.pop(task)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import sys
 import warnings
 from typing import Any
@@ -18,7 +19,13 @@ def capture() -> Settings:
         if (handler := _describe_handler(logger)) or logger.level or logger is logging.root
     ]
     filters = [
-        (action, message, (category.__module__, category.__qualname__), module, line)
+        (
+            action,
+            getattr(message, "pattern", None),
+            (category.__module__, category.__qualname__),
+            module,
+            line,
+        )
         for action, message, given, module, line in warnings.filters
         for category in (given if isinstance(given, tuple) else [given])
     ]
@@ -56,7 +63,10 @@ def apply(settings: Settings) -> None:
         _make_way_for_basic_config()
     own = list(warnings.filters)
     warnings.resetwarnings()
-    given = [(action, message, _category(name), *rest) for action, message, name, *rest in filters]
+    given = [  # the patterns of preloaded libraries are in re's cache, which unpickling would miss
+        (action, message and re.compile(message, re.IGNORECASE), _category(name), *rest)
+        for action, message, name, *rest in filters
+    ]
     warnings.filters += given + own  # type: ignore[operator]
 
 

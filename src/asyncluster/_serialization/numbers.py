@@ -13,6 +13,18 @@ from asyncluster._serialization import tensors
 from asyncluster._serialization.pickler import set_attributes
 
 MIN_BUFFER_BYTES = 8 << 10  # smaller arrays are cheaper to copy into the pickle
+_USUAL_DTYPES = (
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "bfloat16",
+    "float16",
+    "float32",
+    "float64",
+)
 
 # The dict has the pickle's first tensor at each address, and further ones there by their `tensors.tie_key`.
 Reducer = Callable[[Any, dict[Any, Any]], Any]
@@ -33,6 +45,7 @@ def reducer_for(kind: type) -> Reducer | None:
     if numpy and issubclass(kind, numpy.generic) and kind.__module__ == "numpy":
         return reducers.setdefault(kind, _reduce_scalar)
     if kind is tensor_type:
+        _dtype_names.update({getattr(sys.modules["torch"], name): name for name in _USUAL_DTYPES})
         return reducers.setdefault(kind, _reduce_plain_tensor)
     return _reduce_tensor if issubclass(kind, tensor_type) else None
 
@@ -66,20 +79,27 @@ def _reduce_scalar(scalar: Any, _: object) -> Any:
 
 
 def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
-    """The short way, for a small one that lies in memory just as it is sent."""
-    address = tensors.plain_address(tensor)
-    if not address or address in ties or tensor.__dict__ or (size := tensor.nbytes) >= MIN_BUFFER_BYTES:
+    """The short way, for a small one that lies in memory just as it is sent. Each question to torch counts."""
+    try:
+        name, shape, address, size = (
+            _dtype_names[tensor.dtype],
+            tensor.shape,
+            tensor.data_ptr(),
+            tensor.nbytes,
+        )
+        is_plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.__dict__)
+    except (KeyError, RuntimeError):  # an unusual dtype or layout
+        return _reduce_tensor(tensor, ties)
+    is_small = 0 < size < MIN_BUFFER_BYTES
+    if (
+        not (is_plain and is_small and address)
+        or address in ties
+        or (tensor.storage_offset() and not tensors.has_memory(tensor))
+    ):
         return _reduce_tensor(tensor, ties)
     ties[address] = tensor
-    if (name := _dtype_names.get(dtype := tensor.dtype)) is None:
-        name = _dtype_names[dtype] = str(dtype).removeprefix("torch.")
-    requires_grad = tensor.requires_grad and tensor.is_leaf
-    return make_small_tensor, (
-        name,
-        _memory[address : address + size].tobytes(),
-        requires_grad,
-        *tensor.shape,
-    )
+    data = _memory[address : address + size].tobytes()
+    return make_small_tensor, (name, data, tensor.requires_grad and tensor.is_leaf, *shape)
 
 
 def make_small_tensor(dtype: str, data: bytes, requires_grad: bool, *shape: int) -> Any:

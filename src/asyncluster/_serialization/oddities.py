@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import operator
 import sys
 import typing
 from types import ModuleType
@@ -33,6 +34,8 @@ def reduce(obj: Any) -> Any:
         return _make_property, (kind, obj.fget, obj.fset, obj.fdel), vars(obj)
     if kind.__module__ == "pyarrow.lib" and isinstance(obj, sys.modules["pyarrow"].Array):
         return _reduce_arrow_array(obj)  # of which tables are made
+    if kind.__module__ == "loguru._logger" and obj is (loguru := sys.modules["loguru"]).logger._core:
+        return operator.attrgetter("logger._core"), (loguru,)  # its sinks are each process's own
     return NotImplemented
 
 

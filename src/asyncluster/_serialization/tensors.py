@@ -42,7 +42,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(tensor: torch.Tensor) -> bool:
     """Zero tensors and those of lazy devices have none. Their views count their offsets from null."""
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
@@ -59,14 +59,14 @@ def plain_address(tensor: torch.Tensor) -> int:
         ):
             return 0
         address = tensor.data_ptr() if tensor.is_contiguous() else 0
-        return address if not tensor.storage_offset() or _has_memory(tensor) else 0
+        return address if not tensor.storage_offset() or has_memory(tensor) else 0
     except RuntimeError:  # it has another layout
         return 0
 
 
 def tie_key(tensor: torch.Tensor) -> tuple[object, ...] | None:
     """Return a key that is equal for tensors that are the same view of the same memory, if it has any."""
-    if not (tensor.numel() and _has_memory(tensor)):
+    if not (tensor.numel() and has_memory(tensor)):
         return None
     place = tensor.device, tensor.data_ptr()
     return place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
@@ -83,7 +83,7 @@ def split_tensor(tensor: torch.Tensor) -> tuple[str, Shape, NDArray[Any]]:
     plain = tensor.detach().as_subclass(torch.Tensor)
     if plain._is_zerotensor():
         plain = torch.zeros(shape, dtype=plain.dtype, device="cpu")
-    elif plain.device.type in ("cpu", "cuda") and not _has_memory(plain):
+    elif plain.device.type in ("cpu", "cuda") and not has_memory(plain):
         raise ValueError("the tensor has no memory: its storage has been freed, or it is being traced")
     compact = plain.resolve_conj().resolve_neg().contiguous().cpu()
     flat = compact.as_strided((compact.numel(),), (1,)).view(torch.uint8)
