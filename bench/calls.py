@@ -4,8 +4,11 @@ The rates are grouped by idiom: where it is not plain which is a runtime's best,
 """
 
 import asyncio
+import inspect
 import json
 import sys
+import time
+from types import SimpleNamespace
 
 import uvloop
 from workloads import Work, await_each, blocking_rate, measure, time_new_actors
@@ -18,7 +21,7 @@ def measure_methods(actor, collect):
     return measure(
         add_one=actor.add_one,
         add_many=lambda values: collect([actor.add_one(value) for value in values]),
-        last=actor.last,
+        read=actor.read,
         rollout=actor.rollout,
         set_weights=actor.set_weights,
     )
@@ -83,7 +86,7 @@ def ray():
         return measure(
             add_one=lambda value: one(actor.add_one.remote(value)),
             add_many=lambda values: many([actor.add_one.remote(value) for value in values]),
-            last=lambda array: one(actor.last.remote(array)),
+            read=lambda array: one(actor.read.remote(array)),
             rollout=lambda: one(actor.rollout.remote()),
             set_weights=lambda weights: one(actor.set_weights.remote(weights)),
         )
@@ -98,6 +101,76 @@ def ray():
         }
     finally:
         ray.shutdown()
+
+
+def compiled_graphs(cls, names):
+    """Return each of those methods as a compiled graph of one node, on an actor of its own."""
+    import ray
+    from ray.dag import InputNode
+
+    def method(name):
+        actor = ray.remote(enable_task_events=False, num_cpus=0)(cls).remote()
+        with InputNode() as given:
+            graph = getattr(actor, name).bind(given).experimental_compile(_buffer_size_bytes=16 << 20)
+
+        async def call(value=None):
+            return ray.get(graph.execute(value))
+
+        call.graph = graph
+        return call
+
+    methods = {name: method(name) for name in names}
+    time.sleep(5)  # until Ray's other processes have started, it is ten times slower
+    return methods
+
+
+def ray_graph():
+    import ray
+
+    class Nodes(Work):
+        def rollout(self, _):  # a node must have an input
+            return super().rollout()
+
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+    try:
+        methods = compiled_graphs(Nodes, ("add_one", "read", "rollout", "set_weights"))
+        graph = methods["add_one"].graph
+        return {
+            "ray.get": uvloop.run(measure(add_many=None, **methods)),
+            "sync": {"blocking": blocking_rate(lambda value: ray.get(graph.execute(value)))},
+        }
+    finally:
+        ray.shutdown()
+
+
+def monarch_actor(cls):
+    """Return an object whose methods call those of `cls`, in a process of its own."""
+    from monarch.actor import Actor, endpoint, this_host
+
+    def relay(method):
+        async def asynchronous(self, *args):
+            return await method(self.inner, *args)
+
+        def plain(self, *args):
+            return method(self.inner, *args)
+
+        return endpoint(asynchronous if inspect.iscoroutinefunction(method) else plain)
+
+    def construct(self):
+        self.inner = cls()
+
+    methods = {name: relay(each) for name, each in vars(cls).items() if not name.startswith("_")}
+    hosted = type(cls.__name__, (Actor,), {"__init__": construct, **methods})
+    actor = this_host().spawn_procs(per_host={"cpus": 1}).spawn(cls.__name__, hosted)
+    return SimpleNamespace(**{name: getattr(actor, name).call_one for name in methods})
+
+
+def monarch():
+    actor = monarch_actor(Work)
+    return {
+        "await": uvloop.run(measure_methods(actor, await_each)),
+        "sync": {"blocking": blocking_rate(lambda value: actor.add_one(value).get())},
+    }
 
 
 def xoscar():
@@ -161,7 +234,15 @@ def pyro5():
     return results
 
 
-RUNTIMES = {"asyncluster": ours, "Ray": ray, "xoscar": xoscar, "Dask": dask, "Pyro5": pyro5}
+RUNTIMES = {
+    "asyncluster": ours,
+    "Ray": ray,
+    "Ray graph": ray_graph,
+    "Monarch": monarch,
+    "xoscar": xoscar,
+    "Dask": dask,
+    "Pyro5": pyro5,
+}
 
 if __name__ == "__main__":
     print(json.dumps(RUNTIMES[sys.argv[1]]()))

@@ -17,7 +17,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 OURS = "asyncluster"
-PACKAGES = {OURS: "asyncluster", "Ray": "ray", "xoscar": "xoscar", "Dask": "distributed", "Pyro5": "Pyro5"}
+PACKAGES = {
+    OURS: "asyncluster",
+    "Ray": "ray",
+    "Ray graph": "ray",
+    "Monarch": "torchmonarch",
+    "xoscar": "xoscar",
+    "Dask": "distributed",
+    "Pyro5": "Pyro5",
+}
+WITHOUT_TORCH = Path(__file__).parent.parent / ".venv-bench/bin/python"
 
 
 class Row(NamedTuple):
@@ -30,6 +39,17 @@ ROWS = {
     "awaited": Row("one awaited call at a time, calls/s", ",.0f"),
     "in_flight": Row("1,000 calls in flight, calls/s", ",.0f"),
     "blocking": Row("blocking calls, calls/s", ",.0f"),
+    "future": Row("`wait=False`, one at a time, calls/s", ",.0f"),
+    "async_def": Row("an `async def` method, calls/s", ",.0f"),
+    "async_in_flight": Row("1,000 in flight to an `async def` method, calls/s", ",.0f"),
+    "step_tuple": Row("a step's tuple returned, calls/s", ",.0f"),
+    "step_dataclass": Row("the same as a dataclass from the script, calls/s", ",.0f"),
+    "small_array": Row("a 4-element array, there and back, calls/s", ",.0f"),
+    "small_tensor": Row("a 4-element tensor, there and back, calls/s", ",.0f"),
+    "array_dict": Row("200 small arrays, there and back, calls/s", ",.0f"),
+    "tensor_dict": Row("200 small tensors, there and back, calls/s", ",.0f"),
+    "stream": Row("a stream, items/s", ",.0f"),
+    "stream_ahead": Row("a stream with `prefetch=256`, items/s", ",.0f"),
     "array": Row("1 MiB array argument, GB/s", ".2f"),
     "rollout": Row("2.8 MB rollout returned, calls/s", ",.0f"),
     "weights": Row("6.5 MB of weights sent, calls/s", ",.0f"),
@@ -49,9 +69,21 @@ ROWS = {
 }
 SUITES = {  # each script, with the runtimes that it can time
     "calls": {"calls.py": list(PACKAGES), "startup.py": [OURS, "Ray", "xoscar", "Dask"]},
+    "values": {"values.py": [each for each in PACKAGES if each != "Pyro5"]},
     "training": {"training.py": [OURS, "Ray", "xoscar", "Dask"]},
     "lives": {"lives.py": [OURS, "Ray"]},
     "tls": {"encryption.py": [OURS]},
+}
+BASES = {  # the simpler row that each of ours is held against
+    "future": "blocking",
+    "async_def": "awaited",
+    "async_in_flight": "in_flight",
+    "step_tuple": "awaited",
+    "step_dataclass": "step_tuple",
+    "small_tensor": "small_array",
+    "tensor_dict": "array_dict",
+    "stream": "awaited",
+    "stream_ahead": "stream",
 }
 ASIDE = "aside: "  # begins the name of an idiom that is reported beside the table, and does not compete
 
@@ -97,6 +129,15 @@ def print_table(samples, runtimes):
                 print(f"- {row.title}, {idiom.removeprefix(ASIDE)}: {statistics.median(values):{row.format}}")
 
 
+def print_against_bases(samples):
+    print("| workload | against | ratio | range |\n|---|---|--:|--:|")
+    for key, base in BASES.items():
+        (rates,), (base_rates,) = samples[key, OURS].values(), samples[base, OURS].values()
+        ratios = [a / b for a, b in zip(rates, base_rates, strict=True)]
+        titles = " | ".join(ROWS[each].title.rpartition(",")[0] for each in (key, base))
+        print(f"| {titles} | **{statistics.median(ratios):.2f}x** | {min(ratios):.2f} to {max(ratios):.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="calls")
@@ -110,7 +151,9 @@ def main():
         for runtime in runtimes:
             print(f"round {number} of {arguments.rounds}: {runtime}", file=sys.stderr)
             for script in [script for script, able in scripts.items() if runtime in able]:
-                for idiom, results in run_once(script, runtime).items():
+                has_torch = runtime == "Monarch" or (script == "values.py" and runtime != "xoscar")
+                python = sys.executable if has_torch else WITHOUT_TORCH
+                for idiom, results in run_once(script, runtime, python).items():
                     for key, value in results.items():
                         samples[key, runtime][idiom].append(value)
     print_table(samples, runtimes)
@@ -121,7 +164,9 @@ def main():
     )
     if arguments.suite == "calls":
         print(f"Calls in flight, by idiom: {'; '.join(idioms)}.")
-    versions = ", ".join(f"{runtime} {version(PACKAGES[runtime])}" for runtime in runtimes)
+    if arguments.suite == "values":
+        print_against_bases(samples)
+    versions = ", ".join(f"{each} {version(PACKAGES[each])}" for each in runtimes if each != "Ray graph")
     print(f"\nMedians of {arguments.rounds} rounds. Python {platform.python_version()}, {versions}.")
 
 

@@ -27,8 +27,8 @@ class Blocking:
     def add_one(self, value):
         return value + 1
 
-    def last(self, array):
-        return float(array[-1])
+    def read(self, array):
+        return float(array.max())
 
 
 @parl.remote_class(wait=False)
@@ -50,8 +50,10 @@ def main():
         results["blocking"] = blocking_rate(lambda value: blocking.add_one(value))
         results["deferred"] = blocking_rate(lambda value: deferred.add_one(value).get())
 
+        largest = array.max()
+
         def send_array():
-            assert blocking.last(array) == array[-1]
+            assert blocking.read(array) == largest
 
         results |= blocking_steps({"array": send_array})
         os.write(1, f"\n{json.dumps(results)}\n".encode())

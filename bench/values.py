@@ -3,7 +3,6 @@
 The actor and its dataclass are in this script, as a user's would be.
 """
 
-import asyncio
 import dataclasses
 import importlib.util
 import json
@@ -12,11 +11,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import uvloop
-from calls import DASK_OPTIONS, gather
+from calls import DASK_OPTIONS, compiled_graphs, gather, monarch_actor
 from workloads import IN_FLIGHT, await_each, blocking_rate, blocking_rates, rate, rates
 
 ITEMS = 5000
 PREFETCH = 256
+METHODS = "add_one", "step_tuple", "step_dataclass", "echo"
 
 
 @dataclasses.dataclass
@@ -45,7 +45,8 @@ class Plain:
         return value
 
     def count(self, end):
-        yield from range(end)
+        for number in range(end):  # noqa: UP028, as Ray cannot stream from `yield from`
+            yield number
 
 
 class Async:
@@ -86,18 +87,12 @@ async def measure(plain, asynchronous, collect, **more):
         "awaited": (lambda: one(plain), 1),
         "step_tuple": (as_tuple, 1),
         "step_dataclass": (as_dataclass, 1),
-        "async_def": (lambda: one(asynchronous), 1),
-        "in_flight": (lambda: many(plain), IN_FLIGHT),
-        "async_in_flight": (lambda: many(asynchronous), IN_FLIGHT),
     }
+    if asynchronous:
+        rows["async_def"] = lambda: one(asynchronous), 1
+        rows["in_flight"] = lambda: many(plain), IN_FLIGHT
+        rows["async_in_flight"] = lambda: many(asynchronous), IN_FLIGHT
     return await rates(rows | {key: (lambda value=value: echo(value), 1) for key, value in numbers()} | more)
-
-
-def through(call):
-    """Return what `measure` takes, where `call(name)` gives the function that calls that method."""
-    return SimpleNamespace(
-        **{name: call(name) for name in ("add_one", "step_tuple", "step_dataclass", "echo")}
-    )
 
 
 def stream_row(items):
@@ -131,7 +126,9 @@ def ray():
     plain, asynchronous = (ray.remote(enable_task_events=False)(cls).remote() for cls in (Plain, Async))
 
     def adapt(actor):
-        return through(lambda name: lambda value: getattr(actor, name).remote(value))
+        return SimpleNamespace(
+            **{name: getattr(actor, name).remote for name in METHODS if hasattr(actor, name)}
+        )
 
     async def items(end):
         for reference in plain.count.remote(end):
@@ -146,6 +143,25 @@ def ray():
         }
     finally:
         ray.shutdown()
+
+
+def ray_graph():
+    import ray
+
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+    try:
+        plain = SimpleNamespace(**compiled_graphs(Plain, METHODS))
+        future = blocking_rate(lambda value: ray.get(plain.add_one.graph.execute(value)))
+        return {"ray.get": uvloop.run(measure(plain, None, None)) | {"blocking": future, "future": future}}
+    finally:
+        ray.shutdown()
+
+
+def monarch():
+    plain = monarch_actor(Plain)
+    future = blocking_rate(lambda value: plain.add_one(value).get())
+    awaited = uvloop.run(measure(plain, monarch_actor(Async), await_each))
+    return {"await": awaited, "get": {"blocking": future, "future": future}}
 
 
 def xoscar():
@@ -175,7 +191,14 @@ def dask():
     return {"uvloop": uvloop.run(main())}
 
 
-RUNTIMES = {"asyncluster": ours, "Ray": ray, "xoscar": xoscar, "Dask": dask}
+RUNTIMES = {
+    "asyncluster": ours,
+    "Ray": ray,
+    "Ray graph": ray_graph,
+    "Monarch": monarch,
+    "xoscar": xoscar,
+    "Dask": dask,
+}
 
 if __name__ == "__main__":
     print(json.dumps(RUNTIMES[sys.argv[1]]()))

@@ -54,8 +54,8 @@ class Work:
     def add_one(self, value):
         return value + 1
 
-    def last(self, array):
-        return float(array[-1])
+    def read(self, array):
+        return float(array.max())
 
     def rollout(self):
         if self.stored is None:
@@ -64,7 +64,7 @@ class Work:
 
     def set_weights(self, weights):
         self.weights = weights
-        return len(weights)
+        return self.read_all(weights)
 
     def read_all(self, weights):
         return max(float(array.max()) for array in weights.values())
@@ -129,9 +129,14 @@ async def await_each(calls):
     return [await call for call in calls]
 
 
-async def measure(*, add_one, add_many, last, rollout, set_weights):
+async def measure(*, add_one, add_many, read, rollout, set_weights):
     """Time the awaited rows. Each argument makes one call (`add_many`: a batch) in a runtime's idiom."""
-    array, weights, rewards = make_array(), make_weights(), make_rollout()["rewards"]
+    array, weights, local = make_array(), make_weights(), Work()
+    in_array, in_weights, in_rollout = (
+        local.read(array),
+        local.read_all(weights),
+        local.read_all(make_rollout()),
+    )
     expected = list(range(1, IN_FLIGHT + 1))
 
     async def one():
@@ -141,17 +146,17 @@ async def measure(*, add_one, add_many, last, rollout, set_weights):
         assert list(await add_many(range(IN_FLIGHT))) == expected
 
     async def send_array():
-        assert await last(array) == array[-1]
+        assert await read(array) == in_array
 
     async def fetch_rollout():
-        assert (await rollout())["rewards"][-1] == rewards[-1]
+        assert local.read_all(await rollout()) == in_rollout
 
     async def send_weights():
-        assert await set_weights(weights) == len(weights)
+        assert await set_weights(weights) == in_weights
 
     return {
         "awaited": await rate(one),
-        "in_flight": await rate(many, IN_FLIGHT),
+        **({"in_flight": await rate(many, IN_FLIGHT)} if add_many else {}),
         "array": await rate(send_array, array.nbytes / 1e9),
         "rollout": await rate(fetch_rollout),
         "weights": await rate(send_weights),

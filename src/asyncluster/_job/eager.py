@@ -35,7 +35,7 @@ class _Uninitialised(MethodTask):
 
 def _initialise(task: MethodTask) -> MethodTask:
     if type(task) is _Uninitialised:
-        task.__class__ = MethodTask
+        task.__class__ = MethodTask  # type: ignore[assignment]
         coroutine, loop, context = task.parts
         task.steps = _Steps(coroutine)
         asyncio.Task.__init__(task, task.steps, loop=loop, context=context)  # type: ignore[arg-type]
@@ -65,7 +65,7 @@ def begin(task: MethodTask, coroutine: Coroutine[Any, Any, None], loop: asyncio.
 
 
 class _Steps:
-    """To its task, this is the coroutine: it hands on what the first step is waiting for, and then the rest."""
+    """To its task, this is the coroutine: it hands on what the first step waits for, and then the rest."""
 
     __slots__ = ("_awaited", "_coroutine")
 

@@ -38,9 +38,7 @@ _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
 _CALL, _PLAIN, _STOP = calls.CALL, calls.PLAIN, calls.STOP
 
 
-@functools.lru_cache(64)
-def _is_coroutine_type(kind: type) -> bool:
-    return issubclass(kind, Coroutine)
+_is_coroutine_type: Callable[[type], bool] = functools.lru_cache(64)(Coroutine.__subclasscheck__)
 
 
 class Ending(NamedTuple):

@@ -13,18 +13,8 @@ from asyncluster._serialization import tensors
 from asyncluster._serialization.pickler import set_attributes
 
 MIN_BUFFER_BYTES = 8 << 10  # smaller arrays are cheaper to copy into the pickle
-_USUAL_DTYPES = (
-    "bool",
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "bfloat16",
-    "float16",
-    "float32",
-    "float64",
-)
+# None is complex or quantized, so the short way need not ask whether a tensor is conjugated or has a scale.
+_USUAL_DTYPES = "bool", "uint8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64"
 
 # The dict has the pickle's first tensor at each address, and further ones there by their `tensors.tie_key`.
 Reducer = Callable[[Any, dict[Any, Any]], Any]
@@ -79,23 +69,15 @@ def _reduce_scalar(scalar: Any, _: object) -> Any:
 
 
 def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
-    """The short way, for a small one that lies in memory just as it is sent. Each question to torch counts."""
+    """The short way, for a small one that lies in memory just as it is sent. It asks torch little."""
     try:
-        name, shape, address, size = (
-            _dtype_names[tensor.dtype],
-            tensor.shape,
-            tensor.data_ptr(),
-            tensor.nbytes,
-        )
+        name, shape = _dtype_names[tensor.dtype], tensor.shape
+        address, size = tensor.data_ptr(), tensor.nbytes
         is_plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.__dict__)
     except (KeyError, RuntimeError):  # an unusual dtype or layout
         return _reduce_tensor(tensor, ties)
-    is_small = 0 < size < MIN_BUFFER_BYTES
-    if (
-        not (is_plain and is_small and address)
-        or address in ties
-        or (tensor.storage_offset() and not tensors.has_memory(tensor))
-    ):
+    has_memory = address and (not tensor.storage_offset() or tensors.has_memory(tensor))
+    if not (is_plain and has_memory and 0 < size < MIN_BUFFER_BYTES) or address in ties:
         return _reduce_tensor(tensor, ties)
     ties[address] = tensor
     data = _memory[address : address + size].tobytes()
