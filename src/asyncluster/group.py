@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, Self, overload
+from typing import Any, NoReturn, Self, overload
 
 from asyncluster._caller import handles
 from asyncluster._caller.fanout import Gathering
@@ -130,6 +130,11 @@ class _Method:
     def __await__(self) -> Generator[Any, None, Any]:
         read = yield from call_all(self._group, calls.GET, self._name, (), {}).__await__()
         return self if read and read[0] is IS_METHOD else read
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise AttributeError(f"there is no .{name} here; use group.{self._name}(...), or its .each or .map")
 
     def each(self, /, *columns: Iterable[Any], **keyword_columns: Iterable[Any]) -> Any:
         """Call member ``i`` with item ``i`` of every argument, and list the results."""

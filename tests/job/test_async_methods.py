@@ -1,6 +1,7 @@
 """An `async def` method is a task like any other, although its first step runs at once."""
 
 import asyncio
+import contextlib
 import contextvars
 import weakref
 
@@ -85,6 +86,38 @@ async def test_a_method_that_cancels_itself_is_cancelled_at_its_first_wait():
             return error.args
 
     assert await Probe().run_async(give_up) == ("enough",)
+
+
+@pytest.mark.parametrize("seconds", ["no timeout", None, 0, 60])
+@pytest.mark.parametrize("turns", [1, 2])
+async def test_turns_come_in_the_order_that_a_plain_task_has(seconds, turns):
+    async def record(self):
+        seen = []
+
+        async def other():
+            for _ in range(3):
+                seen.append("other")
+                await asyncio.sleep(0)
+
+        with contextlib.suppress(TimeoutError):
+            async with contextlib.nullcontext() if seconds == "no timeout" else asyncio.timeout(seconds):
+                task = asyncio.create_task(other())
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                    seen.append("own")
+        await task
+        return seen
+
+    assert await Probe().run_async(record) == await asyncio.create_task(record(None))
+
+
+async def test_a_task_that_a_method_starts_has_begun_before_the_next_call():
+    async def start(self):
+        self.value = asyncio.create_task(self.note_async("task"))
+
+    actor = Probe()
+    await asyncio.gather(*(call for _ in range(50) for call in (actor.run_async(start), actor.note("call"))))
+    assert await actor.notes == ["task", "call"] * 50
 
 
 async def test_calls_may_wait_for_the_same_future():

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from actors import Probe
-from support import run_script
+from support import run_script, write
 
 import asyncluster
 from asyncluster import SerializationError
@@ -52,6 +52,36 @@ trace.addHandler(type("Quiet", (logging.Handler,), {"__module__": "library.traci
     assert logged(tmp_path, settings, "[logging.getLogger('library.trace').debug('x'), print('y')]") == ["y"]
 
 
+def test_a_logger_has_the_class_that_its_library_chooses_and_no_handlers(tmp_path):
+    library = """
+    import logging
+
+    logging.setLoggerClass(type("Own", (logging.Logger,), {}))
+    log = logging.getLogger("library")
+    if not log.handlers:
+        log.addHandler(logging.FileHandler("library.log"))
+    """
+    write(tmp_path / "library.py", library)
+    action = "print(type(library.log).__name__, library.log.level, type(library.log.handlers[0]).__name__)"
+    assert logged(tmp_path, "import library; library.log.setLevel(7)", action) == ["Own 7 FileHandler"]
+
+
+def test_a_level_holds_for_the_loggers_below_and_a_missing_field_loses_no_record(tmp_path):
+    settings = """
+logging.basicConfig(format="%(rank)s %(message)s")
+logging.addLevelName(15, "DETAIL")
+logging.getLogger("train").setLevel(15)
+"""
+    assert logged(tmp_path, settings, "logging.getLogger('train.loop').log(15, 'x')") == [
+        "DETAIL:train.loop:x"
+    ]
+
+
+def test_the_format_holds_for_the_functions_of_the_module(tmp_path):
+    settings = "logging.basicConfig(level='INFO', format='> %(message)s')"
+    assert logged(tmp_path, settings, "[logging.info('a'), logging.info('b')]") == ["> a", "> b"]
+
+
 def test_warning_filters_hold(tmp_path):
     source = f"""{ACTOR}
 class Strict(UserWarning): pass
@@ -59,6 +89,7 @@ warnings.filterwarnings("ignore", "harmless")
 warnings.filterwarnings("error", category=Strict)
 with sync.connect():
     actor = Actor()
+    actor.run(lambda: __import__("pickle").dumps(warnings.filters))  # as scikit-learn does for its workers
     actor.run(lambda: warnings.warn("Harmless, really"))
     try:
         actor.run(lambda: warnings.warn("no", Strict))

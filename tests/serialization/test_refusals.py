@@ -26,6 +26,7 @@ def uses(lock):
         ([1, {"a": [threading.Lock()]}], {}, r"lock at args\[1\]\['a'\]\[0\]:.*what it is made from"),
         ([], {"config": Config([threading.Lock()])}, r"at config.items\[0\]:.*__getstate__"),
         ([uses(threading.Lock())], {}, r"the variable lock, which <lambda> uses.*make it in the actor"),
+        ([KeyError(threading.Lock())], {}, r"at args\[0\].args\[0\]:"),
         ([(x for x in ())], {}, r"generator at args\[0\]:.*a list of its items"),
     ],
 )
@@ -47,5 +48,7 @@ def test_rays_ways_are_answered_with_ours(blocking_cluster):
     for actor in (Probe(), BlockingProbe()):
         with pytest.raises(AttributeError, match=r"with actor.add_one\(\.\.\.\)"):
             actor.add_one.remote(1)
+    with pytest.raises(AttributeError, match=r"use group.add_one\(\.\.\.\)"):
+        asyncluster.Group([Probe()]).add_one.remote(1)
     with pytest.raises(TypeError, match="retry_calls=True"):
         asyncluster.remote_class(max_task_retries=3)

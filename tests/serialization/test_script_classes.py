@@ -43,3 +43,43 @@ print("same")
 def test_generated_classes(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(script_classes.__file__).parent), prepend=os.pathsep)
     assert run_script(tmp_path, f"{script_classes.make_source(seed)}SEED = {seed}\n{CHECK}") == "same\n"
+
+
+def test_members_of_an_enum_that_are_collections_keep_their_items(tmp_path):
+    source = """
+    import enum
+    from asyncluster import sync
+
+    class Settings(dict, enum.Enum):
+        FAST = {"rate": 1}
+
+    class Layers(list, enum.Enum):
+        DEEP = [1, 2]
+
+    class Actor:
+        def read(self):
+            return dict(Settings.FAST), list(Layers.DEEP)
+
+    with sync.connect():
+        print(sync.remote_class(Actor)().read())
+    """
+    assert run_script(tmp_path, source) == "({'rate': 1}, [1, 2])\n"
+
+
+def test_annotations_bring_no_data_along_and_import_nothing_until_they_are_read(tmp_path):
+    source = """
+    from __future__ import annotations
+    import sys, typing, wave
+    from asyncluster import sync
+
+    batch = [0] * 1000
+
+    class Actor:
+        def look(self, size: typing.Annotated[int, "batch"] = 0, sound: wave.Wave_read | None = None):
+            before = "batch" in globals(), "wave" in sys.modules
+            return before, typing.get_type_hints(self.look)["sound"]
+
+    with sync.connect():
+        print(sync.remote_class(Actor)().look())
+    """
+    assert run_script(tmp_path, source) == "((False, False), wave.Wave_read | None)\n"

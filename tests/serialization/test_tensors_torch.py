@@ -10,6 +10,7 @@ from actors import Probe
 from codec import round_trip, wire_size
 
 import asyncluster
+from asyncluster._serialization import values
 
 DTYPES = sorted(
     {d for d in vars(torch).values() if isinstance(d, torch.dtype) and not str(d).startswith("torch.q")},
@@ -111,11 +112,21 @@ def test_tensors_without_memory_arrive_as_zeros_and_untied(tmp_path):
         assert [each.sum().item() for each in arrived] == [4, 0, 0, 0]
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused():
-    tensor = torch.ones(4)
-    tensor.untyped_storage().resize_(0)
-    with pytest.raises(asyncluster.SerializationError, match="has no memory"):
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_tensor_whose_storage_was_freed_or_shrunk_is_refused(size):
+    tensor = torch.ones(100)
+    tensor.untyped_storage().resize_(size)
+    with pytest.raises(asyncluster.SerializationError, match="storage"):
         round_trip(tensor)
+
+
+def test_a_tensor_may_arrive_while_torch_is_intercepted():
+    encoded = values.dumps(torch.ones(3))
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        assert values.loads(*encoded).shape == (3,)
+    with torch.device("meta"):
+        assert values.loads(*encoded).tolist() == [1, 1, 1]
+    assert torch.func.grad(lambda w: (w * values.loads(*encoded)).sum())(torch.zeros(3)).tolist() == [1, 1, 1]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

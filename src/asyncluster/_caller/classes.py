@@ -1,6 +1,7 @@
 """What `remote_class` makes of a class."""
 
 import functools
+import inspect
 import secrets
 from collections.abc import Mapping
 from datetime import timedelta
@@ -173,9 +174,9 @@ def _keep_for_restarts(cls: type, constructor: values.Encoded) -> bytes:
 def plain_class(cls: object) -> type:
     if isinstance(cls, RemoteClass):
         return cls.__asyncluster_original__
-    if callable(cls) and not isinstance(cls, type):
+    if inspect.isroutine(cls):
         raise TypeError(
-            f"remote_class is for classes, and {getattr(cls, '__name__', cls)} is a function; make it a "
+            f"remote_class is for classes, and {cls.__name__} is a function; make it a "
             "method, and spread its calls over actors with Group(...).method.map(items)"
         )
     if not isinstance(cls, type):

@@ -221,6 +221,8 @@ class _Member:
         return send_call(self._handle, calls.CALL, self._name, args, kwargs)
 
     def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
         if name == "remote":
             _refuse_remote(self._name)
         raise AttributeError(f"{self._name!r} is in another process; use `(await actor.{self._name}).{name}`")

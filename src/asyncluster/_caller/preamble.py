@@ -10,7 +10,7 @@ from collections.abc import Callable
 from asyncluster._caller.membership import Membership, inherited
 from asyncluster._runtime import log_settings
 from asyncluster._serialization import values
-from asyncluster._serialization.classes import Later
+from asyncluster._serialization.later import Later
 
 Setup = Callable[[], object]
 

@@ -58,7 +58,10 @@ def begin(task: MethodTask, coroutine: Coroutine[Any, Any, None], loop: asyncio.
     finally:
         _leave_task(loop, task)
     if awaited is not _NOTHING:
-        task.steps.hold(awaited)
+        # A bare yield asks for a turn. A task that is initialised only now begins after just that.
+        if awaited is not None or type(task) is MethodTask:
+            task.steps.hold(awaited)
+        _initialise(task)
     elif sys.getrefcount(task) > holders:  # who are to see it end
         _initialise(task)
     return awaited is not _NOTHING
@@ -80,7 +83,7 @@ class _Steps:
 
     def send(self, value: None) -> Any:
         awaited, self._awaited = self._awaited, _NOTHING
-        if awaited is _NOTHING or awaited is None:  # with None it asked for a turn, and has had that
+        if awaited is _NOTHING:
             if self._coroutine.cr_frame is None:
                 raise StopIteration
             return self._coroutine.send(value)

@@ -1,9 +1,9 @@
 """The shell around `CallQueue`: it runs an actor's calls on the main thread, never two pieces at once.
 
 Calls run straight from the callback that read them, in *slices*. A slice ends, and the loop gets a turn,
-after `SLICE_SECONDS` or when an ``async def`` method has to wait. Within a slice, replies share writes while
-the methods are quick, and after one that was not instant the next caller's connection is checked for a
-cancellation.
+after `SLICE_SECONDS` or when an ``async def`` method has left the loop something to do. Within a slice,
+replies share writes while the methods are quick, and after one that was not instant the next caller's
+connection is checked for a cancellation.
 """
 
 import asyncio
@@ -280,9 +280,11 @@ class Host:
         _set_running_loop(loop)
         task = tasks[request.call_id] = eager.new_task()
         actor.tasks[task], actor.blocked_callers = request.blocked if request.extras else (), None
+        (overrides := vars(loop))["call_soon"] = self._call_soon_after_slice
         try:
             goes_on = eager.begin(task, self._await_result(request, coroutine), loop)
         finally:
+            overrides.pop("call_soon", None)
             _set_running_loop(None)
         if goes_on:
             self._task_starts[task] = request, self._clock
@@ -292,6 +294,12 @@ class Host:
         else:
             del tasks[request.call_id], actor.tasks[task]
         return goes_on
+
+    def _call_soon_after_slice(self, *args: Any, **options: Any) -> asyncio.Handle:
+        """A task that a method starts or wakes gets its turn before the next call."""
+        vars(self._loop).pop("call_soon", None)
+        self._run_later()
+        return self._loop.call_soon(*args, **options)
 
     async def _await_result(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
         try:

@@ -3,10 +3,11 @@
 import ast
 import contextlib
 import functools
+import importlib
 import sys
 import typing
 from collections.abc import Iterator
-from types import FunctionType, GenericAlias
+from types import FunctionType, GenericAlias, ModuleType
 from typing import Any
 
 LAZY = ("__annotate_func__", "__annotations_cache__")  # what a class has instead, from Python 3.14 on
@@ -58,28 +59,37 @@ def globals_named(annotations: dict[str, Any], namespace: dict[str, Any]) -> dic
     while waiting:
         for part in parts(waiting.pop()):
             text = part.__forward_arg__ if isinstance(part, typing.ForwardRef) else part
-            for name in _names_in(text) if type(text) is str else ():
-                if name in namespace and name not in found:
-                    found[name] = namespace[name]
+            for name, is_quoted in _names_in(text) if type(text) is str else ():
+                if name in namespace and name not in found and (not is_quoted or _is_type(namespace[name])):
+                    value = namespace[name]
+                    found[name] = LazyModule(value.__name__) if type(value) is ModuleType else value
                     waiting.append(found[name])  # an alias may have strings of its own
     return found
 
 
+def _is_type(value: object) -> bool:
+    return isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
+
+
 @functools.lru_cache(1024)
-def _names_in(text: str) -> list[str]:
+def _names_in(text: str) -> list[tuple[str, bool]]:
+    """Each comes with whether it is in a further string, which may be a mere label, as in a `Literal`."""
     try:
-        nodes: list[ast.AST] = [ast.parse(text.lstrip("*"), mode="eval")]
+        nodes = list(ast.walk(ast.parse(text.lstrip("*"), mode="eval")))
     except (SyntaxError, ValueError):
         return []
-    names = []
-    for node in nodes:
-        if isinstance(node, ast.Name):
-            names.append(node.id)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            names += _names_in(node.value)
-        elif isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("Literal"):
-            inner = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
-            names += [each.id for each in inner]
-        else:
-            nodes += ast.iter_child_nodes(node)
-    return names
+    strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    quoted = [(name, True) for string in strings for name, _ in _names_in(string)]
+    return [(node.id, False) for node in nodes if isinstance(node, ast.Name)] + quoted
+
+
+class LazyModule(ModuleType):
+    """Stands for a module that only annotations name, such as torch, which takes seconds to import."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self.__name__), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyModule, (self.__name__,)

@@ -6,13 +6,15 @@ import itertools
 import reprlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from asyncluster._serialization import definitions
 
 _MAX_SEARCHED = 200_000
 _MAX_PATH_LENGTH = 300
+_WRAPPERS = MethodType, BuiltinMethodType, classmethod, staticmethod, property, partial, BaseException
 
 
 class _Place(NamedTuple):
@@ -28,13 +30,13 @@ def explain(culprit: object, roots: Mapping[str, object]) -> tuple[str, str]:
     where = f" at {path}" if path and path != "value" else ""
     if place.user:
         where += f", which {place.user} uses"
-        remedy = "make it in the actor, as in the constructor, or import it from a module"
+        remedy = "make it in the actor, where it is used, or import it from a module"
     elif hasattr(type(culprit), "__await__"):
         remedy = "await it, and send the result"
     elif isinstance(culprit, Iterator) and not hasattr(culprit, "fileno"):
         remedy = "send a list of its items"
     elif place.is_attribute:
-        remedy = "give its holder a __getstate__ that leaves it out, or make the holder in the actor"
+        remedy = "make its holder in the actor, or give your class a __getstate__ that leaves it out"
     else:
         remedy = "send what it is made from, and make it at the other end"
     return where, remedy
@@ -64,10 +66,10 @@ def _parts(place: _Place, value: Any) -> Iterator[tuple[_Place, object]]:
         if not definitions.is_importable(value):
             yield from _parts_of_definition(value)
         return
-    if isinstance(value, MethodType | classmethod | staticmethod | property):
-        for name in ("__self__", "__func__", "fget", "fset"):
+    if isinstance(value, _WRAPPERS):
+        for name in ("__self__", "__func__", "fget", "fset", "func", "args", "keywords"):
             yield within(f".{name}"), getattr(value, name, None)
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | MappingProxyType):
         for key, item in value.items():
             yield within(f"[{reprlib.repr(key)}]"), item
             yield within(".keys()"), key

@@ -12,6 +12,7 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from asyncluster._serialization import annotations, hooks, identities
+from asyncluster._serialization.later import Later
 
 _AT_CREATION = ("__slots__", "__dict__", "__class__", "__name__")  # assigning these means something else
 _FOR_INSTANCES = ("_member_type_", "__new__", "__dataclass_fields__", "__setstate__", "__eq__", "__hash__")
@@ -19,18 +20,10 @@ _LEFT_OUT = ("_abc_impl", "__slotnames__", *annotations.LAZY)
 _ATOMS = (str, int, float, bool, type(None))
 
 
-class Later:
-    """Is pickled as a call, which is made when the unpickler comes to it."""
-
-    def __init__(self, function: Any, *args: Any) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
 def split(cls: type) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Return the arguments for `make`, and the state for `fill`."""
+    if type(cls).__module__ == "_ctypes":
+        raise TypeError(f"the ctypes class {cls.__name__} cannot be copied unless it is moved into a module")
     members = {name: each for name, each in vars(cls).items() if not _is_made_anew(cls, name, each)}
     if vars(cls).keys() & annotations.LAZY:
         members["__annotations__"] = annotations.of(cls)
@@ -50,7 +43,7 @@ def split(cls: type) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 def _is_made_anew(cls: type, name: str, member: Any) -> bool:
     if type(member) in (MemberDescriptorType, GetSetDescriptorType):
         return member.__objclass__ is cls and member.__name__ == name
-    return name in _LEFT_OUT or type(member).__name__ == "CField"  # of a ctypes structure
+    return name in _LEFT_OUT
 
 
 def _is_special(name: str) -> bool:

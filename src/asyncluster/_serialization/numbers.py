@@ -4,6 +4,7 @@ Small ones are copied into the pickle, in as few steps as will do. Large ones le
 """
 
 import ctypes
+import importlib
 import sys
 from collections.abc import Callable
 from pickle import PickleBuffer
@@ -11,6 +12,7 @@ from typing import Any
 
 from asyncluster._serialization import tensors
 from asyncluster._serialization.pickler import set_attributes
+from asyncluster._serialization.tensors import is_in_storage
 
 MIN_BUFFER_BYTES = 8 << 10  # smaller arrays are cheaper to copy into the pickle
 # None is complex or quantized, so the short way need not ask whether a tensor is conjugated or has a scale.
@@ -74,10 +76,10 @@ def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
         name, shape = _dtype_names[tensor.dtype], tensor.shape
         address, size = tensor.data_ptr(), tensor.nbytes
         is_plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.__dict__)
+        is_plain = is_plain and 0 < size < MIN_BUFFER_BYTES and is_in_storage(tensor, address + size)
     except (KeyError, RuntimeError):  # an unusual dtype or layout
         return _reduce_tensor(tensor, ties)
-    has_memory = address and (not tensor.storage_offset() or tensors.has_memory(tensor))
-    if not (is_plain and has_memory and 0 < size < MIN_BUFFER_BYTES) or address in ties:
+    if not is_plain or address in ties:
         return _reduce_tensor(tensor, ties)
     ties[address] = tensor
     data = _memory[address : address + size].tobytes()
@@ -86,9 +88,16 @@ def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
 
 def make_small_tensor(dtype: str, data: bytes, requires_grad: bool, *shape: int) -> Any:
     """It has torch's own memory, as no other can be resized, which modules do to small buffers."""
+    torch: Any = sys.modules["torch"] if _empty_tensors else importlib.import_module("torch")
+    core = torch._C
+    if (  # what torch allocates may have no memory, or a tracer would miss the writing
+        core._len_torch_dispatch_stack()
+        or core._len_torch_function_stack()
+        or core._is_tracing()
+        or core._are_functorch_transforms_active()
+    ):
+        return make_tensor(torch.Tensor, requires_grad, dtype, shape, data)
     if (model := _empty_tensors.get(dtype)) is None:
-        import torch
-
         model = _empty_tensors[dtype] = torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
     tensor = model.new_empty(*shape) if shape else model.new_empty(())
     address = tensor.data_ptr()

@@ -42,31 +42,28 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
+def _has_memory(tensor: torch.Tensor) -> bool:
     """Zero tensors and those of lazy devices have none. Their views count their offsets from null."""
     return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
 
 
+def is_in_storage(tensor: torch.Tensor, end: int) -> bool:
+    """Whether the memory up to that address is really the tensor's. A storage may be absent, or shrunk."""
+    start = (storage := tensor.untyped_storage()).data_ptr()
+    return start != 0 and end <= start + storage.nbytes()
+
+
 def plain_address(tensor: torch.Tensor) -> int:
-    """Return where its numbers lie in this process, in row-major order. 0 if they do not, or are not all."""
-    try:
-        if (
-            not tensor.is_cpu
-            or tensor.is_quantized
-            or tensor.is_nested
-            or tensor.is_neg()
-            or tensor.is_conj()
-        ):
-            return 0
-        address = tensor.data_ptr() if tensor.is_contiguous() else 0
-        return address if not tensor.storage_offset() or has_memory(tensor) else 0
-    except RuntimeError:  # it has another layout
+    """Return where a dense tensor's numbers lie in this process, in row-major order. 0 if they do not."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg() or tensor.is_conj():
         return 0
+    address = tensor.data_ptr()
+    return address if is_in_storage(tensor, address + tensor.nbytes) else 0
 
 
 def tie_key(tensor: torch.Tensor) -> tuple[object, ...] | None:
     """Return a key that is equal for tensors that are the same view of the same memory, if it has any."""
-    if not (tensor.numel() and has_memory(tensor)):
+    if not (tensor.numel() and _has_memory(tensor)):
         return None
     place = tensor.device, tensor.data_ptr()
     return place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
@@ -83,7 +80,7 @@ def split_tensor(tensor: torch.Tensor) -> tuple[str, Shape, NDArray[Any]]:
     plain = tensor.detach().as_subclass(torch.Tensor)
     if plain._is_zerotensor():
         plain = torch.zeros(shape, dtype=plain.dtype, device="cpu")
-    elif plain.device.type in ("cpu", "cuda") and not has_memory(plain):
+    elif plain.device.type in ("cpu", "cuda") and not _has_memory(plain):
         raise ValueError("the tensor has no memory: its storage has been freed, or it is being traced")
     compact = plain.resolve_conj().resolve_neg().contiguous().cpu()
     flat = compact.as_strided((compact.numel(),), (1,)).view(torch.uint8)

@@ -7,7 +7,7 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from asyncluster._serialization import definitions, identities, numbers, shared_classes
-from asyncluster._serialization.classes import Later
+from asyncluster._serialization.later import Later
 from asyncluster._serialization.pickler import Pickler
 from asyncluster._serialization.shared_classes import SharedClasses
 from asyncluster._wire.frames import MAX_BUFFERS
