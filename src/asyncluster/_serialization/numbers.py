@@ -4,6 +4,7 @@ Small ones are copied into the pickle, in as few steps as will do. Large ones le
 """
 
 import ctypes
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -25,6 +26,8 @@ Reducer = Callable[[Any, dict[Any, Any]], Any]
 reducers: dict[type, Reducer] = {}
 _empty_tensors: dict[str, Any] = {}
 _dtype_names: dict[Any, str] = {}
+_numpy: Any = functools.cache(lambda: importlib.import_module("numpy"))
+_torch: Any = functools.cache(lambda: importlib.import_module("torch"))
 
 # The whole address space. Slicing this is several times as quick as any call through ctypes or torch.
 _memory = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
@@ -46,11 +49,15 @@ def _reduce_array(array: Any, _: object) -> Any:
     dtype = array.dtype
     is_usual = dtype.isbuiltin == 1 and dtype.kind in "biufc"
     if is_usual and array.nbytes < MIN_BUFFER_BYTES and (memory := array.data).c_contiguous:
-        return type(array), (array.shape, dtype.char, bytearray(memory))
+        return make_small_array, (array.shape, dtype.char, bytearray(memory))
     if dtype.hasobject or not array.itemsize:
         return NotImplemented
     dtype, shape, fortran, data = tensors.split_array(array)
     return make_array, (dtype, shape, fortran, PickleBuffer(data.data))
+
+
+def make_small_array(shape: tensors.Shape, dtype: str, data: bytearray) -> Any:
+    return _numpy().ndarray(shape, dtype, data)
 
 
 def make_array(dtype: Any, shape: tensors.Shape, fortran: bool, data: Any) -> Any:
@@ -66,8 +73,12 @@ def writable(data: Any) -> Any:
 
 def _reduce_scalar(scalar: Any, _: object) -> Any:
     if scalar.dtype.char in "?bBhHiIlLqQefd" and (number := scalar.item()) == number:
-        return type(scalar), (number,)
+        return make_scalar, (scalar.dtype.char, number)
     return NotImplemented
+
+
+def make_scalar(dtype: str, number: float) -> Any:
+    return _numpy().dtype(dtype).type(number)
 
 
 def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
@@ -88,8 +99,7 @@ def _reduce_plain_tensor(tensor: Any, ties: dict[Any, Any]) -> Any:
 
 def make_small_tensor(dtype: str, data: bytes, requires_grad: bool, *shape: int) -> Any:
     """It has torch's own memory, as no other can be resized, which modules do to small buffers."""
-    torch: Any = sys.modules["torch"] if _empty_tensors else importlib.import_module("torch")
-    core = torch._C
+    core = (torch := _torch())._C
     if (  # what torch allocates may have no memory, or a tracer would miss the writing
         core._len_torch_dispatch_stack()
         or core._len_torch_function_stack()

@@ -23,7 +23,6 @@ from asyncluster.errors import SerializationError
 MAX_PLAIN_ARGUMENTS = 16
 MAX_PLAIN_LENGTH = 16 << 10  # of a str or bytes
 MAX_INLINE_PICKLE_BYTES = 32 << 10  # a larger pickle becomes the frame's last buffer
-_MAX_REUSED_BYTES = 4 << 10  # a pickler that has held more would take long to clear, ever after
 _SEVERAL = 0xC1  # comes first if there are further pickles after the value's
 
 Encoded = tuple[Any, Sequence[memoryview]]
@@ -90,7 +89,7 @@ def dumps(value: object, peers: Peers = (), name_parts: Callable[[Any], Any] | N
     payload = b"".join(pieces)
     if len(payload) > MAX_INLINE_PICKLE_BYTES:
         return None, [*pickler.buffers, memoryview(payload)]
-    if pickler.buffers or pickler.copied or len(payload) > _MAX_REUSED_BYTES:
+    if pickler.buffers or pickler.copied:
         return payload, pickler.buffers
     pickler.reset()
     _idle.append(pickler)

@@ -1,6 +1,7 @@
 """The pickler for calls and results. Each is used again, as making one costs more than a small value does."""
 
 import copyreg
+import io
 import pickle
 from collections.abc import Sequence
 from types import CodeType, FunctionType, SimpleNamespace
@@ -15,7 +16,23 @@ from asyncluster._wire.frames import MAX_BUFFERS
 _MAX_NAMED_TYPES = 8
 _PLUMBING = "builtins", "dataclasses", "functools", "types", "typing"
 _CLOUDPICKLES_REDUCERS = Pickler.dispatch_table.maps[0]
-_BY_NAME = {id(each) for each in (numbers.make_array, numbers.make_small_tensor, shared_classes.find)}
+
+# Looking a function up by its name costs, at each end, as much as all the rest of a small value. So every
+# pickle begins by putting these into the memo, by their extension codes, and the pickler starts out with them.
+_COMMONEST = (
+    numbers.make_array,
+    numbers.make_small_array,
+    numbers.make_scalar,
+    numbers.make_small_tensor,
+    shared_classes.find,
+)
+_CODES = dict(enumerate(_COMMONEST, 0x61630000))
+for _code, _function in _CODES.items():
+    copyreg.add_extension(_function.__module__, _function.__name__, _code)
+_OPENING = b"".join(pickle.EXT4 + code.to_bytes(4, "little") + pickle.MEMOIZE + pickle.POP for code in _CODES)
+_opened = pickle.Pickler(io.BytesIO())
+_opened.memo = {id(each): (index, each) for index, each in enumerate(_COMMONEST)}
+_FIRST_MEMO = _opened.memo  # which is quicker to copy than a dict
 
 
 class WirePickler(Pickler):
@@ -25,7 +42,7 @@ class WirePickler(Pickler):
     dump = pickle.Pickler.dump
 
     def __init__(self) -> None:
-        self.pieces: list[Any] = []
+        self.pieces: list[Any] = [_OPENING]
         self.buffers: list[memoryview] = []
         buffers = self.buffers
 
@@ -37,6 +54,7 @@ class WirePickler(Pickler):
             return False
 
         super().__init__(SimpleNamespace(write=self.pieces.append), 5, stays_inside)
+        self.memo = _FIRST_MEMO
         self.peers: Sequence[SharedClasses] = ()
         self.latest: object = None  # that was begun, and so is to blame for a failure
         self.types: list[type] = []
@@ -45,8 +63,8 @@ class WirePickler(Pickler):
 
     def reset(self) -> None:
         """Forget the value. This will do only if it had no buffers, and nothing was ``copied``."""
-        self.clear_memo()
-        self.pieces.clear()
+        self.memo = _FIRST_MEMO
+        del self.pieces[1:]
         self.types.clear()
         self._ties.clear()
         self.latest, self.peers = None, ()
@@ -57,8 +75,6 @@ class WirePickler(Pickler):
         if reduce := numbers.reducers.get(kind):
             self.latest = obj
             return reduce(obj, self._ties)
-        if id(obj) in _BY_NAME or (kind is type and obj in numbers.reducers):
-            return NotImplemented
         if definitions.is_definition(obj):
             return self.reduce_definition(obj)
         if kind is CodeType:
