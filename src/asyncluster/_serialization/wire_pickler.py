@@ -18,7 +18,7 @@ _PLUMBING = "builtins", "dataclasses", "functools", "types", "typing"
 _CLOUDPICKLES_REDUCERS = Pickler.dispatch_table.maps[0]
 
 # Looking a function up by its name costs, at each end, as much as all the rest of a small value. So every
-# pickle begins by putting these into the memo, by their extension codes, and the pickler starts out with them.
+# pickle begins by putting these into the memo, by their extension codes, and the pickler starts with them.
 _COMMONEST = (
     numbers.make_array,
     numbers.make_small_array,
