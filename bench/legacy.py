@@ -55,7 +55,7 @@ def main():
         def send_array():
             assert blocking.read(array) == largest
 
-        results |= blocking_steps({"array": send_array})
+        results.update(blocking_steps({"array": send_array}))
         os.write(1, f"\n{json.dumps(results)}\n".encode())
     finally:
         disconnect()
