@@ -33,6 +33,7 @@ from asyncluster.actor import (
     kill,
     original,
     remote_class,
+    restart,
     set_attr,
     stop,
     wait,
@@ -42,6 +43,7 @@ from asyncluster.cluster import LocalCluster, connect, disconnect, run
 from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
+    CallTimeoutError,
     ClusterError,
     CorruptObjectError,
     NotConnectedError,
@@ -50,7 +52,10 @@ from asyncluster.errors import (
     SerializationError,
     StoreError,
     UnknownObjectError,
+    ValueLostError,
 )
+from asyncluster.function import Executor, remote_function
+from asyncluster.ref import Ref, put
 from asyncluster.group import Group
 from asyncluster.master import Master
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, WorkerInfo
@@ -100,4 +105,11 @@ __all__ = [
     "stop",
     "sync",
     "wait",
+    "CallTimeoutError",
+    "Executor",
+    "Ref",
+    "ValueLostError",
+    "put",
+    "remote_function",
+    "restart",
 ]

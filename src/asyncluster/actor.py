@@ -6,16 +6,19 @@ Control is by function rather than by method, so that no name of the user's is s
 import asyncio
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
-from asyncluster._caller import deadlock, handles, options, session
+from asyncluster._caller import deadlock, handles, options, refs, session
 from asyncluster._caller.classes import RemoteClass, decorate, plain_class
+from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import ActorHandle, Handle
 from asyncluster._caller.link import Link
 from asyncluster._caller.outcomes import died
+from asyncluster._caller.refs import Ref
 from asyncluster._caller.waiters import ASYNC, CallFromActor
 from asyncluster._runtime import checks, io_thread
 from asyncluster._wire import calls as operations
@@ -25,6 +28,8 @@ from asyncluster.group import Group, call_all, members_of
 from asyncluster.status import ActorInfo
 
 C = TypeVar("C")
+
+_RESTART_POLL_SECONDS = 0.01
 
 
 @overload
@@ -40,6 +45,7 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``n_cpu=1``, ``n_gpu=0``, ``resources``: what the actor holds while it lives. Fractions will do.
     - ``max_memory``: MiB, or a string such as ``"2GiB"``. Past it the actor is killed.
     - ``env``: environment variables.
+    - ``timeout``: the seconds for which a method may run. ``actor.method.options(timeout=)`` overrides it.
     - ``max_concurrency=1000``: how many ``async def`` calls may be in progress at once.
     - ``prefetch=1``: how many items a generator method may run ahead of its reader.
     - ``placement_timeout=300``: seconds to wait for a worker, or None for no limit.
@@ -56,9 +62,11 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     return decorate(cls, ASYNC, options)
 
 
-def original(cls: object) -> type:
-    """Return the plain class behind a decorated one."""
-    return plain_class(cls)
+def original(cls: object) -> Any:
+    """Return the plain class or function behind a decorated one."""
+    if isinstance(cls, RemoteFunction):
+        return cls.__asyncluster_original__
+    return cls if inspect.isroutine(cls) else plain_class(cls)
 
 
 def set_attr(actor: Handle | Group, name: str, value: object) -> Any:
@@ -90,6 +98,34 @@ async def stop(actor: Handle | Group) -> None:
 async def kill(actor: Handle | Group) -> None:
     """End the actor, or a group's, at once, failing pending calls. Returns when the resources are free."""
     await handles.await_endings(link.end(because(Code.KILLED), graceful=False) for link in _links_of(actor))
+
+
+async def restart(actor: Handle | Group) -> None:
+    """Kill the process of an actor that has ``max_restarts``, and return when the next has its checkpoint.
+
+    It does not count against the limit. Pending calls fail, or with ``retry_calls`` are sent again.
+    """
+    links = _links_of(actor)
+    for link in links:
+        if not link.ref.max_restarts:
+            raise ValueError(f"{link.ref} cannot restart; create it with max_restarts=1 or more")
+        deadlock.check_stopping(link.ref.job_id)
+    await asyncio.gather(*(io_thread.run(_restart(link)) for link in links))
+
+
+async def _restart(link: Link) -> None:
+    current, question = session.current(), m.ActorQuery(link.ref.job_id, link.sought_name)
+
+    async def wait_until(is_reached: Callable[[ActorInfo], bool]) -> ActorInfo:
+        while (known := (await current.find_actor(question)).info) and known.state != "dead":
+            if is_reached(known):
+                return known
+            await asyncio.sleep(_RESTART_POLL_SECONDS)
+        raise died(link.ref, known.cause if known else link.death or "is unknown to this cluster")
+
+    before = await wait_until(lambda known: known.state == "alive")
+    await current.ask(m.Restart(before.job_id), m.ActorReport)
+    await wait_until(lambda known: known.state == "alive" and known.restarts > before.restarts)
 
 
 async def checkpoint(actor: Handle) -> str:
@@ -146,14 +182,15 @@ async def wait(
     """Wait until ``count`` of ``calls`` have ended, or all if they are fewer, or ``timeout`` has passed.
 
     Returns ``(done, pending)``: the same calls, in the order given. ``done`` has every call that has
-    ended, which may be more than ``count``. Nothing is cancelled, not even if this is.
+    ended, which may be more than ``count``. Nothing is cancelled, not even if this is. Refs will do too,
+    and their values are not fetched.
     """
-    if isinstance(calls, asyncio.Future | CallFuture):
+    if isinstance(calls, asyncio.Future | CallFuture | Ref):
         raise TypeError("wait takes a list of calls; await a single one directly")
     given: list[Any] = list(calls)
     for call in given:
-        if not isinstance(call, asyncio.Future | CallFuture):
-            raise TypeError(f"wait takes calls, such as actor.method(), and tasks, not {type(call).__name__}")
+        if not isinstance(call, asyncio.Future | CallFuture | Ref):
+            raise TypeError(f"wait takes calls, such as actor.method(), refs and tasks, not {type(call).__name__}")
     enough, seconds = asyncio.get_running_loop().create_future(), checks.seconds("timeout", timeout)
     with counting(given, count, functools.partial(io_thread.wake_from_any_thread, enough)) as must_wait:
         if must_wait:
@@ -178,13 +215,15 @@ def counting(calls: list[Any], count: int, on_enough: Callable[[object], object]
             on_enough(call)
 
     watched = [(call, functools.partial(note, n)) for n, call in enumerate(unfinished) if missing > 0]
+    refs.waits.append(None)
     try:
         for call, watcher in watched:
-            (call._watch if isinstance(call, CallFuture) else call.add_done_callback)(watcher)
+            (call._watch if isinstance(call, CallFuture | Ref) else call.add_done_callback)(watcher)
         yield missing > 0
     finally:
+        refs.waits.pop()
         for call, watcher in watched:
-            (call._unwatch if isinstance(call, CallFuture) else call.remove_done_callback)(watcher)
+            (call._unwatch if isinstance(call, CallFuture | Ref) else call.remove_done_callback)(watcher)
 
 
 def split_done(calls: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from asyncluster._caller import echo as echoing
-from asyncluster._caller import preamble, session
+from asyncluster._caller import functions, preamble, session
 from asyncluster._caller.membership import Membership, inherit, inherited
 from asyncluster._code import bundle, collect
 from asyncluster._master.store import TEMPORARY, store_folder
@@ -58,8 +58,8 @@ def connect(
     cannot see them. Connecting again gives the same client, and ships them afresh: without
     ``files``, whatever the earlier ones match now.
 
-    ``setup`` is called in the process of each actor that this one creates from now on, and of theirs,
-    before the actor's code. It is for what the script has registered or configured in libraries.
+    ``setup`` is called in the process of each actor and function that this one starts from now on, and of
+    theirs, before their code. It is for what the script has registered or configured in libraries.
 
     What this process's actors print also appears on its own standard output, unless ``echo`` is
     False, or is not given and ``$ASYNCLUSTER_ECHO`` is 0.
@@ -148,7 +148,7 @@ class Connecting:
 class LocalCluster(Service):
     """A master and ``workers`` workers on the running loop, and this process connected to them.
 
-    Use it with ``async with``. ``cpu_num`` and ``resources`` are per worker; by default the workers
+    Use it with ``async with``. ``cpu_num``, ``resources`` and ``value_memory`` are per worker; by default the workers
     share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster's store is temporary
     unless ``store`` names a folder. The cluster acts only while its
     loop runs, so a blocking call from that loop's thread is a `RuntimeError`. ``echo`` is as for
@@ -169,6 +169,7 @@ class LocalCluster(Service):
         gpus: str | Iterable[int | str] | None = None,
         resources: Mapping[str, float] | None = None,
         preload: str | Iterable[str] = (),
+        value_memory: int | str | None = None,
         monitor_port: int = 0,
         echo: bool | None = None,
         token: str | None = None,
@@ -182,6 +183,7 @@ class LocalCluster(Service):
         self._gpus = hardware.find_gpus(gpus)
         self._resources = checks.resources(resources)
         self._preload = [preload] if isinstance(preload, str) else list(preload)
+        self._value_memory = value_memory
         self._echo = echoing.is_wanted(echo)
         self._credentials = credentials_for_own_cluster(token, tls)
         self._master = Master(
@@ -206,6 +208,7 @@ class LocalCluster(Service):
                 gpus=self._gpus[index :: self._count],
                 resources=self._resources,
                 preload=self._preload,
+                value_memory=self._value_memory,
                 **vars(self._credentials),
             )
             for index in range(self._count)
@@ -259,6 +262,7 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 _ignore_own_cluster_options(request, "this process is connected already")
             if is_new or request.echo is not None:
                 membership.echo = echoing.is_wanted(request.echo)
+            code_before = membership.shipped, membership.packed_setup
             if request.setup:
                 membership.setup, membership.packed_setup = request.setup
             current = session.current()
@@ -266,6 +270,8 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
             # An actor passes on the code that it came with.
             if membership.ships and (request.files or not membership.permanent):
                 await _ship(current, request.files)
+            if code_before != (membership.shipped, membership.packed_setup):
+                functions.start_afresh()
         except BaseException:
             if is_new:
                 await _leave()

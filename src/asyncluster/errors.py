@@ -5,6 +5,8 @@
     ClusterError
     ├── RemoteError            the remote traceback; or an exception that could not travel
     ├── ActorDiedError         the actor has ended or cannot be reached
+    ├── CallTimeoutError       a call ran past its timeout; also a TimeoutError
+    ├── ValueLostError         the last copy of a Ref's value has gone
     ├── ResourceError          no room for an actor, or a limit was passed
     ├── SerializationError     a value could not be sent or rebuilt
     ├── AuthenticationError    the two ends hold different tokens
@@ -37,11 +39,21 @@ class RemoteError(ClusterError):
 
 
 class ActorDiedError(ClusterError):
-    """The actor has ended, or this process can no longer reach it. The call may have run."""
+    """The actor or the function's process has ended, or cannot be reached. The call may have run."""
+
+    _loss = ""  # what is known of the call: the name of a `pending.Loss`
 
     def __init__(self, message: str, *, job_id: str = "") -> None:
         super().__init__(message)
         self.job_id = job_id
+
+
+class CallTimeoutError(ClusterError, TimeoutError):
+    """A call ran past its ``timeout``, and was ended. The message has the stack at which it stood."""
+
+
+class ValueLostError(ClusterError):
+    """No copy of a `Ref`'s value is left, or the process that was to make it has gone."""
 
 
 class ResourceError(ClusterError):

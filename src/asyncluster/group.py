@@ -1,16 +1,17 @@
 """Groups: several actors that are called as one."""
 
+import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self, overload
 
-from asyncluster._caller import handles
+from asyncluster._caller import handles, mapping, refs
 from asyncluster._caller.fanout import Gathering
 from asyncluster._caller.handles import Handle
-from asyncluster._caller.mapping import Results
 from asyncluster._caller.outcomes import IS_METHOD
 from asyncluster._caller.waiters import ASYNC, BLOCKING
 from asyncluster._runtime import checks, io_thread
+from asyncluster._serialization import values
 from asyncluster._wire import calls
 
 
@@ -18,7 +19,7 @@ class Group:
     """A sequence of handles, with the face that they have. Like a handle, it has no public names.
 
     ``group.method(...)`` calls every member and lists the results; ``group.method`` also has
-    ``each`` and ``map``. Awaiting the group waits for the constructors. ``async with``, or ``with``
+    ``each``, ``map``, ``ref`` and ``options``. Awaiting the group waits for the constructors. ``async with``, or ``with``
     for blocking handles, stops the members on leaving.
     """
 
@@ -115,7 +116,7 @@ class Group:
 class _Method:
     """A name on a group: call it, use `each` or `map`, or await it to read that attribute of all."""
 
-    __slots__ = ("_group", "_name")
+    _extras: calls.Extras = None
 
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
@@ -125,7 +126,7 @@ class _Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call every member with the same arguments, which are serialised once."""
-        return self._give(call_all(self._group, calls.CALL, self._name, args, kwargs))
+        return self._give(_gathering(self._group, self._extras).call_all(calls.CALL, self._name, (args, kwargs)))
 
     def __await__(self) -> Generator[Any, None, Any]:
         read = yield from call_all(self._group, calls.GET, self._name, (), {}).__await__()
@@ -134,7 +135,19 @@ class _Method:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise AttributeError(f"there is no .{name} here; use group.{self._name}(...), or its .each or .map")
+        raise AttributeError(f"there is no .{name} here; use group.{self._name}(...), or its .each, .map or .ref")
+
+    def options(self, **options: Any) -> "_Method":
+        """Return the method with a ``timeout`` of its own, for each member's call."""
+        method = _Method(self._group, self._name)
+        method._extras = handles.call_options(options) or self._extras
+        return method
+
+    def ref(self, /, *args: Any, **kwargs: Any) -> list[refs.Ref]:
+        """Call every member with the same arguments, and return a `Ref` for each result at once."""
+        peers = [handles.link_of(member).channel.peers[0] for member in self._group]
+        encode = functools.cache(lambda: values.encode_arguments(args, kwargs, peers))
+        return [handles.send_for_ref(member, self._name, encode, self._extras) for member in self._group]
 
     def each(self, /, *columns: Iterable[Any], **keyword_columns: Iterable[Any]) -> Any:
         """Call member ``i`` with item ``i`` of every argument, and list the results."""
@@ -145,7 +158,7 @@ class _Method:
             (tuple([column[i] for column in positional]), {key: named[key][i] for key in named})
             for i in range(len(members))
         )
-        return self._give(_gathering(self._group).call_each(self._name, arguments))
+        return self._give(_gathering(self._group, self._extras).call_each(self._name, arguments))
 
     def map(
         self,
@@ -155,25 +168,27 @@ class _Method:
         in_flight: int = 2,
         return_exceptions: bool = False,
         progress: bool | str = False,
-    ) -> Results:
+        timeout: float | None = None,
+        resume: str | None = None,
+    ) -> mapping.Results:
         """Like the built-in `map`, each item going to a member that has fewer than ``in_flight``.
 
         The input is read as it is needed. The first failure is raised and cancels the rest, unless
-        ``return_exceptions``. ``progress`` shows a bar; a string is its label.
+        ``return_exceptions``. ``progress`` shows a bar; a string is its label. ``timeout`` is for each item.
+        With ``resume``, results are kept in the cluster's store under that name, and a later run computes
+        only the others.
         """
-        if not iterables or not all(isinstance(each, Iterable) for each in iterables):
-            raise TypeError(f"map takes an iterable for each argument of {self._name}, as in map(range(100))")
+        results = mapping.plan(
+            self._name,
+            iterables,
+            {"ordered": ordered, "return_exceptions": return_exceptions, "progress": progress, "resume": resume},
+            _members=self._group._asyncluster_members,
+            _in_flight=checks.count("in_flight", in_flight),
+            _extras=self._extras if timeout is None else handles.call_options({"timeout": timeout}),
+        )
         if not len(self._group):
             raise ValueError("the group is empty, so there is nobody to map over")
-        return Results(
-            _members=self._group._asyncluster_members,
-            _name=self._name,
-            _iterables=iterables,
-            _ordered=ordered,
-            _in_flight=checks.count("in_flight", in_flight),
-            _return_exceptions=return_exceptions,
-            _progress=progress,
-        )
+        return results
 
     def _column(self, what: str, column: Iterable[Any]) -> Sequence[Any]:
         size = len(self._group)
@@ -216,10 +231,10 @@ def _fill(group: Group, members: tuple[Handle, ...], face: str) -> None:
     object.__setattr__(group, "_asyncluster_face", face)
 
 
-def _gathering(group: Group) -> Gathering:
+def _gathering(group: Group, extras: calls.Extras = None) -> Gathering:
     if group._asyncluster_face is BLOCKING:
         io_thread.check_may_block()
-    return Gathering(group, group._asyncluster_face, group._asyncluster_members)
+    return Gathering(group, group._asyncluster_face, group._asyncluster_members, extras)
 
 
 def _wait_for(call: Any) -> Any:

@@ -11,13 +11,14 @@ import time
 
 from msgspec.structs import replace
 
+from asyncluster._master.ledger import Ledger
 from asyncluster._master.overview import Observer
 from asyncluster._master.scheduler import Disconnected, Event, Scheduler, Tick
 from asyncluster._master.store import MasterStore
 from asyncluster._runtime import checks, processes
 from asyncluster._runtime.service import Service
 from asyncluster._runtime.tasks import Tasks, logger, patiently
-from asyncluster._wire import handshake, http, observing, sockets
+from asyncluster._wire import handshake, http, keeping, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import DEFAULT_PORT, parse_listen_address, reachable_here
 from asyncluster._wire.peer import Peer, Received
@@ -71,6 +72,7 @@ class Master(Service):
             self._scheduler.is_store_temporary = self._store.is_temporary
         self._leaves_cluster_running = False
         self._observer = Observer(self._scheduler, lambda: self._now)
+        self._ledger = Ledger(self._scheduler)
         self._listener: sockets.Listener | None = None
         self._peers: dict[int, Peer] = {}
         self._peer_numbers = itertools.count(_SELF + 1)
@@ -162,6 +164,10 @@ class Master(Service):
 
     def _receive(self, number: int, received: Received) -> None:
         match message := received.message:
+            case keeping.AboutValues() | keeping.CatchUp():
+                self._deliver(self._ledger.handle(number, message, self._time()), received.number)
+            case m.Restart():
+                self._apply(number, message, received.number)
             case m.AboutJob() | m.Create():
                 if type(message) is m.Trouble and not self._scheduler.is_watched(message.job_id):
                     logger.warning("actor %s %s", message.job_id[:8], message.text)
@@ -191,28 +197,39 @@ class Master(Service):
             logger.info("worker %s is gone: %s", worker.worker_id, goodbye.reason)
         self._apply(number, Disconnected(goodbye.reason, self._peers.pop(number).was_broken))
 
-    def _apply(self, number: int, event: Event, question: int = 0) -> None:
-        """If the event is a ``question``, the `Answer` among the scheduler's messages gets its number."""
-        # The scheduler's clock skips the time in which this loop stood still, as nobody could be heard.
+    def _time(self) -> float:
+        """The scheduler's clock skips the time in which this loop stood still, as nobody could be heard."""
         previous, self._clock = self._clock, time.monotonic()
         self._now += min(self._clock - previous, _MAX_COUNTED_PAUSE)
-        for target, message in self._scheduler.handle(number, event, self._now):
+        return self._now
+
+    def _apply(self, number: int, event: Event, question: int = 0) -> None:
+        self._deliver(self._scheduler.handle(number, event, self._time()), question)
+        if type(event) is m.WorkerHello and (worker := self._scheduler.workers.get(number)):
+            logger.info("worker %s joined with %g CPUs", worker.worker_id, event.cpus)
+        if self._scheduler.stopping:
+            self._changed.set()
+
+    def _deliver(self, outgoing: list[tuple[int, m.Message]], question: int = 0) -> None:
+        """If these come of a ``question``, the `Answer` among them gets its number."""
+        for target, message in outgoing:
             if peer := self._peers.get(target):
                 if type(message) is m.Welcome:
-                    port = self._monitor.address.port if self._monitor else None
-                    message = replace(message, monitor_port=port, master_timeout=self._master_timeout)
+                    message = replace(
+                        message,
+                        monitor_port=self._monitor.address.port if self._monitor else None,
+                        master_timeout=self._master_timeout,
+                        is_store_temporary=self._scheduler.is_store_temporary,
+                    )
                 peer.send_soon(message, -question if question and isinstance(message, m.Answer) else 0)
                 if type(message) is m.Goodbye:
                     self._peers.pop(target).close()
-                elif type(message) is m.Welcome and isinstance(event, m.WorkerHello):
-                    logger.info("worker %s joined with %g CPUs", message.peer_id, event.cpus)
-        if self._scheduler.stopping:
-            self._changed.set()
 
     async def _tick_forever(self) -> None:
         for ticks in itertools.count(1):
             await asyncio.sleep(TICK_SECONDS)
             self._apply(_SELF, Tick())
+            self._deliver(self._ledger.handle(_SELF, None, self._now))
             if self._bundles and ticks % _TICKS_PER_BUNDLE_SWEEP == 0 and not self._scheduler.is_recovering:
                 for digest in self._bundles.keys() - self._scheduler.code_in_use():
                     del self._bundles[digest]

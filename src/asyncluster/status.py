@@ -35,7 +35,7 @@ class ClientInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class ActorInfo:
-    """An actor.
+    """An actor; or, if ``kind`` is ``"function"``, a process that runs the functions in ``class_name``.
 
     ``state`` is ``"pending"`` (waiting for a worker), ``"starting"`` (until its constructor has
     returned), ``"alive"``, ``"restarting"`` or ``"dead"``. ``worker`` is a `WorkerInfo.worker_id`.
@@ -60,6 +60,7 @@ class ActorInfo:
     restart_cause: str | None = None
     log_url: str | None = None
     download_url: str | None = None
+    kind: str = "actor"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Awaitable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -16,8 +17,9 @@ from asyncluster._code.cache import CodeCache, CodeMissing
 from asyncluster._runtime import checks, processes
 from asyncluster._runtime.cleaners import keep_fresh
 from asyncluster._runtime.service import Service
+from asyncluster._runtime.sizes import parse_size
 from asyncluster._runtime.tasks import Tasks, logger, off_loop, one_round
-from asyncluster._wire import addresses, handshake, http, sockets
+from asyncluster._wire import addresses, handshake, http, keeping, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, ProtocolError
 from asyncluster._wire.peer import Peer, Received, ask_master_once
@@ -28,6 +30,8 @@ from asyncluster._worker.hosting import Hosting
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.pool import Pool
 from asyncluster._worker.scratch import Scratch
+from asyncluster._worker.shelf import Shelf
+from asyncluster._worker.values import Values
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
 A = TypeVar("A", bound=m.Answer)
@@ -48,7 +52,8 @@ class Worker(Service):
     Actors' output goes to files in ``log_dir``, by default a folder that goes with the worker,
     and is served over HTTP on ``log_server_port``. The oldest of it is dropped past ``max_log_bytes``
     for one actor or ``max_total_log_bytes`` for all.
-    The modules in ``preload`` are imported once, ahead of all actors.
+    The modules in ``preload`` are imported once, ahead of all actors. The values behind refs take
+    up to ``value_memory``, by default 30% of the machine's, and beyond that go to its temporary folder.
 
     A master that is not there yet, or is lost, is waited for for ``master_timeout`` seconds: by
     default 300 at first, and then what the master says. Leaving the block drains the worker: actors
@@ -70,6 +75,7 @@ class Worker(Service):
         max_log_bytes: int | str = logs.MAX_LOG_BYTES,
         max_total_log_bytes: int | str = logs.MAX_TOTAL_LOG_BYTES,
         preload: str | Iterable[str] = (),
+        value_memory: int | str | None = None,
         master_timeout: float | None = None,
         drain_seconds: float = DRAIN_SECONDS,
         token: str | None = None,
@@ -93,6 +99,7 @@ class Worker(Service):
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         if not all(isinstance(name, str) for name in self._preload):
             raise TypeError(f"preload takes the names of modules, as in ['torch'], not {preload!r}")
+        self._value_memory = None if value_memory is None else parse_size("value_memory", value_memory)
         self._credentials = find_credentials(token, tls)
         self._drain_seconds = checks.amount("drain_seconds", drain_seconds)
         timeout = checks.master_timeout(master_timeout)
@@ -147,6 +154,10 @@ class Worker(Service):
         self._pool = Pool(math.ceil(self._cpus), self._preload, self._scratch)
         cleanup.push_async_callback(self._pool.close)
         await self._pool.start()
+        shelf = Shelf(self._value_memory, self._scratch)
+        self._values = Values(shelf, self._uplink, self._master_address, self._credentials)
+        cleanup.push_async_callback(self._values.close)
+        self._own_address = addresses.reachable_here(listener.address)
         cleanup.push_async_callback(self._tasks.close)
         self._hosting = Hosting(self._pool, self._code, self._inspector, self._assignment, self._report)
         self._hosting.drain_seconds = self._drain_seconds
@@ -189,7 +200,9 @@ class Worker(Service):
 
     async def _drain(self) -> None:
         self._uplink.send(m.Leave())
+        began = time.monotonic()
         await self._hosting.drain()
+        await self._values.evacuate(self._hosting.drain_seconds - (time.monotonic() - began))
 
     def _dismiss_callers(self) -> None:
         for caller in self._callers:
@@ -210,6 +223,7 @@ class Worker(Service):
         welcome = master.ask(hello, m.Welcome)
         for holding in holdings:
             master.send_soon(holding)
+        self._values.introduce(master)
         return welcome
 
     def _joined(self) -> None:
@@ -235,9 +249,11 @@ class Worker(Service):
                 self._hosting.end(message)
             case m.Forget(job_id):
                 self._hosting.forget(job_id)
-            case m.CallersGone(job_id):
+            case m.CallersGone(job_id) | keeping.CatchUp(job_id):
                 if job := self._hosting.job(job_id):
                     job.control.send(message)
+            case keeping.Free() | keeping.Pull():
+                self._values.obey(message)
             case _:
                 raise ProtocolError(f"the master sent {type(message).__name__}")
 
@@ -251,8 +267,9 @@ class Worker(Service):
         self, start: m.Start, cwd: str, paths: tuple[str, ...], log_path: str, stem: str
     ) -> m.Assignment:
         master, timeout = str(self._master_address), self._uplink.timeout
+        here = str(self._own_address)
         return m.Assignment(
-            start, self.worker_id, master, self._credentials, cwd, paths, log_path, stem, timeout
+            start, self.worker_id, master, self._credentials, cwd, paths, log_path, stem, timeout, here
         )
 
     async def _fetch_bundle(self, digest: str) -> bytes:
@@ -292,6 +309,7 @@ class Worker(Service):
     def _forget(self, caller: Peer) -> None:
         self._callers.discard(caller)
         self._inspector.forget(caller)
+        self._values.forget(caller)
 
     def _hear(self, received: Received) -> None:
         match message := received.message:
@@ -302,5 +320,7 @@ class Worker(Service):
             case m.Cancel(job_id):
                 if job := self._hosting.job(job_id):
                     job.control.send(message)
+            case keeping.Attach() | keeping.Keep() | keeping.Fetch() if self.worker_id:
+                self._values.receive(received)
             case _:
                 self._inspector.receive(received)

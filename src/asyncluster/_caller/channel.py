@@ -21,11 +21,11 @@ import math
 import queue
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Final, Protocol
 
-from asyncluster._caller import outcomes
+from asyncluster._caller import outcomes, passing
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.outcomes import FAILED, Outcome
 from asyncluster._caller.pending import PendingCalls, Phase
@@ -35,10 +35,11 @@ from asyncluster._runtime.interrupts import Deferral, only_ctrl_c_raises
 from asyncluster._runtime.lock import is_held, locked
 from asyncluster._runtime.steps import postponed, run_now
 from asyncluster._serialization import values
+from asyncluster._serialization.parcels import Parcel
 from asyncluster._serialization.shared_classes import SharedClasses
 from asyncluster._wire import calls
 from asyncluster._wire.batching import MAX_ITEMS, Batch
-from asyncluster._wire.buffers import Broadcast, snapshot
+from asyncluster._wire.buffers import Broadcast
 from asyncluster._wire.connection import READ_BYTES, Connection
 from asyncluster._wire.frames import encode
 from asyncluster._wire.messages import ActorRef
@@ -47,7 +48,8 @@ from asyncluster.errors import ResourceError
 
 EAGER_CALLS = 4  # with this many pending, calls from one loop turn share writes
 _RECHECK_MILLISECONDS = 100  # how soon a blocked thread notices that a nested call took its place
-_BUFFERS: Final = 3  # in a `calls.Outgoing`
+_PAYLOAD: Final = 2  # in a `calls.Outgoing`
+_BUFFERS: Final = 3
 _MAX_BATCH_BYTES = MAX_ITEMS << 21  # a call without buffers has at most 16 strings of 64 KiB
 _NOBODY = object()
 
@@ -81,20 +83,21 @@ class Channel:
         self._heeded_through = 0  # the last id that somebody may be waiting for without reading
         self._unread: Batch[None] = Batch(self._read_overdue)
         self._polling = Polling()
-        self.peers = (SharedClasses(functools.partial(steps.run, self._define)),)
+        self.peers = (SharedClasses(functools.partial(steps.run, self.define)),)
+        self.passing = passing.Passing(self.pending, lambda: self._ref.job_id, self)
+        self.after_reading: Callable[[], object] | None = None
 
     # Calling
 
     def submit(self, waiter: Waiter, request: calls.Outgoing) -> None:
         """Send a call. It raises only `ResourceError`, past the limits: other failures go to the waiter."""
         home = waiter._home
-        if home is self._batching_home and not (request[_BUFFERS] or postponed):
+        if home is self._batching_home and not (request[_BUFFERS] or postponed or type(request[_PAYLOAD]) is Parcel):
             if self._batch.add((waiter, request)):
                 home.call_soon(self._batch.flush)
         elif is_held():
             operation, name, payload, buffers, extras = request
-            copies = [snapshot([buffer]) for buffer in buffers]
-            steps.postpone(self._send_or_fail, waiter, (operation, name, payload, copies, extras))
+            steps.postpone(self._send_or_fail, waiter, (operation, name, *values.frozen((payload, buffers)), extras))
         else:
             run_now(self.send_now, (waiter, request))
 
@@ -104,6 +107,9 @@ class Channel:
         try:
             # A small call can bear a KeyboardInterrupt, so signals are deferred only while the job works.
             is_alone = self._is_plain_and_open and not (self.pending.waiters or postponed)
+            if type(request[_PAYLOAD]) is Parcel:
+                passing.check_may_block(request[_PAYLOAD])
+                is_alone = False
             if request[_BUFFERS] or not (is_alone and only_ctrl_c_raises()):
                 signals.begin()
             lock.call(self._send_blocking, (waiter, request, signals))
@@ -165,7 +171,7 @@ class Channel:
     def cancel(self, waiter: Waiter) -> None:
         steps.run(self.withdraw, waiter)
 
-    def _define(self, class_id: bytes, definition: bytes) -> None:
+    def define(self, class_id: bytes, definition: bytes) -> None:
         if (frame := self.pending.define(class_id, definition)) and self.connection:
             self.connection.write(frame)
         self.peers[0].known.add(class_id)
@@ -188,7 +194,17 @@ class Channel:
         pending, connection, home = self.pending, self.connection, waiter._home
         if connection is None and self._is_refused(waiter):
             return
-        if (head := pending.add(waiter, request, connection.unsent if connection else 0)) and connection:
+        held = None
+        if pending.held_back or type(request[_PAYLOAD]) is Parcel:
+            if (admitted := self.passing.admit(waiter, request)) is None:
+                self._latest_home, self._latest_home_since = _NOBODY, pending.last_id
+                self._batching_home = _NOBODY
+                return
+            request, held = admitted
+        head = pending.add(waiter, request, connection.unsent if connection else 0)
+        if held:
+            self.passing.note(waiter._call_id, held, is_sent=bool(head))
+        if head and connection:
             if buffers := request[_BUFFERS]:
                 connection.write(*self._divert(waiter._call_id, request) or (head, buffers))
             else:
@@ -210,6 +226,18 @@ class Channel:
                     self._polling.keep_turning(home, pending.waiters, waiter._call_id)
             else:
                 self._decide_on_batching()
+
+    def send_behind(self, batch: Sequence[tuple[Waiter, calls.Outgoing]]) -> None:
+        """In one write, right after `send_now`: small calls without refs, of the same home as that one."""
+        heads = [self.pending.add(waiter, request, 0) or b"" for waiter, request in batch]
+        if self.connection:
+            self.connection.write(b"".join(heads))
+
+    def tell(self, operation: int, call_id: int, payload: object = None) -> None:
+        """Send a request that has no reply of its own, and see that those to others are read."""
+        if self.connection:
+            self.connection.write(encode((operation, call_id, "", payload, None)))
+            self.read_elsewhere()
 
     def _is_refused(self, waiter: Waiter) -> bool:
         if self.pending.phase in (Phase.IDLE, Phase.ENDED) and (error := self._owner.look_for_actor()):
@@ -261,6 +289,8 @@ class Channel:
             # A busy job stops reading, and may start the call before it has read that far.
             if connection.unsent or pending.oversized_id in pending.waiters or pending.size > READ_BYTES // 2:
                 self._owner.cancel_through_worker(call_id)
+        if pending.held_back:
+            steps.postpone(self.passing.advance)
 
     # Reading
 
@@ -305,8 +335,16 @@ class Channel:
             self._reader = loop
             loop.call_soon_threadsafe(connection.watch, loop, self._on_readable, connection, loop)
 
-    def check_reader(self) -> None:
+    def read_elsewhere(self) -> None:
+        """Have replies read whatever the user's loops are doing."""
+        if not isinstance(self._reader, BlockedThread):
+            self.read_on_io_thread()
+
+    def check(self) -> None:
         """Take over from a loop that has ended, or its calls would stay pending and keep the actor."""
+        self.passing.sweep()
+        if self.passing.is_unsettled and not self.pending.waiters:
+            self.read_elsewhere()
         if isinstance(self._reader, asyncio.AbstractEventLoop) and not self._reader.is_running():
             self.read_on_io_thread()
 
@@ -350,18 +388,25 @@ class Channel:
             connection.close()
             self._reader = None
             self._owner.connection_lost(connection)
-        elif isinstance(reader, BlockedThread) and reader.outcome:
+            return
+        if self.after_reading:
+            self.after_reading()
+        if isinstance(reader, BlockedThread) and reader.outcome:
             self._leave_reading(reader)
 
     def _collect(self, connection: Connection, reader: object, to_finish: list[Call], thorough: bool) -> None:
-        pending, replies = self.pending, connection.receive(thorough)
+        pending, arriving, replies = self.pending, self.passing.arriving, connection.receive(thorough)
         try:
             for (outcome, call_id, payload, _), buffers in replies:
                 if (waiter := pending.answer(call_id)) is None:
                     if outcome == calls.DEFINITION:
                         values.receive_class(self.peers[0], *payload)
                         connection.write(encode((calls.DEFINED, 0, "", payload[0], None)))
+                    elif outcome in (calls.PASSED, calls.HELD):
+                        self.passing.hear(outcome, payload, connection)
                     continue
+                if arriving:
+                    buffers = self.passing.attach_to(call_id, buffers)
                 if outcome > calls.RAISED:
                     outcome, payload = outcomes.interpret(self._ref, waiter._handle, outcome, payload)
                 if to_finish and outcome == calls.PLAIN and waiter._home is reader:
@@ -383,18 +428,18 @@ class Channel:
         self._ref = ref
         self.pending.redirect(ref)
 
-    def attach(self, connection: Connection, client_id: str) -> None:
+    def attach(self, connection: Connection, client_id: str, name: bytes) -> None:
         self.connection, self._is_plain_and_open = connection, not connection.is_encrypted
         connection.on_broken = lambda: self._owner.connection_lost(connection)
         self.read_on_io_thread()
-        connection.send_owned(self.pending.connected(client_id))
+        connection.send_owned(self.pending.connected(client_id, name))
+        self.passing.connected()
 
     def pause(self) -> None:
         """Keep new calls back for the next incarnation, and tell this one so."""
         if (frame := self.pending.pause()) and self.connection:
             self.connection.write(frame)
-            if not isinstance(self._reader, BlockedThread):
-                self.read_on_io_thread()
+            self.read_elsewhere()
 
     def read_last_replies(self) -> None:
         if self._batched:
@@ -408,3 +453,4 @@ class Channel:
             self.connection.close()
         self.connection = self._reader = self._latest_home = None
         self._is_plain_and_open, self._batching_home = False, _NOBODY
+        self.passing.hung_up()

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Generic, TypeVar, cast
 
-from asyncluster._caller import deadlock, handles, preamble, session
+from asyncluster._caller import deadlock, handles, preamble, refs, session
 from asyncluster._caller.link import living_by_name
 from asyncluster._caller.options import Options
 from asyncluster._caller.waiters import BLOCKING
 from asyncluster._code.local import local_code
 from asyncluster._runtime import io_thread
 from asyncluster._serialization import definitions, values
+from asyncluster._serialization.parcels import unwrap
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, because
@@ -60,6 +61,7 @@ class RemoteClass(Generic[H]):
         if face == BLOCKING:
             io_thread.check_may_block()
             extras = {calls.BLOCKED: deadlock.check_blocking(job_id)}
+        args, kwargs = tuple(map(refs.as_argument, args)), {key: refs.as_argument(kwargs[key]) for key in kwargs}
         constructor = values.dumps((preamble.make(membership), cls, args, kwargs), (), _name_parts)
         limits = options.max_pending_calls, options.max_pending_bytes
         ref = m.ActorRef(
@@ -73,7 +75,7 @@ class RemoteClass(Generic[H]):
             options.retry_calls,
             options.name,
         )
-        kept, every = None, options.checkpoint_every
+        kept, held, every = None, unwrap(constructor[0])[1], options.checkpoint_every
         if options.max_restarts:
             kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
         spec = m.JobSpec(
@@ -88,6 +90,7 @@ class RemoteClass(Generic[H]):
             checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
             restore=options.restore,
             keep_checkpoints=options.keep_checkpoints,
+            timeout=options.timeout,
         )
         request = m.Create(
             ref,
@@ -104,6 +107,8 @@ class RemoteClass(Generic[H]):
             deadlock.hosted.children.append(link)
         try:
             constructed = link.create(request, constructor, extras)
+            if kept and held:
+                session.current().pin(job_id, held)
             if face == BLOCKING:
                 constructed.result()
         except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
@@ -160,13 +165,12 @@ def _name_parts(constructor: tuple[Any, ...]) -> dict[str, object]:
 
 def _keep_for_restarts(cls: type, constructor: values.Encoded) -> bytes:
     """The master and the worker hold these bytes, since the creator may be gone by then."""
-    payload, buffers = constructor
-    size = len(payload or b"") + sum(map(len, buffers))
+    size = values.size_of(constructor)
     if size > MAX_KEPT_CONSTRUCTOR_BYTES:
         raise ResourceError(
             f"with max_restarts, {cls.__name__} and its constructor's arguments may take "
             f"{MAX_KEPT_CONSTRUCTOR_BYTES >> 20} MiB, and these take {size / 2**20:.0f} MiB; "
-            "add the large ones to client.store, and pass their SHA-1 or use restore="
+            "pass the large ones as refs from put(), or add them to client.store and use restore="
         )
     return values.pack(constructor)
 
@@ -174,11 +178,8 @@ def _keep_for_restarts(cls: type, constructor: values.Encoded) -> bytes:
 def plain_class(cls: object) -> type:
     if isinstance(cls, RemoteClass):
         return cls.__asyncluster_original__
-    if inspect.isroutine(cls):
-        raise TypeError(
-            f"remote_class is for classes, and {cls.__name__} is a function; make it a "
-            "method, and spread its calls over actors with Group(...).method.map(items)"
-        )
+    if inspect.isroutine(cls) or hasattr(cls, definitions.ORIGINAL):
+        raise TypeError(f"remote_class is for classes, and {getattr(cls, '__name__', cls)} is a function; use remote_function")
     if not isinstance(cls, type):
         raise TypeError(f"expected a class, not {cls!r}; options go by keyword, as in remote_class(n_cpu=2)")
     return cls

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncluster._runtime import forks
+from asyncluster._wire.messages import LeaseTerms
 
 _CONFIRM_SECONDS = 0.25
 
@@ -22,6 +23,7 @@ class HostedActor:
     job_id: str
     max_concurrency: int
     client_id: str
+    lease: LeaseTerms | None = None  # if it runs functions
     checkpoint: Callable[[], None] | None = None  # `checkpoint_here`, while there is a state to save
     blocked_callers: tuple[str, ...] | None = None  # None unless a plain method is running
     tasks: dict[asyncio.Task[Any], tuple[str, ...]] = field(default_factory=dict)

@@ -27,8 +27,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Gathering:
     """The origin of a group's call. The first failure ends it, and cancels the members' calls."""
 
-    def __init__(self, group: object, face: str, members: Sequence[Handle]) -> None:
-        self._group, self._members = group, members
+    def __init__(self, group: object, face: str, members: Sequence[Handle], extras: calls.Extras = None) -> None:
+        self._group, self._members, self._extras = group, members, extras
         self._links = [member._asyncluster_link for member in members]
         self.refs: Sequence[ActorRef] = [link.ref for link in self._links]
         self._call: Any = new_call(self, face, None)
@@ -65,7 +65,7 @@ class Gathering:
                 if count > 1 and buffers and sum(map(len, buffers)) >= MIN_RELAYED_BYTES:
                     deferred(self._broadcast, operation, name, payload, RelayedBuffers(buffers))
                 else:
-                    self._send((operation, name, payload, buffers, None), count)
+                    self._send((operation, name, payload, buffers, self._extras), count)
         except SerializationError as error:
             self.cancel()
             call._settle(FAILED, error, (), asyncio._get_running_loop())
@@ -89,7 +89,7 @@ class Gathering:
         relays = [links for address, links in by_worker.items() if address and len(links) > 1]
         buffers.call_ids = {link.channel: [] for links in relays for link in links}
         try:
-            self._send((operation, name, payload, buffers, None), len(self._links))
+            self._send((operation, name, payload, buffers, self._extras), len(self._links))
         finally:
             for links in relays:  # a job that has been told of the buffers waits for them
                 Link.relay(links, buffers)

@@ -1,25 +1,25 @@
 """Handles: the objects that stand for actors, in three faces.
 
 A handle has no public name of its own, so that none of the user's is shadowed. Each actor class
-gets a handle class with a method for each of its own, which is quicker than ``__getattr__``.
+gets a handle class with a `Method` for each of its own, which is quicker than ``__getattr__``.
 """
 
 import functools
 import gc
 import itertools
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from multiprocessing import popen_fork
 from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self
 
-from asyncluster._caller import deadlock, link
+from asyncluster._caller import deadlock, link, refs
 from asyncluster._caller.futures import CallFuture, new_call
-from asyncluster._caller.outcomes import FAILED, IS_METHOD, decode
+from asyncluster._caller.outcomes import ABANDONED, FAILED, IS_METHOD, decode
 from asyncluster._caller.streams import Stream
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
-from asyncluster._runtime import forks, io_thread
+from asyncluster._runtime import checks, forks, io_thread, steps
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -63,6 +63,7 @@ def send_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     encoded: values.Encoded | None = None,
+    extras: calls.Extras = None,
 ) -> Any:
     """Send a call, and return a future for it. ``encoded`` stands in for the arguments."""
     origin = handle._asyncluster_link
@@ -72,17 +73,43 @@ def send_call(
     except SerializationError as error:
         call._settle(FAILED, error, (), call._home)
     else:
-        origin.channel.submit(call, (operation, name, payload, buffers, None))
+        origin.channel.submit(call, (operation, name, payload, buffers, extras))
     return call
 
 
+def send_for_ref(handle: "Handle", name: str, encode: Callable[[], values.Encoded], extras: calls.Extras) -> refs.Ref:
+    """Send a call whose result stays where it is made."""
+    origin = handle._asyncluster_link
+    ref = refs.for_call(origin, handle)
+    try:
+        origin.channel.submit(ref, (calls.CALL, name, *encode(), {**(extras or {}), calls.BY_REF: True}))
+    except BaseException as error:
+        steps.run(ref._settle, FAILED if isinstance(error, SerializationError) else ABANDONED, error, (), None)
+        if not isinstance(error, SerializationError):
+            raise
+    return ref
+
+
+def call_options(given: Mapping[str, Any]) -> calls.Extras:
+    """Return the extras for what a method's ``options`` was given."""
+    if unknown := given.keys() - {"timeout"}:
+        raise TypeError(f"a method's only option is timeout; give {min(unknown)!r} to its class's options")
+    return {calls.TIMEOUT: checks.timeout("timeout", given["timeout"]) or 0} if given else None
+
+
 def make_call(
-    handle: "Handle", operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    handle: "Handle",
+    operation: int,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    extras: calls.Extras = None,
 ) -> Any:
     """Send a call, block, and return its result."""
     origin = handle._asyncluster_link
     io_thread.check_may_block()
-    extras = None if deadlock.hosted is None else {calls.BLOCKED: deadlock.check_blocking(origin.ref.job_id)}
+    if deadlock.hosted:
+        extras = {**(extras or {}), calls.BLOCKED: deadlock.check_blocking(origin.ref.job_id)}
     payload, buffers = values.encode_arguments(args, kwargs, origin.channel.peers)
     kind, payload, received = origin.channel.call_and_wait(
         handle, (operation, name, payload, buffers, extras)
@@ -220,11 +247,11 @@ class _Member:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return send_call(self._handle, calls.CALL, self._name, args, kwargs)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name == "remote":
-            _refuse_remote(self._name)
+        if name in ("ref", "options", "remote"):
+            return getattr(_method(self._handle, self._name), name)
         raise AttributeError(f"{self._name!r} is in another process; use `(await actor.{self._name}).{name}`")
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -242,13 +269,13 @@ class BlockingHandle(Handle):
         if name.startswith(PROBES):
             raise AttributeError(name)
         value = make_call(self, calls.GET, name, (), {})
-        return _method(self._asyncluster_face, name).__get__(self) if value is IS_METHOD else value
+        return _method(self, name) if value is IS_METHOD else value
 
     def __setattr__(self, name: str, value: object) -> None:
         make_call(self, calls.SET, name, (value,), {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _method(self._asyncluster_face, "__call__")(self, *args, **kwargs)
+        return _method(self, "__call__")(*args, **kwargs)
 
     def __enter__(self) -> Self:
         return self
@@ -267,24 +294,70 @@ class FutureHandle(BlockingHandle):
 _BASES: dict[str, type[Handle]] = {ASYNC: ActorHandle, BLOCKING: BlockingHandle, FUTURES: FutureHandle}
 
 
-def _refuse_remote(name: str, /, *args: object, **kwargs: object) -> NoReturn:
-    raise AttributeError(f"there is no .remote here; a method is called as it is, with actor.{name}(...)")
+class Method(functools.partial[Any]):
+    """A method of one actor. Call it, or use `ref` or `options`.
+
+    It is a `partial` of the name, the extras and the handle, since one is made for every call, and in C.
+    """
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__self__"):
+            return self.args[2 if name == "__self__" else 0]
+        hint = f"; a method is called as it is, with actor.{self.args[0]}(...)" if name == "remote" else ""
+        raise AttributeError(f"there is no .{name} here{hint}")
+
+    def __repr__(self) -> str:
+        return f"<method {self.args[0]!r} of {self.args[2]!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        return (self.func, self.args) == (other.func, other.args) if isinstance(other, Method) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self.args[0], self.args[2]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name, extras, handle = self.args
+        return _method, (handle, name, extras)
+
+    def ref(self, /, *args: Any, **kwargs: Any) -> refs.Ref:
+        """Send the call, and return a `Ref` at once. A large result stays with the actor's worker."""
+        name, extras, handle = self.args
+        peers = handle._asyncluster_link.channel.peers
+        return send_for_ref(handle, name, lambda: values.encode_arguments(args, kwargs, peers), extras)
+
+    def options(self, **options: Any) -> "Method":
+        """Return the method with a ``timeout`` of its own: seconds, or None for no limit."""
+        name, extras, handle = self.args
+        return _method(handle, name, call_options(options) or extras)
 
 
-def _method(face: str, name: str) -> Callable[..., Any]:
-    dispatch, operation = make_call if face == BLOCKING else send_call, calls.CALL
+def _send(name: str, extras: calls.Extras, handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
+    """`send_call`, written out for the commonest case."""
+    origin = handle._asyncluster_link
+    call = new_call(origin, handle._asyncluster_face, handle)
+    try:
+        payload, buffers = values.encode_arguments(args, kwargs, origin.channel.peers)
+    except SerializationError as error:
+        call._settle(FAILED, error, (), call._home)
+    else:
+        origin.channel.submit(call, (calls.CALL, name, payload, buffers, extras))
+    return call
 
-    def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
-        return dispatch(self, operation, name, args, kwargs)
 
-    method.__name__ = method.__qualname__ = name
-    vars(method).update(remote=functools.partial(_refuse_remote, name))
-    return method
+def _call(name: str, extras: calls.Extras, handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
+    return make_call(handle, calls.CALL, name, args, kwargs, extras)
+
+
+def _method(handle: Handle, name: str, extras: calls.Extras = None) -> Method:
+    return Method(_call if handle._asyncluster_face is BLOCKING else _send, name, extras, handle)
 
 
 @functools.lru_cache(maxsize=256)
 def _handle_class(face: str, class_name: str, methods: Sequence[str]) -> type[Handle]:
-    namespace = {name: _method(face, name) for name in methods}
+    dispatch = _call if face == BLOCKING else _send
+    namespace = {name: property(functools.partial(Method, dispatch, name, None)) for name in methods}
     return type(f"{class_name}Handle", (_BASES[face],), {**namespace, "__slots__": ()})
 
 
@@ -308,7 +381,7 @@ def _keep_process_arguments() -> None:
         if issubclass(type(each), Handle):
             link_of(each).kept = True
         elif (
-            type(each) in (tuple, list, set, dict, functools.partial, MethodType)
+            type(each) in (tuple, list, set, dict, functools.partial, MethodType, Method)
             and len(found) < _MAX_SEARCHED
         ):
             found += gc.get_referents(each)

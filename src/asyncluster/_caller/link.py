@@ -31,7 +31,7 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address, is_loopback
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.connection import Connection
-from asyncluster.errors import ClusterError, NotConnectedError, ResourceError, StoreError
+from asyncluster.errors import ActorDiedError, CallTimeoutError, ClusterError, NotConnectedError, ResourceError, StoreError
 
 CAUSE_SECONDS = 2.0  # after a connection ends, for the master to say why
 LONG_AWAY_SECONDS = 1.0
@@ -44,7 +44,10 @@ _ERRORS: dict[Code, type[Exception]] = {
     Code.NAME_TAKEN: ValueError,
     Code.NO_STORE: StoreError,
 }
+_RECALL_SECONDS = 0.02, 1.0  # between questions about what the actor is running: at first, and at most
 _LOSSES = {
+    Loss.NOT_RUN: "This call had not started, and is sent again only with retry_calls=True.",
+    Loss.WAS_RUNNING: "This call was running, and is sent again only with retry_calls=True.",
     Loss.MAY_HAVE_RUN: "This call may have run, and is sent again only with retry_calls=True.",
     Loss.KILLS_THE_ACTOR: "It has died too often during this call, which is not sent again.",
 }
@@ -98,6 +101,7 @@ class Link:
         self._request: m.Create | None = None  # until the session has it
         self._task: asyncio.Task[None] | None = None  # while DIALLING or CUT_OFF
         self._caller_name = b""
+        self._recalled: set[int] = set()  # calls about which the worker is being asked
         self._away_since: float | None = None
         self._is_ending_it = False
         self._endings: list[CallFuture] = []  # of those who wait for its end
@@ -168,7 +172,7 @@ class Link:
         if self.death:
             if self.constructed:
                 self.constructed._mark_seen()  # this call brings the news
-            return self._error_for(self.death)
+            return self._mark(self._error_for(self.death), Loss.NOT_RUN, None)
         if self._session is None:
             request, self._request = self._request, None
             try:
@@ -226,7 +230,7 @@ class Link:
     @locked
     def _connected(self, connection: Connection, client_id: str) -> None:
         self._task = self._away_since = None
-        self.channel.attach(connection, client_id)
+        self.channel.attach(connection, client_id, self._caller_name)
 
     # Calls
 
@@ -243,6 +247,42 @@ class Link:
         if self._session and self.worker_address:
             message = m.Cancel(self.ref.job_id, self._caller_name, call_id)
             io_thread.call_soon(self._session.workers.tell, self.worker_address, message)
+
+    def recall(self, waiters: Sequence[Waiter]) -> None:
+        """Under the lock: have those of these calls that have not started fail with `Loss.NOT_RUN`."""
+        pending, session = self.channel.pending, self._session
+        call_ids = [each._call_id for each in waiters if pending.waiters.get(each._call_id) is each]
+        if sent := [each for each in call_ids if pending.was_sent(each) and each not in self._recalled]:
+            if session and not self._recalled:
+                io_thread.call_soon(lambda: session.failure or session.tasks.spawn(self._confirm_recall(session)))
+            self._recalled.update(sent)
+            self.channel.tell(calls.RECALL, 0, sent)
+        self._take_back([each for each in call_ids if not pending.was_sent(each)])
+
+    async def _confirm_recall(self, session: Session) -> None:
+        """A busy job cannot answer. But if it has the recall and is still at an earlier call, it will obey."""
+        pause, pending = _RECALL_SECONDS[0], self.channel.pending
+        while self._prune_recalled():
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _RECALL_SECONDS[1])
+            connection, address, told = self.channel.connection, self.worker_address, list(self._recalled)
+            if connection and address and connection.is_delivered():
+                running = await session.workers.running(address, self.ref.job_id)
+                if running and running.seconds >= _RECALL_SECONDS[0] and self.channel.connection is connection:
+                    self._take_back([each for each in told if pending.loss_of(each, running.call) is Loss.NOT_RUN])
+
+    @locked
+    def _prune_recalled(self) -> bool:
+        self._recalled = {each for each in self._recalled if each in self.channel.pending.waiters}
+        return bool(self._recalled)
+
+    @locked
+    def _take_back(self, call_ids: Sequence[int]) -> None:
+        pending = self.channel.pending
+        for waiter in [pending.waiters[each] for each in call_ids if each in pending.waiters]:
+            pending.cancel(waiter._call_id)
+            waiter._settle(FAILED, died(self.ref, "did not run the call, which was taken back", Loss.NOT_RUN), (), None)
+        self.channel.passing.advance()
 
     def relaying_worker(self) -> Address | None:
         """Return the worker that can pass a broadcast on to the actor, unless there is a better way."""
@@ -268,7 +308,7 @@ class Link:
     @locked
     def check(self) -> int:
         """Is called twice a second. Returns how many calls are pending."""
-        self.channel.check_reader()
+        self.channel.check()
         return len(self.channel.pending.waiters)
 
     @property
@@ -307,7 +347,16 @@ class Link:
         self.channel.hang_up()
         cause = news.incarnation.cause or "was replaced"
         for waiter, loss in self.channel.pending.restart(news):
-            waiter._settle(FAILED, died(self.ref, f"{cause}\nIt is restarting. {_LOSSES[loss]}"), (), None)
+            error = died(self.ref, f"{cause}\nIt is restarting. {_LOSSES[loss]}")
+            waiter._settle(FAILED, self._mark(error, loss, news.incarnation.cause), (), None)
+
+    def _mark(self, error: Exception, loss: Loss, cause: Cause | None) -> Exception:
+        """Return the error for one call, which says what is known of that."""
+        if loss is Loss.WAS_RUNNING and cause and cause.first_code is Code.TIMED_OUT:
+            return CallTimeoutError(f"{self.ref} {cause}")
+        if isinstance(error, ActorDiedError):
+            error._loss = loss.name
+        return error
 
     async def _await_cause(self, session: Session, reason: str) -> None:
         """Usually the actor has died, and the master's word cancels this. If not, we are cut off from it."""
@@ -393,7 +442,7 @@ class Link:
             del _links[self._key]
         self.goes_by_name = False
         self.death = message.cause
-        self._reset(lambda: self._error_for(message.cause))
+        self._reset(lambda: self._error_for(message.cause), message.culprit)
         self._let_go_if_unused()
 
     def _error_for(self, cause: Cause) -> Exception:
@@ -401,11 +450,13 @@ class Link:
         return kind(f"{self.ref} {cause}") if kind else died(self.ref, cause)
 
     @locked
-    def _reset(self, make_error: Callable[[], Exception]) -> None:
+    def _reset(self, make_error: Callable[[], Exception], culprit: Sequence[int] | None = None) -> None:
         """Fail all that is pending. Unless the actor is dead, the next call looks for it afresh."""
         self._cancel_task()
         self.channel.read_last_replies()
-        waiters, receipt = self.channel.pending.reset(has_ended=bool(self.death))
+        pending = self.channel.pending
+        losses = {call_id: pending.loss_of(call_id, culprit) for call_id in pending.waiters}
+        waiters, receipt = pending.reset(has_ended=bool(self.death))
         self.channel.hang_up(receipt)
         session, self._session, self.worker_address, self._away_since = self._session, None, None, None
         unanswered = [waiter for waiter in waiters if not isinstance(waiter, OnOutcome)]
@@ -419,7 +470,7 @@ class Link:
             outcome: Outcome = self._constructor_failure or (FAILED, make_error(), ())
             self.constructed._settle(*outcome, None)
         for waiter in unanswered:
-            waiter._settle(kind, make_error(), (), None)
+            waiter._settle(kind, self._mark(make_error(), losses[waiter._call_id], self.death), (), None)
         endings, self._endings = self._endings, []
         for ending in endings:
             last: Outcome = self._exit_failure or (calls.PLAIN, None, ())

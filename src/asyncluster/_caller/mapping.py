@@ -1,38 +1,49 @@
-"""`Group.map`: a long run of calls, dealt to whichever actors have room."""
+"""The ``map`` of a group or a function: a long run of calls, whose items are read as there is room."""
 
 import asyncio
 import contextlib
 import operator
 import queue
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from asyncluster._caller import deadlock, handles
+from asyncluster._caller.dealers import Dealer, FunctionDealer, GroupDealer, Item
 from asyncluster._caller.handles import Handle
-from asyncluster._caller.pending import MAX_KILLS, MAX_UNEXPLAINED_DEATHS
+from asyncluster._caller.journal import MISSING, Journal, check_name
 from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC
 from asyncluster._runtime import io_thread
 from asyncluster._runtime.tasks import wake
-from asyncluster._serialization import values
 from asyncluster._wire import calls
-from asyncluster._wire.buffers import snapshot
-from asyncluster.errors import ActorDiedError, SerializationError
+from asyncluster.errors import ActorDiedError
 
 MAX_LEAD = 64  # how many times the calls in flight may be waiting behind a slow one, in order
-_CHECK_SECONDS = 0.25  # for actors that are taking long to restart
+_CHECK_SECONDS = 0.1  # for processes that have come, and actors that are slow or away
 
 _WAIT = object()
 
 
-@dataclass
-class _Item:
-    index: int
-    args: tuple[Any, ...]
-    encoded: values.Encoded | None = None  # kept where the item may have to move
-    suspicion: float = 0.0  # of killing actors, from those that it has left; at 1 it moves no more
+def plan(name: str, iterables: Sequence[Any], options: Mapping[str, Any], **target: Any) -> "Results":
+    """Check what ``map`` was given. The ``target`` is the fields of `Results` that say who is to run it."""
+    if unknown := options.keys() - {"ordered", "return_exceptions", "progress", "resume"}:
+        raise TypeError(
+            f"map has no option {min(unknown)!r}; it has ordered, in_flight, return_exceptions, progress, "
+            "timeout and resume, and a fixed argument goes in as itertools.repeat(value)"
+        )
+    if not iterables or not all(isinstance(each, Iterable) for each in iterables):
+        raise TypeError(f"map takes an iterable for each argument of {name}, as in map(range(100))")
+    return Results(
+        _name=name,
+        _iterables=iterables,
+        _ordered=options.get("ordered", True),
+        _return_exceptions=options.get("return_exceptions", False),
+        _progress=options.get("progress", False),
+        _resume=check_name(options.get("resume")),
+        **target,
+    )
 
 
 @dataclass(kw_only=True)
@@ -42,13 +53,16 @@ class Results:
     Nothing is sent until then. Leaving the loop cancels the calls that are in flight.
     """
 
-    _members: Sequence[Handle]
     _name: str
     _iterables: Sequence[Iterable[Any]]
     _ordered: bool
-    _in_flight: int
     _return_exceptions: bool
     _progress: bool | str
+    _resume: str | None = None
+    _function: Any = None
+    _members: Sequence[Handle] = ()
+    _in_flight: int = 2
+    _extras: calls.Extras = None
     _begun: bool = False
 
     def __repr__(self) -> str:
@@ -64,8 +78,9 @@ class Results:
         return _AsyncResults(self._begin(bounded=True))
 
     def __iter__(self) -> Iterator[Any]:
-        if self._members[0]._asyncluster_face is ASYNC:
-            raise TypeError("this group's handles are async; use `async for`, or await the map for a list")
+        if (self._function._face if self._function else self._members[0]._asyncluster_face) is ASYNC:
+            what = "this function is" if self._function else "this group's handles are"
+            raise TypeError(f"{what} async; use `async for`, or await the map for a list")
         io_thread.check_may_block()
         for member in self._members:
             deadlock.check_blocking(handles.link_of(member).ref.job_id)
@@ -75,97 +90,93 @@ class Results:
         if self._begun:
             raise RuntimeError("a map can be read only once; keep its results, or call map again")
         self._begun = True
-        return _Run(self, MAX_LEAD * self._in_flight * len(self._members) if bounded else None)
+        if self._function:
+            return _Run(self, FunctionDealer(self._function), bounded=bounded)
+        return _Run(self, GroupDealer(self._members, self._name, self._in_flight, self._extras), bounded=bounded)
 
 
 class _Run:
     """Deals items and takes results, on the reader's thread and only while it is asking."""
 
-    def __init__(self, plan: Results, max_lead: int | None) -> None:
-        self.ended: deque[Any] = deque()  # calls, in the order in which they ended
-        self.may_move = all(handles.link_of(member).ref.retry_calls for member in plan._members)
-        self._plan = plan
-        self._max_lead = max_lead
+    def __init__(self, plan: Results, dealer: Dealer, *, bounded: bool) -> None:
+        self.ended: deque[Any] = deque()  # calls, and the journal's steps, in the order in which they ended
+        self._plan, self._dealer, self._is_bounded = plan, dealer, bounded
+        self._journal = None if plan._resume is None else Journal(plan._resume, plan._name)
         self._fresh = enumerate(zip(*plan._iterables, strict=False))
-        self._moved: deque[_Item] = deque()
-        self._room = deque(list(plan._members) * plan._in_flight)  # an entry for each further call
-        self._running: dict[Any, tuple[Handle, _Item]] = {}
+        self._moved: deque[Item] = deque()
+        self._running: dict[Any, Item] = {}
         self._ready: dict[int, Any] = {}
         self._read = self._given = 0
         self._is_drained = False
-        self._last_death: BaseException | None = None
+        self._advance: Callable[[int], object] = bool
 
     def steps(self, on_end: Callable[[Any], object]) -> Generator[Any, None, None]:
         """Yield results, and `_WAIT` when there is nothing to do until ``ended`` has grown."""
-        plan = self._plan
+        ordered, ready, journal = self._plan._ordered, self._ready, self._journal
         try:
-            with _progress_bar(plan) as advance:
+            if journal:
+                journal.load(on_end)
+                while not self.ended:
+                    yield _WAIT
+                journal.take(self.ended.popleft())
+            with _progress_bar(self._plan) as self._advance:
                 while True:
                     self._deal(on_end)
-                    if (self._given in self._ready) if plan._ordered else self._ready:
-                        result = self._ready.pop(self._given if plan._ordered else next(iter(self._ready)))
+                    if (self._given in ready) if ordered else ready:
                         self._given += 1
-                        yield result
+                        yield ready.pop(self._given - 1 if ordered else next(iter(ready)))
                     elif self.ended:
-                        advance(self._take(self.ended.popleft()))
+                        self._take(self.ended.popleft())
                     elif self._is_drained and self._given == self._read:
                         return
-                    elif not self._running and not self._room and self._last_death:
-                        self._end_without_actors(self._last_death)
+                    elif self._dealer.last_death and not (journal and journal.is_behind):
+                        self._end_without_actors(self._dealer.last_death)
                     else:
+                        if journal:
+                            journal.save(on_end)
                         yield _WAIT
-                        self._move_from_absent()
+                        self._moved += [self._running.pop(call) for call in self._dealer.review()]
         finally:
-            for call in self._running:
-                discard(call)
-            self._running.clear()
+            self._leave()
 
     def _deal(self, on_end: Callable[[Any], object]) -> None:
-        for _ in range(len(self._room)):
-            if self.may_move and self._is_absent(self._room[0]):
-                self._room.rotate(-1)
-                continue
+        while (self._moved or not self._is_drained) and self._dealer.has_room():
             if (item := self._moved.popleft() if self._moved else self._next_item()) is None:
                 return
-            member = self._room.popleft()
-            call = handles.send_call(member, calls.CALL, self._plan._name, item.args, {}, item.encoded)
-            self._running[call] = member, item
+            call = self._dealer.send(item)
+            self._running[call] = item
             call._watch(on_end)
 
-    def _next_item(self) -> _Item | None:
-        if self._is_drained or (self._max_lead and self._read - self._given >= self._max_lead):
-            return None
-        if (entry := next(self._fresh, None)) is None:
-            self._is_drained = True
-            return None
-        self._read += 1
-        item = _Item(*entry)
-        if self.may_move:
-            with contextlib.suppress(SerializationError):  # its call will say so
-                payload, buffers = values.encode_arguments(item.args, {})
-                item.encoded = payload, [snapshot([buffer]) for buffer in buffers]
-        return item
+    def _next_item(self) -> Item | None:
+        """Return the next that has no result from an earlier run."""
+        while not (self._is_bounded and self._read - self._given >= MAX_LEAD * self._dealer.capacity()):
+            if (entry := next(self._fresh, None)) is None:
+                self._is_drained = True
+                break
+            self._read += 1
+            item = Item(*entry)
+            if not self._journal or (result := self._journal.look_up(item)) is MISSING:
+                return item
+            self._ready[item.index] = result
+            self._advance(1)
+        return None
 
-    def _take(self, call: Any) -> bool:
-        """Note the end of ``call``, and return whether that settles an item."""
-        if call not in self._running:
-            return False
-        member, item = self._running.pop(call)
+    def _take(self, call: Any) -> None:
+        if (item := self._running.pop(call, None)) is None:
+            if self._journal:  # a result is given only once it has been kept
+                self._ready.update(self._journal.take(call))
+            return
         error = call.exception()
-        if error is not None and handles.link_of(member).death:
-            # A dead actor answers at once, and would otherwise be dealt all that is left.
-            self._room = deque(each for each in self._room if each != member)
-            self._last_death = error
-            item.suspicion += 1 / MAX_KILLS
-            if self.may_move and item.suspicion < 1:
-                self._moved.append(item)
-                return False
-        else:
-            self._room.append(member)
+        if self._dealer.must_move(call, item, error):
+            self._moved.append(item)
+            return
         if error is not None and not self._plan._return_exceptions:
             raise error
-        self._ready[item.index] = call.result() if error is None else error
-        return True
+        if error is None and self._journal:
+            self._journal.add(item, call.result())
+        else:
+            self._ready[item.index] = call.result() if error is None else error
+        self._advance(1)
 
     def _end_without_actors(self, death: BaseException) -> None:
         if not self._moved and self._next_item() is None:
@@ -174,22 +185,15 @@ class _Run:
             f"no actor of the group is left; the last: {death}", job_id=getattr(death, "job_id", "")
         )
 
-    def _is_absent(self, member: Handle) -> bool:
-        return handles.link_of(member).is_long_away
-
-    def _move_from_absent(self) -> None:
-        """Move items away from actors that are waiting for somewhere to restart."""
-        if self.may_move:
-            for call, (member, item) in list(self._running.items()):
-                suspicion = item.suspicion + max(
-                    handles.link_of(member).channel.pending.suspicion_of(call._call_id),
-                    1 / MAX_UNEXPLAINED_DEATHS,
-                )
-                if self._is_absent(member) and suspicion < 1 and call.cancel():
-                    item.suspicion = suspicion
-                    del self._running[call]
-                    self._moved.append(item)
-                    self._room.append(member)
+    def _leave(self) -> None:
+        running, self._running = self._running, {}
+        for call in reversed(running):  # or each that is cancelled would make room for the next
+            discard(call)
+        if journal := self._journal:
+            for call, item in running.items():
+                if call.done() and not call.cancelled() and call.exception() is None:
+                    journal.add(item, call.result())
+            journal.save_last()
 
 
 class _AsyncResults:
@@ -197,7 +201,6 @@ class _AsyncResults:
 
     def __init__(self, run: _Run) -> None:
         self._loop = loop = asyncio.get_running_loop()
-        self._may_move = run.may_move
         waiting: list[asyncio.Future[None]] = []
 
         def on_end(call: Any) -> None:
@@ -210,6 +213,7 @@ class _AsyncResults:
                 wake(waiting.pop())
 
         self._waiting = waiting
+        self._timer: list[asyncio.TimerHandle] = []  # while it is set
         self._steps = run.steps(on_end)
 
     def __aiter__(self) -> "_AsyncResults":
@@ -221,7 +225,9 @@ class _AsyncResults:
                 if step is not _WAIT:
                     return step
                 self._waiting[:] = [changed := self._loop.create_future()]
-                await (asyncio.wait([changed], timeout=_CHECK_SECONDS) if self._may_move else changed)
+                if not self._timer:
+                    self._timer.append(self._loop.call_later(_CHECK_SECONDS, _ring, self._timer, self._waiting))
+                await changed
         except BaseException:
             self._steps.close()
             raise
@@ -229,6 +235,12 @@ class _AsyncResults:
 
     async def aclose(self) -> None:
         self._steps.close()
+
+
+def _ring(timer: list[asyncio.TimerHandle], waiting: list[asyncio.Future[None]]) -> None:
+    timer.clear()
+    while waiting:
+        wake(waiting.pop())
 
 
 def _blocking_results(run: _Run) -> Iterator[Any]:
@@ -240,6 +252,8 @@ def _blocking_results(run: _Run) -> Iterator[Any]:
                 continue
             with contextlib.suppress(queue.Empty):
                 run.ended.append(ended.get(timeout=_CHECK_SECONDS))
+                while not ended.empty():
+                    run.ended.append(ended.get())
 
 
 @contextlib.contextmanager

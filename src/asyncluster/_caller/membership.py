@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
+from asyncluster._wire.keeping import Place
 from asyncluster._wire.tokens import Credentials
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Membership:
     echo: bool = True
     master_timeout: float | None = None  # until the master has said
     has_store: bool = False
+    own_worker: Place | None = None  # of a job, and of its children
     setup: Callable[[], object] | None = None  # only in the process that gave it to `connect`
     packed_setup: bytes | None = None
     store: SHA1Store | None = None  # once it has been asked for

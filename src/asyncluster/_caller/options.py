@@ -1,4 +1,4 @@
-"""The options of `remote_class`."""
+"""The options of `remote_class` and `remote_function`."""
 
 import dataclasses
 import difflib
@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from asyncluster._runtime import checks
 from asyncluster._runtime.sizes import parse_size
@@ -17,16 +17,44 @@ _MIB = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class _Common:
     """Sizes are in bytes here."""
+
+    _decorator: ClassVar[str]
 
     n_cpu: float = 1.0
     n_gpu: float = 0.0
     resources: dict[str, float] = dataclasses.field(default_factory=dict)
     max_memory: int | None = None
     env: dict[str, str] = dataclasses.field(default_factory=dict)
-    max_concurrency: int = 1000
     placement_timeout: float | None = 300.0
+    timeout: float | None = None
+
+    def updated(self, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in given:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+                hint = _INSTEAD[self._decorator].get(name) or _FOR_RAYS.get(name, hint)
+                raise TypeError(f"{name!r} is not an option of {self._decorator}; {hint}")
+        return dataclasses.replace(self, **{name: _READERS[name](name, value) for name, value in given.items()})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FunctionOptions(_Common):
+    _decorator = "remote_function"
+
+    retries: int = 0
+    retry_on: tuple[type[BaseException], ...] = ()
+    max_calls: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(_Common):
+    _decorator = "remote_class"
+
+    max_concurrency: int = 1000
     name: str | None = None
     detached: bool = False
     get_if_exists: bool = False
@@ -38,16 +66,6 @@ class Options:
     retry_calls: bool = False
     max_pending_calls: int = 100_000
     max_pending_bytes: int = 2 << 30
-
-    def updated(self, given: Mapping[str, Any]) -> "Options":
-        for name in given:
-            if name not in _READERS:
-                close = difflib.get_close_matches(name, _READERS, n=1, cutoff=0.5)
-                hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_READERS)}"
-                raise TypeError(f"{name!r} is not an option of remote_class; {_FOR_RAYS.get(name, hint)}")
-        return dataclasses.replace(
-            self, **{name: _READERS[name](name, value) for name, value in given.items()}
-        )
 
     def check_together(self) -> None:
         """For when an actor is created: until then, a later ``options`` may give what is lacking."""
@@ -115,13 +133,30 @@ def _reference(name: str, value: Any) -> str | bool | None:
     return value
 
 
+def _exception_types(name: str, value: Any) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, tuple | list | set) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"{name} takes types of exceptions, as in (OSError, KeyError), not {value!r}")
+    return kinds
+
+
+_INSTEAD = {
+    "remote_class": {
+        **dict.fromkeys(("max_task_retries", "max_retries", "retries"), "use retry_calls=True, with max_restarts"),
+        **dict.fromkeys(("retry_exceptions", "retry_on"), "a method's exception goes to its caller, which may call again"),
+    },
+    "remote_function": {
+        **dict.fromkeys(("max_task_retries", "max_retries", "max_restarts", "retry_calls"), "use retries"),
+        "retry_exceptions": "use retry_on, with retries",
+        "num_returns": "return a tuple",
+        "wait": "that is for sync.remote_function",
+    },
+}
+
 _FOR_RAYS = {  # what to use in place of Ray's options
     "num_cpus": "use n_cpu",
     "num_gpus": "use n_gpu",
     "memory": "to limit it, use max_memory",
-    "max_task_retries": "use retry_calls=True, with max_restarts",
-    "max_retries": "use retry_calls=True, with max_restarts",
-    "retry_exceptions": "a method's exception goes to its caller, which may call again",
     "lifetime": "use detached=True",
     "namespace": "all of a cluster's actors share one, so put it into name",
     "runtime_env": "use env for variables, and connect(files=, setup=) for the rest",
@@ -139,6 +174,10 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "env": _environment,
     "max_concurrency": checks.count,
     "placement_timeout": checks.seconds,
+    "timeout": checks.timeout,
+    "retries": _restarts,
+    "retry_on": _exception_types,
+    "max_calls": lambda name, value: None if value is None else checks.count(name, value),
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
     "get_if_exists": _flag,

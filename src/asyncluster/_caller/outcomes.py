@@ -7,8 +7,10 @@ for it, because rebuilding a value runs the user's code.
 from collections.abc import Sequence
 from typing import Any
 
+from asyncluster._caller.pending import Loss
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
+from asyncluster._wire.buffers import NoRoom
 from asyncluster._wire.messages import ActorRef
 from asyncluster.errors import ActorDiedError
 
@@ -27,8 +29,30 @@ IS_METHOD = object()  # the result of reading an attribute that is a method
 EXHAUSTED = object()  # the result of asking a generator that has ended
 
 
-def died(ref: ActorRef, cause: object) -> ActorDiedError:
-    return ActorDiedError(f"{ref} {cause}", job_id=ref.job_id)
+class WithHoldings(list[Any]):
+    """An outcome's buffers, which hold the values that it refers to until it has been decoded."""
+
+    def __init__(self, buffers: Sequence[Any], held: Sequence[Any]) -> None:
+        super().__init__(buffers)
+        self.held = held
+
+
+def with_holdings(buffers: Sequence[Any], held: Sequence[Any]) -> Sequence[Any]:
+    return buffers if type(buffers) is NoRoom else WithHoldings(buffers, held)
+
+
+def died(ref: ActorRef, cause: object, loss: Loss | None = None) -> ActorDiedError:
+    error = ActorDiedError(f"{ref} {cause}", job_id=ref.job_id)
+    if loss:
+        error._loss = loss.name
+    return error
+
+
+def loss_of(error: object) -> Loss | None:
+    """Return what is known of a call that failed so. An error that a method has raised tells nothing."""
+    if isinstance(error, ActorDiedError) and error._loss and error.__cause__ is None:
+        return Loss[error._loss]
+    return None
 
 
 def interpret(ref: ActorRef, handle: Any, kind: int, payload: Any) -> tuple[int, Any]:
@@ -39,7 +63,11 @@ def interpret(ref: ActorRef, handle: Any, kind: int, payload: Any) -> tuple[int,
         return calls.PLAIN, IS_METHOD
     if kind == calls.EXHAUSTED:
         return calls.PLAIN, EXHAUSTED
-    return FAILED, died(ref, payload or "is being stopped, and did not run the call")
+    if kind == calls.STORED:
+        return kind, None  # the value is the one that came with it
+    if payload:
+        return FAILED, died(ref, payload)
+    return FAILED, died(ref, "is being stopped, and did not run the call", Loss.NOT_RUN)
 
 
 def decode(kind: int, payload: Any, buffers: Sequence[Any], *, awaited: bool) -> tuple[Any, Any]:

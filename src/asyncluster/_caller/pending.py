@@ -11,8 +11,9 @@ Invariants, after every method:
 
 - Ids rise in the order in which calls are added, and frames are given out in that order.
 - Frames of calls are given out only while OPEN. A call that is added at another time is *kept*.
-- Every pending call has been sent on the present connection, or is kept, or both. It is both only if
-  it may be sent again: with ``retry_calls``, or because it changes nothing.
+- A call that waits for its arguments is *held back*, and so are all later ones. They have no frames yet.
+- Every other pending call has been sent on the present connection, or is kept, or both. It is both only
+  if it may be sent again: with ``retry_calls``, or because it changes nothing.
 - A waiter leaves exactly once: through `answer`, `cancel`, `restart` or `reset`.
 - A receipt never lets the actor forget the reply to a call that is still pending.
 """
@@ -26,6 +27,7 @@ from typing import Generic, Protocol, TypeVar
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 from asyncluster._wire.buffers import Broadcast, snapshot
+from asyncluster._wire.causes import Code
 from asyncluster._wire.frames import MAX_ITEMS, encode
 from asyncluster.errors import ResourceError
 
@@ -49,8 +51,10 @@ _OPEN = Phase.OPEN
 
 
 class Loss(enum.Enum):
-    """Why a restart ends a call."""
+    """What is known of a call that has ended with its actor's process."""
 
+    NOT_RUN = enum.auto()
+    WAS_RUNNING = enum.auto()
     MAY_HAVE_RUN = enum.auto()
     KILLS_THE_ACTOR = enum.auto()
 
@@ -77,11 +81,13 @@ class PendingCalls(Generic[W]):
         self.phase = Phase.IDLE
         self.incarnation: m.Incarnation | None = None  # the one being dialled or called
         self.waiters: OrderedDict[int, W] = OrderedDict()  # a dict is slow to find its oldest
+        self.held_back: OrderedDict[int, calls.Outgoing] = OrderedDict()
         self.last_id = 0
         self.size = 0
         self.resends = ref.resends
         self._ref, self._new_id, self._caller_id = ref, new_id, new_id()
         self._kept: dict[int, _Kept] = {}
+        self._connection_number = -1  # by which the job knows a caller that does not resend
         self._definitions: list[bytes] = []  # frames that every connection begins with
         self._last_sent = 0  # while not OPEN: the last id that went to the present incarnation
         self._is_pause_due = False  # the actor began to move while it was being dialled
@@ -125,11 +131,27 @@ class PendingCalls(Generic[W]):
             size = self._admit(operation, size, unsent)
         is_open = self.phase is _OPEN
         if not is_open or (ref.max_restarts and self._may_resend(operation)):
-            self._keep(operation, head, buffers)
+            self._keep(call_id, operation, head, buffers)
         waiter._size = size
         self.size += size
         waiters[call_id] = waiter
         return head if is_open else None
+
+    def hold_back(self, waiter: W, request: calls.Outgoing, size: int) -> None:
+        """As `add`, for a call that is to have its frame from `release`."""
+        waiter._call_id = self.last_id = self.last_id + 1
+        waiter._size = size if self.has_room(1, size) else self._admit(request[0], size, 0)
+        self.size += waiter._size
+        self.waiters[self.last_id], self.held_back[self.last_id] = waiter, request
+
+    def release(self, request: calls.Outgoing) -> bytes | None:
+        """The first call that is held back has become this request. Returns as `add` does."""
+        call_id, _ = self.held_back.popitem(last=False)
+        operation, name, payload, buffers, extras = request
+        head = encode((operation, call_id, name, payload, extras), buffers)
+        if self.phase is not _OPEN or self._may_resend(operation):
+            self._keep(call_id, operation, head, buffers)
+        return head if self.phase is _OPEN else None
 
     def _admit(self, operation: int, size: int, unsent: int) -> int:
         """Decide on a call that is near the limits. Returns how many bytes to count for it."""
@@ -154,13 +176,13 @@ class PendingCalls(Generic[W]):
     def _may_resend(self, operation: int) -> bool:
         return self.resends or (operation in _HARMLESS and bool(self._ref.max_restarts))
 
-    def _keep(self, operation: int, head: bytes, buffers: Sequence[memoryview]) -> None:
+    def _keep(self, call_id: int, operation: int, head: bytes, buffers: Sequence[memoryview]) -> None:
         frame = [memoryview(head)]
         if buffers:
             frame.append(buffers.frozen if isinstance(buffers, Broadcast) else snapshot(buffers))
         if operation == calls.CREATE:
-            self._constructor_id = self.last_id
-        self._kept[self.last_id] = _Kept(frame, operation)
+            self._constructor_id = call_id
+        self._kept[call_id] = _Kept(frame, operation)
 
     def answer(self, call_id: int) -> W | None:
         """The call has ended. Returns its waiter, unless that has left already."""
@@ -172,7 +194,9 @@ class PendingCalls(Generic[W]):
 
     def cancel(self, call_id: int) -> bytes | None:
         """Returns the frame that tells the actor, if the call has been sent to it."""
-        if self.answer(call_id) is None or not self._was_sent(call_id):
+        was_sent = self.was_sent(call_id)
+        self.held_back.pop(call_id, None)
+        if self.answer(call_id) is None or not was_sent:
             return None
         return encode((calls.CANCEL, call_id, "", None, None))
 
@@ -189,8 +213,18 @@ class PendingCalls(Generic[W]):
         ended, self._ended = [each for each in self._ended if each > oldest], []
         return encode((calls.RECEIPT, oldest, self._caller_id, ended[:MAX_ITEMS], extras))
 
-    def _was_sent(self, call_id: int) -> bool:
-        return self.phase is _OPEN or call_id <= self._last_sent
+    def was_sent(self, call_id: int) -> bool:
+        return call_id not in self.held_back if self.phase is _OPEN else call_id <= self._last_sent
+
+    def loss_of(self, call_id: int, running: Sequence[int] | None) -> Loss:
+        """Return what has become of a call, if the job is or was ``running`` that `activity.Reading.call`."""
+        if not self.was_sent(call_id):
+            return Loss.NOT_RUN
+        if running and self._is_ours(running, call_id):
+            return Loss.WAS_RUNNING
+        if running and self._is_ours(running, running[1]) and call_id > running[-1]:
+            return Loss.NOT_RUN
+        return Loss.MAY_HAVE_RUN
 
     # The actor
 
@@ -213,11 +247,11 @@ class PendingCalls(Generic[W]):
         self.phase, self.incarnation, self._is_pause_due = Phase.DIALLING, incarnation, False
         return True
 
-    def connected(self, client_id: str) -> list[memoryview]:
-        """Returns all that is to be sent first."""
+    def connected(self, client_id: str, name: bytes = b"\0") -> list[memoryview]:
+        """Returns all that is to be sent first. ``name`` is the connection's, from its handshake."""
         assert self.phase is Phase.DIALLING and self.incarnation
         introduction = {calls.CLIENT: client_id, calls.EPOCH: self.incarnation.epoch}
-        self.phase = Phase.OPEN
+        self.phase, self._connection_number = Phase.OPEN, calls.caller_number(name.hex())
         frames = [memoryview(frame) for frame in self._definitions]
         frames += [view for kept in self._kept.values() for view in kept.frame]
         self._kept = {key: kept for key, kept in self._kept.items() if self._may_resend(kept.operation)}
@@ -239,10 +273,12 @@ class PendingCalls(Generic[W]):
     def restart(self, news: m.Restarting) -> list[tuple[W, Loss]]:
         """The incarnation has ended, and no more of its replies will be read. Returns the calls that fail."""
         has_crashed = not self.incarnation or news.incarnation.crashes > self.incarnation.crashes
+        has_timed_out = news.incarnation.cause and news.incarnation.cause.first_code is Code.TIMED_OUT
         losses = {}
-        for call_id in filter(self._was_sent, self.waiters):
-            if (kept := self._kept.get(call_id)) is None:
-                losses[call_id] = Loss.MAY_HAVE_RUN
+        for call_id in filter(self.was_sent, self.waiters):
+            loss = self.loss_of(call_id, news.culprit)
+            if (kept := self._kept.get(call_id)) is None or (has_timed_out and loss is Loss.WAS_RUNNING):
+                losses[call_id] = loss
             elif has_crashed and kept.operation not in _HARMLESS:
                 if news.progress is not None and (not news.culprit or self._is_ours(news.progress, call_id)):
                     kept.suspicion = 0
@@ -258,12 +294,14 @@ class PendingCalls(Generic[W]):
         return MAX_UNEXPLAINED_DEATHS // MAX_KILLS if self._is_ours(culprit, call_id) else 0
 
     def _is_ours(self, call: Sequence[int], call_id: int) -> bool:
-        return tuple(call) == (calls.caller_number(self._caller_id), call_id)
+        numbers = calls.caller_number(self._caller_id), self._connection_number
+        return len(call) >= 2 and call[0] in numbers and call[1] == call_id
 
     def reset(self, *, has_ended: bool) -> tuple[list[W], bytes]:
         """Give up every call. Returns their waiters, and a last receipt for the connection."""
         waiters = list(self.waiters.values())
         self.waiters.clear()
+        self.held_back.clear()
         self._kept, self.size, self._ended = {}, 0, []
         receipt, self._caller_id = self.receipt(), self._new_id()
         self.phase, self.incarnation, self._last_sent = Phase.ENDED if has_ended else Phase.IDLE, None, 0
@@ -271,5 +309,5 @@ class PendingCalls(Generic[W]):
 
     def _stop_sending(self, phase: Phase) -> None:
         if self.phase is _OPEN:
-            self._last_sent = self.last_id
+            self._last_sent = next(iter(self.held_back), self.last_id + 1) - 1
         self.phase = phase

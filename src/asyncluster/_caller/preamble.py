@@ -14,6 +14,8 @@ from asyncluster._serialization.later import Later
 
 Setup = Callable[[], object]
 
+_setup_globals: dict[str, object] = {}
+
 
 def pack_setup(setup: object) -> bytes:
     """Return it as the processes that this one starts will get it, or raise."""
@@ -41,3 +43,11 @@ def _run_setup(setup: Setup | None, packed: bytes) -> None:
         setup()
     except Exception as error:
         raise values.Verbatim(error) from None
+    if getattr(setup, "__module__", None) == "__main__":
+        _setup_globals.update(getattr(setup, "__globals__", {}))
+
+
+def share_globals(function: object) -> None:
+    """A script's function comes in a pickle of its own, and so is given what ``setup`` has set."""
+    if getattr(function, "__module__", None) == "__main__" and (space := getattr(function, "__globals__", None)):
+        space.update({name: _setup_globals[name] for name in space.keys() & _setup_globals.keys()})

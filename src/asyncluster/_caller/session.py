@@ -12,9 +12,9 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -36,7 +36,7 @@ from asyncluster.errors import ClusterError, NotConnectedError
 from asyncluster.status import ClientInfo
 
 A = TypeVar("A", bound=m.Answer)
-Order = m.Constructed | m.End | m.Withdraw | m.Retire
+Order = m.Constructed | m.End | m.Withdraw | m.Retire | m.Rename
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0
@@ -61,6 +61,38 @@ class Watcher(Protocol):
     def session_closed(self, reason: str) -> None: ...
 
 
+class Part:
+    """What a feature adds to a session. It is made when it is first needed, perhaps under the lock."""
+
+    hears: ClassVar[tuple[type[m.Message], ...]] = ()
+
+    def __init__(self, session: "Session") -> None:
+        self.session = session
+
+    def introduce(self) -> None:
+        """Under the lock: tell a master that has just been joined all that it needs."""
+
+    def hear(self, message: m.Message) -> None:
+        pass
+
+    def is_waiting(self) -> bool:
+        """Whether it has calls that others are to run."""
+        return False
+
+    def has_work(self) -> bool:
+        """Whether anything would be lost if the process ended now, as it is about to."""
+        return False
+
+    async def finish(self) -> None:
+        """The process is about to leave."""
+
+    def close(self, reason: str) -> None:
+        """Under the lock: the session has ended."""
+
+
+P = TypeVar("P", bound=Part)
+
+
 @dataclass(slots=True)
 class _Interest:
     """One actor. If this process created it, this lasts until its end, with or without watchers."""
@@ -71,6 +103,7 @@ class _Interest:
     incarnation: m.Incarnation | None = None  # the latest heard of
     address: Address | None = None  # None once that is over
     orders: tuple[Order, ...] = ()
+    pinned: object = None  # the values that its constructor refers to, if that may run again
     awaited: m.ActorRef | None = None  # once somebody waits for its end
     explain_at: float = math.inf  # when to tell the user what holds that up
 
@@ -99,6 +132,7 @@ class Session:
         )
         self._master: Peer | None = None  # once it has been told all that came before
         self._interests: dict[str, _Interest] = {}
+        self.parts: dict[type[Part], Part] = {}
         self._bundle: m.CodeUpload | None = None
         self._changed = asyncio.Event()
         io_thread.call_soon(lambda: self.tasks.spawn(self._stay_joined(patience, waits)))
@@ -110,6 +144,28 @@ class Session:
     @property
     def is_without_master(self) -> bool:
         return not self._uplink.is_up
+
+    @property
+    def master(self) -> Peer | None:
+        return self._master if self._uplink.is_up else None
+
+    def part(self, kind: type[P]) -> P:
+        return self.parts.get(kind) or deferred(self._add_part, kind)  # type: ignore[return-value]
+
+    @locked
+    def _add_part(self, kind: type[P]) -> Part:
+        return self.parts.get(kind) or self.parts.setdefault(kind, kind(self))
+
+    @locked
+    def pin(self, job_id: str, pinned: object) -> None:
+        if interest := self._interests.get(job_id):
+            interest.pinned = pinned
+
+    def is_watching(self, job_id: str) -> bool:
+        return job_id in self._interests
+
+    def owned_ids(self) -> list[str]:
+        return [request.ref.job_id for request, _ in self._owned()]
 
     @locked
     def send(self, message: m.Message) -> None:
@@ -184,6 +240,8 @@ class Session:
         """End the actors that this process owns, wait for that, and hang up."""
         self.leaving = True
         try:
+            for part in list(self.parts.values()):
+                await part.finish()
             if master := self._master:
                 master.send(m.Leave())
                 for request, _ in self._owned():
@@ -297,6 +355,8 @@ class Session:
                 master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))
             for message in (m.Watch(job_id, interest.lowest_epoch, interest.name), *interest.orders):
                 master.send(message)
+        for part in list(self.parts.values()):
+            part.introduce()
         return welcome
 
     def _joined_again(self) -> None:
@@ -317,10 +377,12 @@ class Session:
             logger.warning("asyncluster: %s", message.text)
         elif type(message) is m.Ping:
             self.send(message)
-        elif not isinstance(message, m.Placed | m.Moving | m.Restarting | m.Ended | m.Redirect):
-            raise ProtocolError(f"the master sent {type(message).__name__}")
-        else:
+        elif isinstance(message, m.Placed | m.Moving | m.Restarting | m.Ended | m.Redirect):
             self._hear_of(message)
+        elif part := next((each for each in list(self.parts.values()) if type(message) in each.hears), None):
+            part.hear(message)
+        else:
+            raise ProtocolError(f"the master sent {type(message).__name__}")
 
     @locked
     def _hear_of(self, news: m.AboutJob) -> None:
@@ -374,12 +436,17 @@ class Session:
         self.tasks.cancel()
         self._uplink.close(m.Goodbye(str(failure), deliberate=self.leaving))
         self.workers.close()
+        reason = "this process disconnected" if self.leaving else str(failure)
+        for part in list(self.parts.values()):
+            part.close(reason)
         for _, watcher in watchers:
-            watcher.session_closed("this process disconnected" if self.leaving else str(failure))
+            watcher.session_closed(reason)
 
 
 _session: Session | None = None
 _last_failure = _NEVER_CONNECTED
+
+on_start: list[Callable[[Session], object]] = []  # called under the lock
 
 
 def active() -> Session | None:
@@ -392,6 +459,8 @@ def start(membership: Membership, patience: float, *, waits: bool = False) -> Se
     global _session
     inherit(membership)
     _session = Session(membership, patience, waits=waits)
+    for hook in on_start:
+        hook(_session)
     return _session
 
 

@@ -67,16 +67,19 @@ class Workers:
             await patiently(FLUSH_SECONDS, asyncio.gather(*flushes, return_exceptions=True))
             await patiently(FLUSH_SECONDS, echo.shown())
 
-    async def describe_running(self, address: Address, job_id: str) -> str:
-        """Say what an actor is doing, in words that go on from "it"."""
+    async def running(self, address: Address, job_id: str) -> observing.Running | None:
         with contextlib.suppress(ClusterError, TimeoutError):
             if worker := self._peers.get(address):
-                question = observing.RunningQuery(job_id)
-                running = await patiently(FLUSH_SECONDS, worker.ask(question, observing.Running))
-                if running.method:
-                    return f"has been running `{running.method}` for {running.seconds:.0f} s"
-                return "is running no method, but a thread, an exit handler or unread replies may hold it up"
-        return "does not say what it is running"
+                return await patiently(FLUSH_SECONDS, worker.ask(observing.RunningQuery(job_id), observing.Running))
+        return None
+
+    async def describe_running(self, address: Address, job_id: str) -> str:
+        """Say what an actor is doing, in words that go on from "it"."""
+        if (running := await self.running(address, job_id)) is None:
+            return "does not say what it is running"
+        if running.method:
+            return f"has been running `{running.method}` for {running.seconds:.0f} s"
+        return "is running no method, but a thread, an exit handler or unread replies may hold it up"
 
     def report_backlogs(self, backlogs: Mapping[tuple[Address, str], int]) -> None:
         """A busy job reads nothing, so only its callers know how many calls are waiting for it."""

@@ -11,15 +11,18 @@ Invariants, after every method:
 - No call is taken from a caller that would send it again: one that has reached this incarnation in place
   of an earlier one on the same worker, and has yet to hear of the restart.
 - Calls start only while SERVING or FINISHING, and while fewer than ``max_concurrency`` are running.
-- A call that has not started is in one place: with its caller behind a call whose buffers have yet to
-  come (`Caller.incomplete`), in the queue, or set aside until its caller reads its replies (`Caller.parked`).
+- A call that has not started is in one place: with its caller behind a call whose buffers or values
+  have yet to come (`Caller.incomplete`), in the queue, or set aside until its caller reads its replies
+  (`Caller.parked`).
+- Values are fetched for one call of a caller at a time, and for the next only once that has left the queue.
 - All that arrived before `finish` runs. What comes later is refused if the actor is being stopped. If it
   is moving, that is dropped, and the caller knows whether the next incarnation gets it.
 """
 
 import enum
+import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -42,7 +45,7 @@ class Phase(enum.Enum):
 
 
 class Action(enum.Enum):
-    """What the shell is to do about a request that does not join the queue."""
+    """What the shell is to do about a request, other than running it."""
 
     CONSTRUCT = enum.auto()
     REFUSE = enum.auto()
@@ -50,6 +53,9 @@ class Action(enum.Enum):
     PURGE_SOON = enum.auto()  # it has not: `purge` frees its arguments
     TAKE_RECEIPT = enum.auto()
     SHARE_CLASS = enum.auto()
+    HOLD = enum.auto()  # the values that it refers to
+    RELEASE = enum.auto()  # those that a reply referred to
+    FETCH = enum.auto()  # those that are its arguments, and then call `receive_values`
 
 
 class Caller:
@@ -57,6 +63,8 @@ class Caller:
 
     def __init__(self, name: bytes) -> None:
         self.name = name
+        self.number = calls.caller_number(name.hex() or "0")  # by which it knows its own call in a crash
+        self.fetched: Request[Any] | None = None  # whose values are on their way, or wait in the queue
         self.last_started = -1
         self.has_paused = False
         self.cancelled: set[int] = set()  # calls that have not started, and perhaps not even arrived
@@ -70,7 +78,7 @@ C = TypeVar("C", bound=Caller)
 
 
 class Request(msgspec.Struct, Generic[C]):
-    """From ``operation`` on, these are the fields that `calls` describes."""
+    """From ``operation`` to ``extras``, these are the fields that `calls` describes."""
 
     caller: C
     buffers: Sequence[Any]
@@ -79,6 +87,8 @@ class Request(msgspec.Struct, Generic[C]):
     name: str = ""
     payload: Any = None
     extras: calls.Extras = None
+    lacks_values: bool = False
+    held: Sequence[object] = ()
 
     @property
     def blocked(self) -> tuple[str, ...]:
@@ -114,7 +124,12 @@ class CallQueue(Generic[C]):
                 extras is not None and type(extras) is not dict
             ):
                 raise ProtocolError("a request is malformed")
-            if operation in _ORDINARY and self._takes_calls and not caller.incomplete:
+            if extras and calls.TAGS in extras:
+                self.actions.append((Action.HOLD, request))
+                request.lacks_values = any(each[1] == calls.STORED for each in extras.get(calls.VALUES, ()))
+                caller.incomplete.append(request)
+                self._admit_complete(caller)
+            elif operation in _ORDINARY and self._takes_calls and not caller.incomplete:
                 self.queue.append(request)
             elif operation == calls.CANCEL:
                 self.cancel(caller, request.call_id)
@@ -124,6 +139,10 @@ class CallQueue(Generic[C]):
                 self.actions.append((Action.TAKE_RECEIPT, request))
             elif operation in (calls.DEFINE, calls.DEFINED):
                 self.actions.append((Action.SHARE_CLASS, request))
+            elif operation == calls.TAKEN:
+                self.actions.append((Action.RELEASE, request))
+            elif operation == calls.RECALL:
+                self._recall(caller, set(request.payload))
             else:
                 caller.incomplete.append(request)
                 self._admit_complete(caller)
@@ -131,6 +150,16 @@ class CallQueue(Generic[C]):
     def receive_relayed(self, caller: C, call_id: int, buffers: Sequence[Any]) -> None:
         caller.relayed[call_id] = buffers
         self._admit_complete(caller)
+
+    def receive_values(self, request: Request[C]) -> None:
+        request.lacks_values = False
+        self._admit_complete(request.caller)
+
+    def fetch_next(self, request: Request[C]) -> None:
+        """Call it when a request with ``extras`` has left the queue."""
+        if request.caller.fetched is request:
+            request.caller.fetched = None
+            self._admit_complete(request.caller)
 
     def cancel(self, caller: C, call_id: int) -> None:
         """The news may come twice, and before the call itself."""
@@ -143,14 +172,30 @@ class CallQueue(Generic[C]):
     def purge(self) -> None:
         """Free the arguments of cancelled calls that are still queued: their callers no longer count them."""
         for queue in (self.queue, *(caller.parked for caller in self.callers.values())):
-            kept = [request for request in queue if not _take_cancellation(request)]
-            queue.clear()
-            queue.extend(kept)
+            self._remove(queue, _take_cancellation)
+
+    def _recall(self, caller: C, call_ids: set[int]) -> None:
+        def is_meant(request: Request[C]) -> bool:
+            return request.caller is caller and request.call_id in call_ids
+
+        for queue in (caller.incomplete, self.queue, caller.parked):
+            self.actions.extend([(Action.REFUSE, request) for request in self._remove(queue, is_meant)])
+        self._admit_complete(caller)
+
+    def _remove(self, queue: deque[Request[C]], is_meant: Callable[[Request[C]], bool]) -> list[Request[C]]:
+        removed: list[Request[C]] = []
+        for _ in range(len(queue)):
+            request = queue.popleft()
+            (removed if is_meant(request) else queue).append(request)
+        for request in removed:
+            self.fetch_next(request)
+        return removed
 
     def lose(self, caller: C, stream_ids: Iterable[int]) -> None:
         """What the caller has already sent still runs, and then its generators are closed."""
         del self.callers[caller.name]
-        caller.incomplete.clear()
+        complete = itertools.takewhile(lambda request: request.operation != calls.RELAYED, caller.incomplete)
+        caller.incomplete = deque(complete)
         self.unpark(caller)
         self.queue.extend([Request(caller, (), calls.CLOSE, -each, "close", (each,)) for each in stream_ids])
 
@@ -162,6 +207,11 @@ class CallQueue(Generic[C]):
                     return
                 request.operation, request.payload = request.payload
                 request.buffers = caller.relayed.pop(request.call_id)
+            if request.lacks_values and self._takes_calls:
+                if caller.fetched is None:
+                    caller.fetched = request
+                    self.actions.append((Action.FETCH, request))
+                return
             self._admit(caller.incomplete.popleft())
 
     def _admit(self, request: Request[C]) -> None:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from asyncluster._caller.holdings import Holding
 from asyncluster._job import call_queue, unheard
 from asyncluster._job.generators import Source
 from asyncluster._runtime import lock
@@ -44,6 +45,7 @@ class Caller(call_queue.Caller):
         self.held_failures: set[int] = set()  # the calls among those whose replies wait for a commit
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.streams: dict[int, Source] = {}
+        self.passed: dict[int, Sequence[Holding]] = {}  # with replies, until the caller holds them itself
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         self.poll, self.polling = poller.poll, Polling()
@@ -54,6 +56,11 @@ class Caller(call_queue.Caller):
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
         lock.call(self.connection.write, (encode((outcome, call_id, payload, None), buffers), buffers))
         self.replies += 1
+
+    def pass_on(self, call_id: int, held: Sequence[Holding]) -> None:
+        """Before the reply that refers to these values."""
+        self.passed[call_id] = held
+        self.connection.send(encode((calls.PASSED, 0, (call_id, [each.tag for each in held]), None)))
 
     def share_class(self, operation: int, payload: Any) -> None:
         if operation == calls.DEFINE:

@@ -6,15 +6,16 @@ import os
 import socket
 import time
 
-from asyncluster._caller import deadlock, echo
+from asyncluster._caller import deadlock, echo, holdings
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script, signals
 from asyncluster._job.durability import Durability
 from asyncluster._job.host import Ending, Host
+from asyncluster._job.watch import Watch
 from asyncluster._runtime import forks, io_thread, processes
 from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import Tasks
-from asyncluster._wire import handshake, observing, sockets
+from asyncluster._wire import handshake, keeping, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import parse_address
 from asyncluster._wire.buffers import NoRoom
@@ -33,6 +34,7 @@ class WorkerControl:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, tag: int, control: int, handover: int) -> None:
         self.host: asyncio.Future[Host] = loop.create_future()
+        self.is_told_to_end = False
         self._loop = loop
         self._tag = tag
         self._handover = forks.adopt(handover)
@@ -63,7 +65,11 @@ class WorkerControl:
                 self.host.result().add_relayed(caller, call_id, NoRoom(sizes) or received.buffers)
             case m.CallersGone(_, client_ids):
                 self.host.result().durability.replies.drop(client_ids, time.monotonic())
+            case keeping.CatchUp():
+                self.host.result().catch_up()
+                holdings.once_noted(lambda: self._worker.send(message))
             case m.End(_, cause):
+                self.is_told_to_end = True
                 self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
                 self.host.result().end(Ending(cause))
             case m.Move(cause, deadline):
@@ -87,11 +93,15 @@ class WorkerControl:
         membership = Membership(
             master, self._credentials, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
+        if assignment.worker_address:
+            membership.own_worker = keeping.Place(assignment.worker_id, *parse_address(assignment.worker_address))
         client_id = m.client_id_of(start.job_id, start.incarnation.epoch)
-        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id)
+        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id, spec.lease)
         durability = Durability(start, membership, self._worker.send)
-        host = Host(start, assignment.worker_id, deadlock.hosted, durability)
+        watch = Watch(spec.timeout, lambda seconds: self._worker.send(m.ShortestTimeout(seconds)))
+        host = Host(start, assignment.worker_id, deadlock.hosted, durability, watch)
         host.activity = inspection.expose(assignment.stem)
+        watch.cells = host.activity.cells
         self.host.set_result(host)
         try:
             environment.prepare(assignment)

@@ -14,6 +14,7 @@ from asyncluster._caller.deadlock import HostedActor
 from asyncluster._caller.membership import Membership
 from asyncluster._job.durability import Durability
 from asyncluster._job.host import Host
+from asyncluster._job.watch import Watch
 from asyncluster._runtime import forks
 from asyncluster._runtime.tasks import Tasks, patiently
 from asyncluster._serialization import values
@@ -31,7 +32,7 @@ async def dry_run() -> None:
 
     start, credentials = _receive_assignment().start, Credentials("")
     durability = Durability(start, Membership(parse_address("127.0.0.1:1"), credentials), lambda text: None)
-    host = Host(start, "", HostedActor("", 1, ""), durability)
+    host = Host(start, "", HostedActor("", 1, ""), durability, Watch(None, bool))
     _look_for_modules()
     host.instance = values.loads(*values.dumps(StandIn))()
     host.open()

@@ -15,15 +15,17 @@ from collections.abc import Callable, Coroutine, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from asyncluster._caller import holdings
 from asyncluster._caller.deadlock import HostedActor
-from asyncluster._job import eager, invoking, unheard
+from asyncluster._job import eager, invoking, refs, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
 from asyncluster._job.caller import Caller, Failure, Request
 from asyncluster._job.durability import Durability
+from asyncluster._job.watch import Watch
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
-from asyncluster._wire.activity import CALL, CALLER, CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
+from asyncluster._wire.activity import CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.frames import ProtocolError, encode
 
@@ -49,7 +51,9 @@ class Ending(NamedTuple):
 class Host:
     """``creation`` gets the request to construct the actor, and ``ending`` the first reason to end it."""
 
-    def __init__(self, start: m.Start, worker_id: str, actor: HostedActor, durability: Durability) -> None:
+    def __init__(
+        self, start: m.Start, worker_id: str, actor: HostedActor, durability: Durability, watch: Watch
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self.creation: asyncio.Future[Request] = self._loop.create_future()
         self.ending: asyncio.Future[Ending] = self._loop.create_future()
@@ -57,11 +61,13 @@ class Host:
         self.instance: Any = None
         self.actor = actor
         self.activity = Activity()
-        self.durability = durability
+        self.durability, self.watch = durability, watch
         durability.wake, durability.give_up = self._run_later, lambda cause: self.end(Ending(cause, 1))
         self.place = f"on worker {worker_id}"
         self.context = contextvars.Context()  # one for all calls, as for a local object
-        self._class_name = start.request.ref.class_name
+        self._is_lease = bool(start.request.spec.lease)  # where every call is as if `ALONE`
+        self._watches_all = bool(self._is_lease or durability.is_active or start.request.spec.timeout)
+        self._prefix = "" if self._is_lease else f"{start.request.ref.class_name}."
         self._pid = os.getpid()
         self._task_starts: dict[asyncio.Task[None], tuple[Request, float]] = {}  # oldest first
         self._purge_timer: asyncio.TimerHandle | None = None
@@ -91,6 +97,16 @@ class Host:
             self.calls.receive_relayed(caller, call_id, buffers)
             self._act()
             self._run_later()
+
+    def catch_up(self) -> None:
+        """Read all that callers have sent."""
+        for caller in list(self.calls.callers.values()):
+            self._read_rest(caller)
+
+    def _add_values(self, request: Request) -> None:
+        self.calls.receive_values(request)
+        self._act()
+        self._run_later()
 
     def _on_readable(self, caller: Caller) -> None:
         replies = caller.replies
@@ -137,6 +153,7 @@ class Host:
         caller.connection.close()
         self.calls.lose(caller, caller.streams)
         caller.log_missed_failures()
+        holdings.keep_briefly(caller.passed)
         if caller.saved:
             self.durability.lose_caller(caller.saved)
         self._run_later()
@@ -149,9 +166,16 @@ class Host:
                 if not caller.saved:
                     client_id = str((request.extras or {}).get(calls.CLIENT, ""))
                     caller.saved = self.durability.replies.open(request.name, client_id)
+                    caller.number = calls.caller_number(request.name)
                 caller.saved.acknowledge(request.call_id, request.payload)
             elif action is Action.SHARE_CLASS:
                 caller.share_class(request.operation, request.payload)
+            elif action is Action.HOLD:
+                refs.hold(request)
+            elif action is Action.RELEASE:
+                caller.passed.pop(request.call_id, None)
+            elif action is Action.FETCH:
+                refs.fetch(request, self._loop, self._add_values)
             elif action is Action.CONSTRUCT:
                 self.creation.set_result(request)
             elif action is Action.REFUSE:
@@ -164,6 +188,7 @@ class Host:
     def _purge(self) -> None:
         self._purge_timer = None
         self.calls.purge()
+        self._act()
         self._run_later()
 
     # Running
@@ -184,6 +209,8 @@ class Host:
             self._finish(None)
         began = self._clock = monotonic()
         self._checked = None
+        if self._task_starts:
+            self.watch.clear()
         _set_running_loop(None)  # hidden from plain methods, so that they may call asyncio.run
         try:
             while not self._is_slice_scheduled and (request := queue.take()) is not None:
@@ -191,6 +218,8 @@ class Host:
                     finished += self._run(request)
                     if self._clock - began > SLICE_SECONDS:
                         self._run_later()
+            if self._task_starts:
+                self.watch.name_task(self._task_starts.values())
             if self.durability.is_active:
                 self._checkpoint_after_slice()
         finally:
@@ -219,31 +248,36 @@ class Host:
             self._checked.add(caller)
             if caller.has_news():
                 self._read(caller, True)
-        if not self.calls.start(request):
+        is_wanted = self.calls.start(request)
+        if caller.fetched:
+            self.calls.fetch_next(request)
+            self._act()
+        if not is_wanted:
             return False
         if request.operation == _STOP:
             self._finish(request)
             return False
-        if durability.is_active:
-            if durability.replay(request):
-                return False
-            self._blame(request)
-        return True
+        return not (durability.is_active and durability.replay(request))
 
     def _run(self, request: Request) -> bool:
         """Run a call, and return whether it has ended. If not, it goes on as a task."""
-        name, activity = request.name, self.activity
+        name, activity, is_watched = request.name, self.activity, request.extras or self._watches_all
         self.actor.blocked_callers = request.blocked if request.extras else ()
         if name != activity.method:
             activity.name(name)
         activity.cells[SINCE] = self._clock
         try:
-            if request.operation == _CALL and type(request.payload) is tuple:  # the commonest, made short
-                result = getattr(self.instance, name)(*request.payload)
+            if request.operation == _CALL and type(request.payload) is tuple and not is_watched:
+                result = getattr(self.instance, name)(*request.payload)  # the commonest, made short
             elif request.operation == calls.CHECKPOINT:
                 result = self.durability.checkpoint_on_request(self.instance)
+            elif is_watched:
+                if not (self._is_lease and request.operation != _CALL):  # which only defines a function
+                    self.watch.name(request)
+                result = self.watch.call(request, *invoking.prepare(self.instance, request, self.place))
             else:
-                result = invoking.invoke(self.instance, request, self.place)
+                function, args, kwargs = invoking.prepare(self.instance, request, self.place)
+                result = function(*args, **kwargs)
         except BaseException as error:
             self.fail(request, error)
         else:
@@ -254,6 +288,8 @@ class Host:
                     return False
             else:
                 self._succeed(request, result, self._reply_in_slice)
+        if is_watched and not self.ending.done():  # else this call may be why
+            self.watch.clear()
         began, self._clock = self._clock, monotonic()
         self._quick[name] = (seconds := self._clock - began) < QUICK_SECONDS
         if seconds > INSTANT_SECONDS and self.calls.queue:
@@ -290,6 +326,7 @@ class Host:
             self._task_starts[task] = request, self._clock
             self.activity.cells[TASKS] = self.calls.running = len(self._task_starts)
             task.add_done_callback(self._forget_task)
+            self.watch.add_task(task, request)
             self._run_later()
         else:
             del tasks[request.call_id], actor.tasks[task]
@@ -306,10 +343,13 @@ class Host:
             result = await coroutine
         except BaseException as error:
             if not (self.ending.done() and isinstance(error, asyncio.CancelledError)):
-                self.fail(request, error)
+                self.fail(request, self.watch.timeout_of(request.caller.tasks[request.call_id]) or error)
         else:
-            if request.caller.tasks[request.call_id] in self._task_starts:  # it has waited
-                self._succeed(request, result, self._reply)
+            if (task := request.caller.tasks[request.call_id]) in self._task_starts:  # it has waited
+                if timeout := self.watch.timeout_of(task):
+                    self.fail(request, timeout)
+                else:
+                    self._succeed(request, result, self._reply)
             elif _is_plain(result):
                 self._reply_in_slice(request, _PLAIN, result, ())
             else:
@@ -318,22 +358,20 @@ class Host:
     def _forget_task(self, task: asyncio.Task[None]) -> None:
         cells, (request, began) = self.activity.cells, self._task_starts.pop(task)
         del request.caller.tasks[request.call_id], self.actor.tasks[task]
+        if not self.ending.done():
+            self.watch.forget_task(task)
         cells[CALLS] += 1
         cells[SECONDS] += monotonic() - began
         cells[TASKS] = self.calls.running = len(self._task_starts)
         self._run_later()
 
     def _checkpoint_after_slice(self) -> None:
-        running = self._task_starts
-        if self.calls.phase in (Phase.SERVING, Phase.FINISHING):
-            self._blame(next(iter(running.values()))[0] if len(running) == 1 else None)
-            if not (running and self.actor.max_concurrency == 1):  # which is to have a moment between calls
-                self.durability.between_calls(self.instance, may_wait=True)
+        is_between_calls = not (self._task_starts and self.actor.max_concurrency == 1)  # if it has such moments
+        if self.calls.phase in (Phase.SERVING, Phase.FINISHING) and is_between_calls:
+            self.durability.between_calls(self.instance, may_wait=True)
 
     def _checkpoint_here(self) -> None:
-        cells = self.activity.cells
-        call = (int(cells[CALLER]), int(cells[CALL])) if cells[CALL] else ()
-        self.durability.checkpoint_here(self.instance, call)
+        self.durability.checkpoint_here(self.instance, self.watch.running_call)
 
     def _name_oldest_task(self) -> float:
         for request, since in self._task_starts.values():
@@ -341,19 +379,11 @@ class Host:
             return since
         return monotonic()
 
-    def _blame(self, request: Request | None) -> None:
-        """Leave word of which call is running, so that a crash is not held against the others."""
-        cells = self.activity.cells
-        if request and (saved := request.caller.saved):
-            cells[CALLER], cells[CALL] = calls.caller_number(saved.caller_id), request.call_id
-        else:
-            cells[CALL] = 0
-
     # Replies
 
     def _succeed(self, request: Request, result: object, reply: Callable[..., None]) -> None:
         try:
-            reply(request, *invoking.make_reply(request, result))
+            reply(request, *invoking.make_reply(request, result, not self._is_lease))
         except Exception as error:
             self.fail(request, error)
 
@@ -361,8 +391,8 @@ class Host:
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
             return
-        caller, origin = request.caller, f"{self._class_name}.{request.name} {self.place} (pid {self._pid})"
-        payload, buffers = failures.encode_failure(error, origin)
+        caller, origin = request.caller, f"{self._prefix}{request.name} {self.place} (pid {self._pid})"
+        _, payload, buffers = refs.prepare_reply(request, calls.RAISED, *failures.encode_failure(error, origin))
         if caller.has_news():
             self._read_rest(caller)
         is_unheard = caller.has_given_up(request.call_id)
@@ -391,7 +421,7 @@ class Host:
     ) -> None:
         if self.durability.is_active:
             self.durability.reply(request, outcome, payload, buffers)
-        elif buffers or not self.calls.queue:
+        elif buffers or not self.calls.queue or self._is_lease or (request.extras and calls.ALONE in request.extras):
             request.caller.reply(request.call_id, outcome, payload, buffers)
         elif request.caller.connection.held.add(encode((outcome, request.call_id, payload, None))):
             self._holding.append(request.caller)

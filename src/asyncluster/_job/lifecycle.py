@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from asyncluster._caller import link
-from asyncluster._job import environment, signals
+from asyncluster._caller import holdings, link
+from asyncluster._job import environment, functions, refs, signals
 from asyncluster._job.control import WorkerControl
 from asyncluster._job.dry_run import dry_run
 from asyncluster._job.host import Ending, Host
@@ -75,6 +75,7 @@ class _Life:
         self._host = host
         self._background = Background(loop, host.count_error)
         self._is_whole = False  # constructed and restored
+        self._arguments: object = None  # the values that a constructor which may run again refers to
         self._leave_context: Callable[[], object] | None = None
 
     def live(self) -> Ending:
@@ -89,7 +90,9 @@ class _Life:
             self._cancel(host.actor.tasks)
             host.drop_streams()
             host.actor.checkpoint = None
-            if self._is_whole:
+            if self._worker.start.request.spec.lease:
+                self._call(lambda: functions.linger(lambda: self._worker.is_told_to_end), ())
+            elif self._is_whole:
                 host.activity.begin("checkpoint")
                 self._call(lambda: self._save(is_moving=ending.cause.kind is Kind.MOVED), ())
             host.activity.begin("__exit__")
@@ -120,8 +123,10 @@ class _Life:
             elif request:
                 payload, buffers = request.payload, request.buffers
             _, cls, args, kwargs = values.loads(payload, buffers, host.place)
+            self._arguments = holdings.listed() if kept else None
+            args, kwargs = refs.constructor_arguments(args, kwargs)
             relations.given = link.listed()  # this process had none before
-            host.instance = cls(*args, **kwargs)
+            host.instance = functions.Functions(host.place) if cls is None else cls(*args, **kwargs)
 
         host.activity.begin("__init__")
         try:

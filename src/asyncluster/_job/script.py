@@ -8,6 +8,7 @@ import multiprocessing
 from typing import Any
 
 from asyncluster._serialization import definitions, values
+from asyncluster._serialization.parcels import unwrap
 from asyncluster.errors import SerializationError
 
 
@@ -28,7 +29,7 @@ class _Script:
             payload, buffers = values.dumps(adopted)
         except SerializationError:  # the child may well need none of it
             payload, buffers = values.dumps(None)
-        return _arrive, (payload, [bytearray(buffer) for buffer in buffers])
+        return _arrive, (unwrap(payload)[0], [bytearray(buffer) for buffer in buffers])
 
 
 def _arrive(payload: bytes | None, buffers: list[bytearray]) -> _Script:

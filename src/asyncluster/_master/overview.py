@@ -94,7 +94,7 @@ class Observer:
                 async for part in _slices([*scheduler.ended.values(), *scheduler.actors.values()])
                 for actor in part
                 if actor.creator.info.client_id == question.client_id
-                or (job and (actor.request.name == job or actor.job_id.startswith(job.lower())))
+                or (job and (_is_named(actor, job) or actor.job_id.startswith(job.lower())))
             ]
         found = sorted(found, key=lambda actor: actor.serial)[-MAX_LISTED_JOBS:]
         workers = {actor.worker for actor in found}.intersection(scheduler.workers.values())
@@ -123,6 +123,8 @@ class Observer:
         others: list[ActorRecord] = []
         async for part in _slices([*scheduler.actors.values(), *reversed(scheduler.ended.values())]):
             for actor in part:
+                if actor.is_hidden:
+                    continue
                 state = "failed" if bool(actor.ended and actor.ended.cause.is_failure) else actor.state
                 states[state] += 1
                 if not actor.ended:
@@ -200,6 +202,12 @@ class Observer:
             "age_seconds": round(now - actor.created, 1),
             "dead_seconds": round(now - actor.ended_at, 1) if actor.ended else None,
         }
+
+
+def _is_named(actor: ActorRecord, name: str) -> bool:
+    if actor.share:
+        return bool(actor.started) and name in actor.request.ref.class_name.split(", ")
+    return actor.request.name == name
 
 
 def _matches(actor: ActorRecord, state: str, words: list[str]) -> bool:

@@ -47,6 +47,14 @@ class Runner:
             self.run(lambda: io_thread.wake_from_any_thread(reached))
             await reached
 
+    def wait_for_those_before(self) -> None:
+        """Block until the callbacks that are waiting now have run, or are stuck."""
+        if self._unfinished and threading.current_thread().name != self._name:
+            reached: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self.run(lambda: reached.put(None))
+            with contextlib.suppress(queue.Empty):
+                reached.get(timeout=None if self._threads else STUCK_SECONDS)
+
     def wait_until_idle(self) -> None:
         while self._unfinished:
             with contextlib.suppress(queue.Empty):

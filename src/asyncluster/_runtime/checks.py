@@ -29,6 +29,13 @@ def seconds(name: str, value: Any) -> float | None:
     return 0.0 if isinstance(value, int | float) and value < 0 else amount(name, value)
 
 
+def timeout(name: str, value: Any) -> float | None:
+    """Return how long a call may run, or None for no limit."""
+    if (limit := seconds(name, value)) == 0:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit, not {value!r}")
+    return limit
+
+
 def master_timeout(value: Any) -> float | None:
     """Return the seconds, or None for the master's own setting. Infinity becomes a very long time."""
     if value is None:

@@ -25,9 +25,14 @@ def in_child(hook: Hook) -> Hook:
     return hook
 
 
-def around(before: Callable[[], object], after: Callable[[], object] = lambda: None) -> None:
-    """``after`` runs in both processes."""
-    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+def around(
+    before: Callable[[], object],
+    after: Callable[[], object] = lambda: None,
+    *,
+    in_parent: Callable[[], object] | None = None,
+) -> None:
+    """``after`` runs in both processes, unless the parent has a hook of its own."""
+    os.register_at_fork(before=before, after_in_parent=in_parent or after, after_in_child=after)
 
 
 @locked

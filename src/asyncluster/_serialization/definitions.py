@@ -13,7 +13,7 @@ import cloudpickle
 
 from asyncluster._serialization import annotations, classes, identities, typing_objects, wrappers
 
-# The attribute under which a decorated class keeps the plain one.
+# The attribute under which a decorated class or function keeps the plain one.
 ORIGINAL = "__asyncluster_original__"
 
 _SCRIPTS = "__main__", "__mp_main__"
@@ -34,9 +34,9 @@ def adopt_main() -> dict[str, Any]:
 
 
 class ClassByName:
-    """A decorated class's plain one, for plain pickle, which would find the decorator under its name."""
+    """A decorated class's or function's plain one, for plain pickle, which would find the decorator under its name."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: Any) -> None:
         self.cls = cls
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,7 +51,7 @@ def is_definition(obj: object) -> bool:
 def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
     """NotImplemented means by name."""
     if is_importable(obj):
-        is_decorated = isinstance(obj, type) and _find(obj.__module__, obj.__qualname__) is not obj
+        is_decorated = isinstance(obj, type | FunctionType) and _find(obj.__module__, obj.__qualname__) is not obj
         return ClassByName(obj).__reduce__() if is_decorated else NotImplemented
     if type(obj) in typing_objects.KINDS:
         return typing_objects.reduce(obj)
@@ -127,7 +127,7 @@ def name_of(definition: Any) -> str:
 
 
 def is_named(definition: Any) -> bool:
-    """Whether its name leads to it in this process, if need be through `remote_class`."""
+    """Whether its name leads to it in this process, if need be through one of our decorators."""
     try:
         found = _find(definition.__module__, name_of(definition))
     except (AttributeError, ImportError):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncluster._serialization import values
+from asyncluster._serialization.parcels import Parcel, unwrap
 from asyncluster.errors import RemoteError, ResourceError, SerializationError
 
 MAX_TEXT_LENGTH = 256 << 10  # of the summary and of the traceback; the exception itself is not cut
@@ -38,12 +39,14 @@ def encode_failure(error: BaseException, origin: str) -> values.Encoded:
     except SerializationError as failure:
         obstacle = _shorten(str(failure))
     summary = _shorten(values.describe(error))
-    return (values.type_name(type(error)), summary, origin, format_failure(error), obstacle, payload), buffers
+    payload, held = unwrap(payload)
+    failure = values.type_name(type(error)), summary, origin, format_failure(error), obstacle, payload
+    return Parcel(failure, held) if held else failure, buffers
 
 
 def trace_of(encoded: Any) -> str:
     """Return the traceback from the first part of what `encode_failure` gives."""
-    return str(encoded[3])
+    return str(unwrap(encoded)[0][3])
 
 
 def decode_failure(failure: tuple[Any, ...], buffers: Sequence[Any], *, awaited: bool) -> Exception:

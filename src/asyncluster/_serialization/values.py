@@ -15,14 +15,16 @@ from typing import Any
 import msgpack
 
 from asyncluster._serialization import blame, identities
+from asyncluster._serialization.parcels import Parcel, ref_makers, unwrap
 from asyncluster._serialization.shared_classes import SharedClasses
 from asyncluster._serialization.wire_pickler import WirePickler
-from asyncluster._wire.buffers import check_received
+from asyncluster._wire.buffers import check_received, snapshot
 from asyncluster.errors import SerializationError
 
 MAX_PLAIN_ARGUMENTS = 16
 MAX_PLAIN_LENGTH = 16 << 10  # of a str or bytes
 MAX_INLINE_PICKLE_BYTES = 32 << 10  # a larger pickle becomes the frame's last buffer
+MAX_CARRIED = 200_000
 _SEVERAL = 0xC1  # comes first if there are further pickles after the value's
 
 Encoded = tuple[Any, Sequence[memoryview]]
@@ -53,7 +55,33 @@ def encode_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], peers: Peers
                 break
         else:
             return args, ()
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) in ref_makers:
+            return _encode_with_refs(args, kwargs, peers)
     return dumps((args, kwargs), peers, name_arguments)
+
+
+def _encode_with_refs(args: tuple[Any, ...], kwargs: dict[str, Any], peers: Peers) -> Encoded:
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    needs = [(key, ref_makers[type(value)](value)) for key, value in given if type(value) in ref_makers]
+    payload, buffers = encode_arguments(
+        tuple([None if type(value) in ref_makers else value for value in args]),
+        {key: None if type(value) in ref_makers else value for key, value in kwargs.items()},
+        peers,
+    )
+    return Parcel(*unwrap(payload), needs), buffers
+
+
+def size_of(encoded: Encoded) -> int:
+    """Return about how many bytes it takes."""
+    payload = unwrap(encoded[0])[0]
+    return sum(map(len, encoded[1]), len(payload) if type(payload) is bytes else 0)
+
+
+def frozen(encoded: Encoded) -> Encoded:
+    """Return it with buffers of its own, which stay as they are when the value changes."""
+    payload, buffers = encoded
+    return (payload, [snapshot([buffer]) for buffer in buffers]) if buffers else encoded
 
 
 def name_arguments(arguments: tuple[Sequence[object], Mapping[str, object]]) -> dict[str, object]:
@@ -86,11 +114,14 @@ def dumps(value: object, peers: Peers = (), name_parts: Callable[[Any], Any] | N
         if pickler.dump_globals_for_inspection():
             pieces.insert(0, bytes([_SEVERAL]))
     pieces.append(names)
-    payload = b"".join(pieces)
+    payload: Any = b"".join(pieces)
     if len(payload) > MAX_INLINE_PICKLE_BYTES:
-        return None, [*pickler.buffers, memoryview(payload)]
-    if pickler.buffers or pickler.copied:
-        return payload, pickler.buffers
+        pickler.buffers.append(memoryview(payload))
+        payload = None
+    if pickler.buffers or pickler.copied or pickler.carried:
+        if len(pickler.carried) > MAX_CARRIED:
+            raise SerializationError(f"a value may hold {MAX_CARRIED:,} large or unfinished refs; send them in parts")
+        return Parcel(payload, pickler.carried) if pickler.carried else payload, pickler.buffers
     pickler.reset()
     _idle.append(pickler)
     return payload, ()
@@ -150,8 +181,8 @@ def _load_several(data: Any, buffers: Sequence[Any]) -> Any:
 
 
 def pack(encoded: Encoded) -> bytes:
-    """Return what `dumps` gave as one piece, which can be kept."""
-    return msgpack.packb(encoded)  # type: ignore[no-any-return]
+    """Return what `dumps` gave as one piece, which can be kept. It holds none of a `Parcel`'s values."""
+    return msgpack.packb((unwrap(encoded[0])[0], encoded[1]))  # type: ignore[no-any-return]
 
 
 def unpack(packed: bytes) -> tuple[Any, Sequence[Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncluster._serialization import definitions, identities, numbers, shared_classes
 from asyncluster._serialization.later import Later
+from asyncluster._serialization.parcels import Carried
 from asyncluster._serialization.pickler import Pickler
 from asyncluster._serialization.shared_classes import SharedClasses
 from asyncluster._wire.frames import MAX_BUFFERS
@@ -59,10 +60,11 @@ class WirePickler(Pickler):
         self.latest: object = None  # that was begun, and so is to blame for a failure
         self.types: list[type] = []
         self.copied: list[Any] = []  # classes and functions
+        self.carried: list[Carried] = []
         self._ties: dict[Any, Any] = {}
 
     def reset(self) -> None:
-        """Forget the value. This will do only if it had no buffers, and nothing was ``copied``."""
+        """Forget the value. This will do only if it had no buffers, and nothing was copied or carried."""
         self.memo = _FIRST_MEMO
         del self.pieces[1:]
         self.types.clear()
@@ -79,6 +81,9 @@ class WirePickler(Pickler):
             return self.reduce_definition(obj)
         if kind is CodeType:
             return definitions.reduce_code(obj)
+        if issubclass(kind, Carried):
+            self.carried.append(obj)
+            return obj.reduce_in_parcel()
         self.latest = obj
         if reduce := _CLOUDPICKLES_REDUCERS.get(kind):
             return reduce(obj) if (reduced := self.reduce_instance(obj)) is NotImplemented else reduced

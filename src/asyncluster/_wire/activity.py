@@ -11,9 +11,10 @@ import time
 from dataclasses import dataclass
 
 # The page begins with these doubles. SINCE is on the monotonic clock, and 0 when nothing runs.
-# CALLER and CALL name the one call that is running, where the actor's calls are retried.
-CALLS, ERRORS, SECONDS, SINCE, TASKS, CALLER, CALL = range(7)
-_LAYOUT = struct.Struct("7d200s")  # then the running method's name
+# From CALLER on they are about one call, as `_job.watch` explains. CALL is 0 if there is none.
+CALLS, ERRORS, SECONDS, SINCE, TASKS, CALLER, CALL, LAST_STARTED, IS_GUESS, DEADLINE, TIMEOUT = range(11)
+_LAYOUT = struct.Struct("11d200s")  # then the running method's name
+_NAME_OFFSET = _LAYOUT.size - 200
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,10 @@ class Reading:
     running_calls: int = 0
     method: str | None = None
     method_seconds: float = 0.0
-    call: tuple[int, int] | None = None
+    call: tuple[int, int, int] | None = None  # its caller, its id, and that caller's last call to start
+    is_guess: bool = False  # others are in progress too, so a crash need not be that call's doing
+    deadline: float = 0.0
+    timeout: float = 0.0
 
 
 class Activity:
@@ -44,7 +48,7 @@ class Activity:
 
     def name(self, method: str) -> None:
         self.method = method
-        struct.pack_into("200s", self._page, 56, method.encode("utf-8", "replace"))
+        struct.pack_into("200s", self._page, _NAME_OFFSET, method.encode("utf-8", "replace"))
 
     def begin(self, method: str) -> None:
         self.name(method)
@@ -52,24 +56,26 @@ class Activity:
 
 
 def read(path: str) -> Reading:
+    now = time.monotonic()  # first, so that a call has run for at least as long as this says
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            calls, errors, seconds, since, tasks, caller, call, name = _LAYOUT.unpack(
-                os.read(descriptor, _LAYOUT.size)
-            )
+            *cells, name = _LAYOUT.unpack(os.read(descriptor, _LAYOUT.size))
         finally:
             os.close(descriptor)
     except (OSError, struct.error):  # the job has not made it yet
         return Reading()
-    totals = int(calls), int(errors), seconds
-    if not since:
-        return Reading(*totals)
-    method = name.rstrip(b"\0").decode("utf-8", "ignore")
+    call = (int(cells[CALLER]), int(cells[CALL]), int(cells[LAST_STARTED])) if cells[CALL] else None
+    totals = int(cells[CALLS]), int(cells[ERRORS]), cells[SECONDS]
+    if not cells[SINCE]:
+        return Reading(*totals, call=call)
     return Reading(
         *totals,
-        max(1, int(tasks)),
-        method,
-        max(0.0, time.monotonic() - since),
-        (int(caller), int(call)) if call else None,
+        max(1, int(cells[TASKS])),
+        name.rstrip(b"\0").decode("utf-8", "ignore"),
+        max(0.0, now - cells[SINCE]),
+        call,
+        bool(cells[IS_GUESS]),
+        cells[DEADLINE],
+        cells[TIMEOUT],
     )

@@ -19,6 +19,11 @@ Extras = dict[str, Any] | None
 Outgoing = tuple[int, str, Any, Sequence[memoryview], Extras]
 
 BLOCKED = "blocked"  # in a request's extras: the ids of the actors that cannot move until it is answered
+TIMEOUT = "timeout"  # the seconds for which it may run, in place of the actor's own; 0 for no limit
+ALONE = "alone"  # should the job die, the caller has to learn whether this call had started
+BY_REF = "by ref"  # a large result stays with the worker, and the reply is `STORED`
+TAGS = "tags"  # of the values that the arguments refer to, which the job holds and then says `HELD`
+VALUES = "values"  # for arguments that were refs: [position or keyword, outcome, payload, buffers]
 # In those of a connection's first receipt:
 CLIENT = "client"  # the id by which the master knows the caller
 EPOCH = "epoch"  # of the incarnation that it means to call
@@ -40,6 +45,8 @@ RECEIPT = 11  # from a caller that resends: the id is its lowest pending one, th
 PAUSED = 12  # the caller has heard that the actor is moving, and sends no more calls
 DEFINE = 13  # the payload is [class id, its definition], and later values may name it by that id
 DEFINED = 14  # the payload is the id of a class whose `DEFINITION` the caller has received
+RECALL = 15  # the payload lists calls that are to be refused, unless they have started
+TAKEN = 16  # the master knows that the caller holds what was `PASSED` with the reply to this call
 
 # Outcomes
 PLAIN = 0  # the payload is the result itself
@@ -50,6 +57,9 @@ REFUSED = 4  # the actor is stopping, and the call did not run; or the payload s
 STREAM = 5  # the method returned a generator; the payload is [call id, the method's name]
 EXHAUSTED = 6  # the generator has no more items
 DEFINITION = 7  # it answers no call, and the payload is as for `DEFINE`
+STORED = 8  # a worker keeps the result, and the payload is its tag
+PASSED = 9  # it answers no call; the payload is [call id, tags of the values that its reply refers to]
+HELD = 10  # it answers no call; the payload is the id of one whose `TAGS` the master knows the job to hold
 
 
 def caller_number(caller_id: str) -> int:

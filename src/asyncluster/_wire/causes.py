@@ -10,7 +10,7 @@ class Kind(enum.Enum):
     FATAL = enum.auto()  # no restart would mend it
     CRASHED = enum.auto()
     LOST = enum.auto()  # with its worker
-    MOVED = enum.auto()  # off a worker that is draining
+    MOVED = enum.auto()  # off a worker that is draining, or by `restart`
     UNSTARTED = enum.auto()  # through no fault of its own
 
 
@@ -37,6 +37,7 @@ class Code(enum.Enum):
     CREATOR_LEFT = Kind.ASKED, "was ended because its creator disconnected"
     CREATOR_LOST = Kind.ASKED, "was ended because its creator exited or was lost"
     CLUSTER_STOPPED = Kind.ASKED, "was ended because the cluster was stopped"
+    GIVEN_UP = Kind.ASKED, "was killed because the call that it was running had been cancelled"
     DESTROYED = Kind.ASKED, "was ended by destroy()"
 
     CONSTRUCTOR_FAILED = Kind.FATAL, "failed in its constructor:\n{}"
@@ -60,6 +61,10 @@ class Code(enum.Enum):
         "was killed for using {} MiB, past its max_memory of {} MiB; raise the limit or use less",
     )
     HUNG_UP = Kind.CRASHED, "was killed for closing its link to the worker, as os.exec and os.closerange do"
+    TIMED_OUT = (
+        Kind.CRASHED,
+        "was killed because a call ran past its timeout of {} s, and did not end when told to. It stood at:\n{}",
+    )
     NOT_SAVED = Kind.CRASHED, "could not save a checkpoint: {}"
 
     WORKER_LOST = Kind.LOST, "was lost with its worker, {}: {}"
@@ -70,6 +75,7 @@ class Code(enum.Enum):
     DRAINED = Kind.MOVED, "was moved off its worker, {}, which is stopping"
     DRAINED_UNSTARTED = Kind.MOVED, "was ended with its worker, {}"
     TERMINATED = Kind.MOVED, "was sent SIGTERM"
+    RESTARTED = Kind.MOVED, "was replaced by restart()"
 
     NOT_STARTED = Kind.UNSTARTED, "could not start on worker {}: {}"
     WORKER_UNFIT = Kind.UNSTARTED, "could not start on worker {}, which can start no actors just now: {}"

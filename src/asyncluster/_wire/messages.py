@@ -48,9 +48,10 @@ class ActorRef(Message):
     max_restarts: int = 0  # -1 for no limit
     retry_calls: bool = False
     name: str | None = None
+    kind: str = "actor"  # or "function", for a lease
 
     def __str__(self) -> str:
-        return f"actor {self.class_name} ({self.job_id[:8]})"
+        return f"{self.kind} {self.class_name}" + (f" ({self.job_id[:8]})" if self.job_id else "")
 
     @property
     def resends(self) -> bool:
@@ -82,6 +83,19 @@ class LocalCode(Message):
     fingerprint: str
 
 
+class LeaseTerms(Message):
+    """What sets a process for functions apart from an actor.
+
+    ``pool`` names the leases that serve the same calls. ``depth`` counts the functions between their
+    creator and ``root``, the client on whose behalf they all work.
+    """
+
+    pool: str
+    root: str
+    depth: int
+    is_extra: bool  # the pool can do without it
+
+
 class JobSpec(Message):
     """What a worker needs to know about an actor."""
 
@@ -96,6 +110,8 @@ class JobSpec(Message):
     checkpoint_seconds: float | None = None
     restore: str | bool | None = None
     keep_checkpoints: int = 2
+    timeout: float | None = None
+    lease: LeaseTerms | None = None
 
     @property
     def needs_store(self) -> bool:
@@ -129,6 +145,7 @@ class Welcome(Answer):
     has_store: bool
     master_timeout: float = 0.0
     monitor_port: int | None = None
+    is_store_temporary: bool = False
 
 
 class Goodbye(Message):
@@ -274,6 +291,30 @@ class End(AboutJob):
     graceful: bool
 
 
+class Restart(AboutJob):
+    """Replace the actor's process, without counting that. Answered by the `ActorReport` from before."""
+
+
+class Rename(AboutJob):
+    """The lease now runs these functions."""
+
+    title: str
+
+
+class Lend(AboutJob):
+    """From a lease's own process: whether others may use its CPUs, as it is waiting for their calls."""
+
+    is_lending: bool
+
+
+class Reclaim(Message):
+    """Others are waiting: give back ``count`` of these leases. It replaces the last about that pool."""
+
+    pool: str
+    count: int
+    job_ids: tuple[str, ...]
+
+
 class ActorQuery(Message):
     """Answered by `ActorReport`. Names the actor by ``job_id``, by ``name``, or as in `Watch`."""
 
@@ -317,7 +358,7 @@ class Notice(Message):
 
 
 class Ended(AboutJob):
-    """From worker to master, and to watchers if it is for good. ``culprit`` is the call that was running."""
+    """From worker to master, and to watchers if it is for good. ``culprit`` is an `activity.Reading.call`."""
 
     cause: Cause
     culprit: tuple[int, ...] | None = None
@@ -428,6 +469,7 @@ class Assignment(Message):
     log_path: str
     stem: str
     master_timeout: float = 0.0
+    worker_address: str = ""  # from its own machine
 
 
 class Accepted(Answer):
@@ -438,6 +480,12 @@ class Exiting(Message):
     """The job is on its way out, and is to be killed if it is still there after ``seconds``."""
 
     cause: Cause
+    seconds: float
+
+
+class ShortestTimeout(Message):
+    """The job's calls have deadlines, none of which is nearer than this when it is set."""
+
     seconds: float
 
 

@@ -11,6 +11,7 @@ MAX_PIECE_BYTES = 1 << 20
 # A job's files, after `Assignment.stem`, and the signal on which it writes its stack to the second.
 ACTIVITY_SUFFIX, STACK_SUFFIX = ".activity", ".stack"
 STACK_SIGNAL = signal.SIGRTMIN + 9 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
+DEADLINE_SIGNAL = signal.SIGRTMIN + 10 if hasattr(signal, "SIGRTMIN") else signal.SIGVTALRM
 
 
 # A client and a worker
@@ -48,6 +49,7 @@ class Running(Answer):
 
     method: str | None
     seconds: float
+    call: tuple[int, ...] | None = None  # as in `activity.Reading`
 
 
 class Backlog(Message):

@@ -1,6 +1,8 @@
 """The actors on one worker, each from the master's `Start` to the report of its end."""
 
 import asyncio
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ from asyncluster._wire.buffers import Broadcast, NoRoom
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.handshake import route_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
-from asyncluster._worker import memory
+from asyncluster._worker import deadlines, memory
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.job import Job, last_lines
 from asyncluster._worker.pool import Pool
@@ -121,12 +123,12 @@ class Hosting:
                 )
 
     async def drain(self) -> None:
-        """End every actor. Those that can restart get `drain_seconds` to finish up and checkpoint."""
+        """End every actor. Leases, and actors that can restart, get `drain_seconds` to finish up."""
         self._is_draining = True
         for job_id, hosted in self._hosted.items():
             if not hosted.job:
                 hosted.task.cancel()
-            elif self.drain_seconds and hosted.start.request.ref.max_restarts:
+            elif self.drain_seconds and (hosted.start.request.ref.max_restarts or hosted.start.request.spec.lease):
                 self._move(job_id, hosted.job, because(Code.DRAINED, self.worker_id))
             else:
                 hosted.job.end(m.End(job_id, because(Code.WORKER_STOPPED, self.worker_id), graceful=True))
@@ -150,8 +152,7 @@ class Hosting:
                     self._report(hosted.started)
                     for news in job.early_news:
                         self._pass_on(hosted, news)
-                    await job.ended.wait()
-                    last = activity.read(stem + ACTIVITY_SUFFIX)
+                    last = await self._await_end(job_id, job, stem + ACTIVITY_SUFFIX)
                     await self._check_for_lost_code(hosted.start, job, began)
         except (CodeMissing, ValueError) as error:
             hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
@@ -168,7 +169,24 @@ class Hosting:
         cause = job.cause or because(Code.EXITED, processes.describe_exit(job.code))
         if output := last_lines(log_path):
             cause = cause.then(Code.WITH_OUTPUT, output)
-        hosted.ended = m.Ended(job_id, cause, last.call)
+        hosted.ended = m.Ended(job_id, cause, None if last.is_guess else last.call)
+
+    async def _await_end(self, job_id: str, job: Job, activity_path: str) -> activity.Reading:
+        """Return what it was doing last."""
+
+        async def take_stack() -> str:
+            with contextlib.suppress(OSError):
+                return await self._inspector.stack(job_id) or ""
+            return ""
+
+        enforcing = self._tasks.spawn(deadlines.enforce(job, activity_path, take_stack))
+        try:
+            await job.ended.wait()
+        finally:
+            enforcing.cancel()
+        if job.cause and job.cause.code is Code.TIMED_OUT:
+            return dataclasses.replace(enforcing.result(), is_guess=False)
+        return activity.read(activity_path)
 
     async def _check_for_lost_code(self, start: m.Start, job: Job, since: float) -> None:
         """A constructor that has worked before is not to blame if its files were deleted under it."""

@@ -93,7 +93,7 @@ class Inspector:
             case o.RunningQuery(job_id):
                 gauge = self._meter.gauges.get(job_id)
                 reading = activity.read(gauge.path) if gauge else activity.Reading()
-                received.answer(o.Running(reading.method, reading.method_seconds))
+                received.answer(o.Running(reading.method, reading.method_seconds, reading.call))
             case o.LogQuery() | o.StackQuery():
                 self._tasks.spawn(self._answer(received, message))
             case _:
@@ -130,12 +130,15 @@ class Inspector:
             if isinstance(question, o.LogQuery):
                 received.answer(await self.logs.read(question.job_id, question.offset, question.size))
             else:
-                async with self._stack_turn:
-                    received.answer(o.Stack(await self._stack(question)))
+                received.answer(o.Stack(await self.stack(question.job_id)))
         except OSError as error:
             received.peer.send(
                 m.Goodbye(f"the worker cannot read the actor's files: {error.strerror}", False)
             )
+
+    async def stack(self, job_id: str) -> str | None:
+        async with self._stack_turn:
+            return await self._stack(o.StackQuery(job_id))
 
     async def _stack(self, question: o.StackQuery) -> str | None:
         gauge = self._meter.gauges.get(question.job_id)

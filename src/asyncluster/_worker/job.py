@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import time
@@ -11,6 +12,7 @@ from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import FairTimer
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, because
+from asyncluster._wire.keeping import CatchUp
 from asyncluster._wire.observing import Output
 from asyncluster._wire.peer import Peer, Received
 
@@ -34,6 +36,8 @@ class Job:
         self.early_news: list[m.AboutJob] = []  # from before anyone was listening
         self.on_news: Callable[[m.AboutJob], object] = self.early_news.append
         self.ended = asyncio.Event()
+        self.shortest_timeout = math.inf
+        self.has_timeouts = asyncio.Event()
         self.control = Peer(control, self._receive, self._hung_up)
         self.on_output: Callable[[Output], object] = lambda _: None  # from the actors that it created
         self._handover = handover
@@ -104,8 +108,11 @@ class Job:
                 self._on_change()
             case m.Exiting(cause, seconds):
                 self._kill_later(cause, seconds)
-            case m.Constructed() | m.Trouble() | m.Moving() | m.Saved() | m.CallersAwaited():
+            case m.Constructed() | m.Trouble() | m.Moving() | m.Saved() | m.CallersAwaited() | CatchUp():
                 self.on_news(message)
+            case m.ShortestTimeout(seconds):
+                self.shortest_timeout = seconds
+                self.has_timeouts.set()
             case Output():
                 self.on_output(message)
             case _:

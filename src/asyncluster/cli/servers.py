@@ -73,6 +73,11 @@ def _worker_options(command: options.F) -> options.F:
             "--log-dir", type=click.Path(path_type=Path), help="Keep actors' output in this folder."
         ),
         click.option(
+            "--value-memory",
+            metavar="SIZE",
+            help="Memory for the values behind refs; more go to disk.  [default: 30% of the machine's]",
+        ),
+        click.option(
             "--preload", multiple=True, metavar="MODULE", help="Import it once, ahead of all actors."
         ),
         click.option(

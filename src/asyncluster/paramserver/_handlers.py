@@ -13,6 +13,7 @@ from typing import Any
 
 from asyncluster._runtime.tasks import FairTimer, Tasks, logger
 from asyncluster._serialization.failures import encode_failure
+from asyncluster._serialization.parcels import unwrap
 from asyncluster._serialization.values import Encoded
 from asyncluster._wire.buffers import Broadcast, check_received
 from asyncluster._wire.peer import Peer
@@ -78,7 +79,8 @@ class Handler(ABC):
             request.values = None
 
     def _fail(self, request: Request, error: BaseException) -> None:
-        self._answer(request, SendFailed, encode_failure(error, self.origin))
+        failure, buffers = encode_failure(error, self.origin)
+        self._answer(request, SendFailed, (unwrap(failure)[0], buffers))
 
 
 class Function(Handler):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 
 from asyncluster._serialization import numbers, tensors, values
+from asyncluster._serialization.parcels import unwrap
 
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Spec = tuple[bool, str, tensors.Shape]  # whether it is a tensor, dtype, shape
@@ -84,7 +85,8 @@ def encode(named: Mapping[str, Any]) -> values.Encoded:
         if is_tensor(value) and (data := bytes_of(value)) is not None:
             items[name] = _dtype_name(value.dtype), tuple(value.shape), pickle.PickleBuffer(data)
             tensor_names.append(name)
-    return values.dumps((items, tensor_names))
+    payload, buffers = values.dumps((items, tensor_names))
+    return unwrap(payload)[0], buffers
 
 
 def bytes_of(value: Any) -> Any:

@@ -229,6 +229,9 @@ class SHA1Store:
         """Copy ``value`` now, for `_commit`, which may then be tried any number of times."""
         return values.ValueToAdd(value, snapshot=True, allow_pickle=True)
 
+    def _add_snapshot(self, copy: values.ValueToAdd, name: str) -> Coroutine[Any, Any, str]:
+        return self._add_value(copy, Terms(check_name(name)), True)
+
     def _commit(self, value: Any, name: str, checkpoint: Checkpoint) -> Coroutine[Any, Any, str]:
         """Add a checkpoint if the fence allows, and drop its owner's older ones, in one transaction.
 

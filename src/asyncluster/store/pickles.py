@@ -89,6 +89,8 @@ class _StorePickler(Pickler):
     def reduce_instance(self, obj: Any) -> Any:
         if type(obj) is definitions.ClassByName and definitions.is_named(obj.cls):
             return NotImplemented  # and so does a decorated one
+        if is_ours(type(obj)) and hasattr(type(obj), "_reduce_for_store"):
+            return obj._reduce_for_store()
         if type(obj) is CodeType:
             return bytecode.make_code, (bytecode.PYTHON, self.dispatch_table[CodeType](obj)[1])
         return super().reduce_instance(obj)

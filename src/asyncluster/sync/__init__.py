@@ -21,7 +21,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 from asyncluster import actor as _actor
 from asyncluster import client, cluster, master, worker
-from asyncluster._caller import deadlock, handles
+from asyncluster._caller import deadlock, functions, handles
+from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.classes import RemoteClass, decorate
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import BlockingHandle, Handle
@@ -36,6 +37,7 @@ from asyncluster.actor import checkpoint_here, original
 from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
+    CallTimeoutError,
     ClusterError,
     CorruptObjectError,
     NotConnectedError,
@@ -44,7 +46,10 @@ from asyncluster.errors import (
     SerializationError,
     StoreError,
     UnknownObjectError,
+    ValueLostError,
 )
+from asyncluster.function import Executor
+from asyncluster.ref import Ref, put
 from asyncluster.group import Group, members_of, with_members
 from asyncluster.status import ActorInfo, ClusterStatus
 
@@ -84,6 +89,13 @@ __all__ = [
     "stop",
     "unwrap",
     "wait",
+    "CallTimeoutError",
+    "Executor",
+    "Ref",
+    "ValueLostError",
+    "put",
+    "remote_function",
+    "restart",
     "wrap",
 ]
 
@@ -102,24 +114,35 @@ def remote_class(cls: type | None = None, /, *, wait: bool = True, **options: An
     return decorate(cls, BLOCKING if wait else FUTURES, options)
 
 
+@overload
+def remote_function(function: Callable[..., Any], /, *, wait: bool = True, **options: Any) -> RemoteFunction: ...
+@overload
+def remote_function(*, wait: bool = True, **options: Any) -> Callable[[Callable[..., Any]], RemoteFunction]: ...
+def remote_function(function: Callable[..., Any] | None = None, /, *, wait: bool = True, **options: Any) -> Any:
+    """`asyncluster.remote_function`, whose calls block; or with ``wait=False`` give futures."""
+    return functions.decorate(function, BLOCKING if wait else FUTURES, options)
+
+
 def wrap(target: Any, *, wait: bool = True) -> Any:
-    """Return a decorated class, a handle or a group with the blocking face."""
+    """Return a decorated class or function, a handle or a group with the blocking face."""
     return _with_face(target, BLOCKING if wait else FUTURES)
 
 
 def unwrap(target: Any) -> Any:
-    """Return a decorated class, a handle or a group with the async face."""
+    """Return a decorated class or function, a handle or a group with the async face."""
     return _with_face(target, ASYNC)
 
 
 def _with_face(target: object, face: str) -> Any:
     if isinstance(target, RemoteClass):
         return RemoteClass(original(target), target._asyncluster_options, face)
+    if isinstance(target, RemoteFunction):
+        return target._with_face(face)
     if isinstance(target, Handle):
         return handles.link_of(target).handle(face)
     if isinstance(target, Group):
         return with_members(target, face)
-    raise TypeError(f"expected a class that remote_class has decorated, a handle or a group, not {target!r}")
+    raise TypeError(f"expected a class that remote_class has decorated, a remote function, a handle or a group, not {target!r}")
 
 
 class Client:
@@ -231,6 +254,13 @@ def kill(actor: Handle | Group) -> None:
     handles.wait_for_endings(link.end(because(Code.KILLED), graceful=False) for link in links)
 
 
+def restart(actor: Handle | Group) -> None:
+    """See `asyncluster.restart`."""
+    for member in members_of(actor):
+        deadlock.check_blocking(handles.link_of(member).ref.job_id)
+    io_thread.block(_actor.restart(actor))
+
+
 def checkpoint(actor: Handle) -> str:
     """See `asyncluster.checkpoint`."""
     sha1: str = handles.make_call(actor, operations.CHECKPOINT, "checkpoint", (), {})
@@ -248,14 +278,14 @@ def get_actor(name: str) -> Any:
 
 
 def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) -> tuple[list[C], list[C]]:
-    """See `asyncluster.wait`. It takes the futures that ``wait=False`` gives."""
+    """See `asyncluster.wait`. It takes refs, and the futures that ``wait=False`` gives."""
     given: list[Any] = list(calls)
     for call in given:
-        if not isinstance(call, CallFuture):
-            raise TypeError(f"sync.wait takes the futures that remote_class(wait=False) gives, not {call!r}")
+        if not isinstance(call, CallFuture | Ref):
+            raise TypeError(f"sync.wait takes refs, and the futures that remote_class(wait=False) gives, not {call!r}")
     if timeout is None:
         deadlock.check_waiting(
-            [call._origin.refs[0].job_id for call in given if not call.done()], len(given) - count
+            [call._origin.refs[0].job_id for call in given if call._origin and not call.done()], len(given) - count
         )
     io_thread.check_may_block()
     enough, seconds = queue.SimpleQueue[object](), checks.seconds("timeout", timeout)

@@ -7,7 +7,13 @@ from collections.abc import Mapping, Sequence
 UNIT = 10_000  # one CPU, one GPU, or one of a custom resource
 CPU, GPU = "CPU", "GPU"
 
-Demand = tuple[tuple[str, int], ...]  # sorted by resource; no zero amounts
+# Leases book their CPUs under these names too, which no user can give.
+LEASED = "cpu"  # which limits them to the cores, even where CPUs are not rationed
+EXTRA = "Cpu"  # never lent, so that a map whose calls all wait does not start processes without end
+INTERNAL = (LEASED, EXTRA)
+_EXTRA_PER_CORE = 8
+
+Demand = tuple[tuple[str, int], ...]  # sorted by resource; no zero amounts, but a lease always has `LEASED`
 
 
 def to_units(amount: float) -> int:
@@ -25,8 +31,14 @@ def _make_demand(n_cpu: float, n_gpu: float, *resources: tuple[str, float]) -> D
     return tuple(sorted((name, to_units(amount)) for name, amount in amounts.items() if amount > 0))
 
 
+def for_lease(demand: Demand, *, is_extra: bool) -> Demand:
+    cpus = dict(demand).get(CPU, 0)
+    return (*demand, (LEASED, cpus), *([(EXTRA, cpus)] if is_extra and cpus else ()))
+
+
 def describe_demand(demand: Demand) -> str:
-    return ", ".join(f"{amount / UNIT:g} {name}" for name, amount in demand) or "no resources"
+    amounts = [f"{amount / UNIT:g} {name}" for name, amount in demand if name not in INTERNAL]
+    return ", ".join(amounts) or "no resources"
 
 
 class Capacity:
@@ -36,21 +48,34 @@ class Capacity:
         self, cpus: float, gpus: Sequence[str], resources: Mapping[str, float], *, ration_cpus: bool
     ):
         self.total = dict(make_demand(cpus, len(gpus), resources))
+        self.total |= {LEASED: to_units(cpus), EXTRA: _EXTRA_PER_CORE * to_units(cpus)}
         self.free = dict(self.total)
         self.free_by_gpu = dict.fromkeys(gpus, UNIT)
         self._unrationed = () if ration_cpus else (CPU,)
 
     def could_hold(self, demand: Demand) -> bool:
-        return all(amount <= self.total.get(name, 0) or name in self._unrationed for name, amount in demand)
+        return all(amount <= self.total.get(name, 0) for name, amount in self.binding(demand))
+
+    def binding(self, demand: Demand) -> Demand:
+        """Return what has to be free for ``demand``. A lease that is larger than the cores runs alone."""
+        return tuple(
+            (name, min(amount, self.total[name]) if name in INTERNAL else amount)
+            for name, amount in demand
+            if amount and name not in self._unrationed
+        )
 
     def lacks(self, demand: Demand) -> set[str]:
         """Return the resources of which too little is free."""
         return {
             name
-            for name, amount in demand
-            if name not in self._unrationed
-            and (amount > self.free.get(name, 0) or (name == GPU and not self._pick_gpus(amount)))
+            for name, amount in self.binding(demand)
+            if amount > self.free.get(name, 0) or (name == GPU and not self._pick_gpus(amount))
         }
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the actors alone ask for more CPUs than there are."""
+        return self.free.get(CPU, 0) + self.total[LEASED] - self.free[LEASED] < 0
 
     def book(self, demand: Demand, gpus: tuple[str, ...] = ()) -> tuple[str, ...]:
         """Take ``demand``, which must fit, and return the GPUs that it got, unless it has them already."""

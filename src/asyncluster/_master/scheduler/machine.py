@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import cast
 
+from msgspec.structs import replace
+
 from asyncluster._master.scheduler.capacity import Capacity, Demand
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
 from asyncluster._master.scheduler.recovery import Recovery
@@ -20,6 +22,7 @@ HEARTBEAT_TIMEOUT = 10.0
 EXPLAIN_AFTER = 5.0  # seconds of waiting for a worker, after which the creator is told why
 EXPLAIN_EVERY = 60.0
 UNFIT_SECONDS = 5.0  # for which a worker that could not start an actor is given no other
+_FEW_ACTORS = 500  # with more, leases are asked back only as time passes, and not at every event
 
 
 class Tick:
@@ -55,6 +58,7 @@ class Scheduler(Recovery):
         self.is_store_temporary = False
         self._python = python
         self._worker_numbers = itertools.count(1)
+        self._reclaimed: dict[str, tuple[ClientRecord, int | None, m.Reclaim]] = {}  # as last sent, by pool
 
     def handle(self, peer: int, event: Event, now: float) -> list[tuple[int, m.Message]]:
         """Raises `ProtocolError`, and changes nothing, if ``peer`` may not send ``event``."""
@@ -83,6 +87,8 @@ class Scheduler(Recovery):
                 raise ProtocolError(f"{type(event).__name__} came before a hello")
         if self.waiting.has_news:
             self._place()
+            if len(self.actors) <= _FEW_ACTORS:
+                self._ask_leases_back()
         return self._outgoing
 
     def status(self) -> ClusterStatus:
@@ -90,7 +96,7 @@ class Scheduler(Recovery):
         return ClusterStatus(
             workers=workers,
             clients=tuple(client.info for client in self.clients.values()),
-            actors=tuple(actor.info() for actor in self.actors.values()),
+            actors=tuple(actor.info() for actor in self.actors.values() if not actor.is_hidden),
             total_cpus=round(sum((worker.total_cpus for worker in workers), 0.0), 4),
             vacant_cpus=round(sum((worker.vacant_cpus for worker in workers), 0.0), 4),
         )
@@ -211,9 +217,13 @@ class Scheduler(Recovery):
                 self._watch_from(client, job_id, lowest_epoch, name)
             case m.Unwatch(job_id):
                 self._unwatch(client, job_id)
-            case m.Constructed() | m.Withdraw() | m.Retire() | m.End():
+            case m.Constructed() | m.Withdraw() | m.Retire() | m.End() | m.Rename() | m.Lend():
                 if actor := self.actors.get(message.job_id):
                     self._obey(actor, message)
+            case m.Restart(job_id):
+                self._send(client.peer, self._report(actor := self._find(job_id)))
+                if actor and actor.worker and actor.constructed and not (actor.ended or actor.is_final):
+                    self._send(actor.worker.peer, m.End(job_id, because(Code.RESTARTED), graceful=False))
             case m.ActorQuery(job_id, name):
                 self._send(client.peer, self._report(self._find_or_named(job_id, name)))
             case m.Ping():
@@ -238,6 +248,15 @@ class Scheduler(Recovery):
                 self._finish(actor, because(Code.WITHDRAWN))
             case m.Retire():
                 actor.is_retired = True
+                actor.count_in_share()
+                self.waiting.has_news |= bool(actor.share)
+            case m.Rename(_, title):
+                actor.request = replace(actor.request, ref=replace(actor.request.ref, class_name=title))
+            case m.Lend(_, is_lending) if actor.share and actor.worker and actor.is_lending != is_lending:
+                capacity, actor.is_lending = actor.worker.capacity, is_lending
+                (capacity.release if is_lending else capacity.book)(actor.lent, ())  # there may be no room
+                actor.count_in_share()
+                self.waiting.reconsider(actor.worker)
             case m.End(_, cause, graceful):
                 self._end(actor, cause, graceful=graceful)
 
@@ -270,6 +289,18 @@ class Scheduler(Recovery):
         elif not self._must_wait_for_name(actor):
             self._enqueue(actor)
 
+    def _ask_leases_back(self) -> None:
+        if not (self._shares or self._reclaimed):
+            return
+        before, self._reclaimed = self._reclaimed, {}
+        for share, (count, leases) in self.waiting.reclaim().items():
+            owner, job_ids = next(iter(leases)).creator, tuple(sorted(lease.job_id for lease in leases))
+            self._reclaimed[share.pool] = latest = owner, owner.peer, m.Reclaim(share.pool, count, job_ids)
+            if before.pop(share.pool, None) != latest:
+                self._send(owner.peer, latest[2])
+        for pool, (owner, _, _) in before.items():
+            self._send(owner.peer, m.Reclaim(pool, 0, ()))
+
     # Time
 
     def _tick(self) -> None:
@@ -284,12 +315,15 @@ class Scheduler(Recovery):
         self._release_held()
         self._give_up_on_latecomers()
         self._place()
+        self._ask_leases_back()
         reasons: dict[Demand, str] = {}
 
         def reason(actor: ActorRecord) -> str:
             return reasons.get(actor.demand) or reasons.setdefault(actor.demand, self.explain(actor))
 
         for actor in self.waiting:
+            if actor.is_hidden:
+                continue
             waited, limit = self._now - actor.created, actor.request.placement_timeout
             if limit is not None and waited >= limit and not self.is_recovering:
                 details = f"{limit:g}", reason(actor)

@@ -4,6 +4,9 @@ Actors are placed oldest first, and those that restart before all others. One th
 what it lacks on the worker that is closest to holding it, and no later actor may take those resources
 there. So a large actor is not starved by small ones, while one that waits for a GPU does not hold up
 those that need none.
+
+Leases come after all actors, in the order of `ActorRecord.rank`. An actor's claim keeps them out only
+where `sharing` can make room for it.
 """
 
 import heapq
@@ -11,11 +14,14 @@ import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 
-from asyncluster._master.scheduler.capacity import CPU, UNIT, Demand, describe_demand
+from asyncluster._master.scheduler import sharing
+from asyncluster._master.scheduler.capacity import CPU, INTERNAL, UNIT, Demand, describe_demand
 from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
 
 _MAX_LISTED = 5
 _SPARE_RANKINGS = 16  # kept for demands that nobody is waiting with
+
+_Claims = dict[WorkerRecord, set[str]]  # the resources that are kept on each worker
 
 
 class Waiting:
@@ -30,8 +36,14 @@ class Waiting:
     def __iter__(self) -> Iterator[ActorRecord]:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
+    def reclaim(self) -> sharing.Reclaimed:
+        return sharing.reclaim(self._queues.values(), self._workers.values()) if self._queues else {}
+
     def add(self, actor: ActorRecord) -> None:
         queue = self._queues.setdefault(actor.demand, OrderedDict())
+        if actor.share:
+            queue[actor], self.has_news = None, True
+            return
         if actor.restarts:
             queue[actor] = None
             queue.move_to_end(actor, last=False)
@@ -60,30 +72,32 @@ class Waiting:
         """Book each actor that can be placed now on a worker, and yield the two."""
         if not self.has_news:
             return
-        claimed: dict[WorkerRecord, set[str]] = {}
+        from_actors: _Claims = {}
+        from_leases: _Claims = {}
         blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
         firsts = sorted((self._first(demand).rank, demand) for demand in self._queues)
         while firsts:
             demand = heapq.heappop(firsts)[1]
-            ranking = self._ranking(demand)
+            ranking, actor = self._ranking(demand), self._first(demand)
+            claimed = from_leases if actor.share else from_actors
             worker = ranking.best(claimed)
             if worker and blocked:
                 while blocked:
-                    self._claim(blocked.pop(), claimed)
+                    self._claim(blocked.pop(), from_actors, from_leases)
                 worker = ranking.best(claimed)
             if worker is None:
                 blocked.append(demand)
                 continue
-            self.remove(actor := self._first(demand))
-            actor.worker, actor.gpus = worker, worker.capacity.book(demand)
-            worker.actors[actor.job_id] = actor
+            self.remove(actor)
+            actor.settle_on(worker)
             yield actor, worker
             if demand in self._queues:
                 heapq.heappush(firsts, (self._first(demand).rank, demand))
         self.has_news = False
 
     def _first(self, demand: Demand) -> ActorRecord:
-        return next(iter(self._queues[demand]))
+        first = next(iter(self._queues[demand]))
+        return min(self._queues[demand], key=lambda each: each.rank) if first.share else first
 
     def _ranking(self, demand: Demand) -> "_Ranking":
         if demand not in self._rankings:
@@ -93,10 +107,14 @@ class Waiting:
             self._rankings.popitem(last=False)
         return self._rankings[demand]
 
-    def _claim(self, demand: Demand, claimed: dict[WorkerRecord, set[str]]) -> None:
+    def _claim(self, demand: Demand, from_actors: _Claims, from_leases: _Claims) -> None:
+        def distance(worker: WorkerRecord) -> tuple[bool, float, int]:
+            return bool(sharing.shortfall(worker, demand, worker.leases)), _shortfall(worker, demand), worker.peer
+
         if able := [worker for worker in self._ranking(demand).able if worker.is_open]:
-            closest = min(able, key=lambda worker: (_shortfall(worker, demand), worker.peer))
-            claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
+            closest = min(able, key=distance)
+            for claimed in (from_actors,) if distance(closest)[0] else (from_actors, from_leases):
+                claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
 
 
 class _Ranking:
@@ -149,12 +167,13 @@ class _Ranking:
 
     def _entry(self, worker: WorkerRecord) -> tuple[int, ...]:
         """Spare the workers that have something special, and otherwise spread the load."""
-        unused = worker.capacity.total.keys() - self._names - {CPU}
+        unused = worker.capacity.total.keys() - self._names - {CPU, *INTERNAL}
         return len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors), worker.peer
 
 
 def _shortfall(worker: WorkerRecord, demand: Demand) -> float:
-    return sum(max(0, amount - worker.capacity.free.get(name, 0)) / amount for name, amount in demand)
+    free = worker.capacity.free
+    return sum(max(0, amount - free.get(name, 0)) / amount for name, amount in demand if amount)
 
 
 def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
@@ -165,7 +184,7 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
     able = [worker for worker in workers if worker.capacity.could_hold(demand)]
     if not able:
         most = {name: max(worker.capacity.total.get(name, 0) for worker in workers) for name, _ in demand}
-        offers = ", ".join(f"{amount / UNIT:g} {name}" for name, amount in most.items())
+        offers = ", ".join(f"{amount / UNIT:g} {name}" for name, amount in most.items() if name not in INTERNAL)
         return (
             f"{needs}, and no worker has that (the most on any one: {offers}); ask for less or add a worker"
         )
@@ -178,7 +197,7 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
         (actor.request.ref.class_name, actor.creator.info.pid, actor.creator.info.hostname)
         for worker, names in lacking.items()
         for actor in worker.actors.values()
-        if any(name in names for name, _ in actor.demand)
+        if any(name in names for name, _ in actor.booked)
     )
     listed = [
         f"{n} x {cls} (of pid {pid} on {host})" for (cls, pid, host), n in holders.most_common(_MAX_LISTED)

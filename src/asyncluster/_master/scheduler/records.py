@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from asyncluster._master.scheduler.capacity import CPU, GPU, UNIT, Capacity, Demand
+from asyncluster._master.scheduler.capacity import CPU, GPU, INTERNAL, LEASED, UNIT, Capacity, Demand
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.causes import Cause, Code, Kind
 from asyncluster._wire.messages import (
@@ -33,6 +33,7 @@ class WorkerRecord:
     last_heard: float
     leaving: bool = False
     actors: dict[str, ActorRecord] = field(default_factory=dict)
+    leases: dict[ActorRecord, None] = field(default_factory=dict)  # those among the actors, oldest first
     unreported: int = 0  # actors that it has yet to tell of, after joining again
     evicting: set[str] = field(default_factory=set)  # jobs that it must kill, which hold unbooked resources
     unfit: Cause | None = None  # why it could not start an actor, a short while ago
@@ -44,8 +45,8 @@ class WorkerRecord:
         return not (self.leaving or self.unreported or self.evicting or self.unfit)
 
     def info(self) -> WorkerInfo:
-        total = {name: amount / UNIT for name, amount in self.capacity.total.items()}
-        free = {name: max(amount, 0) / UNIT for name, amount in self.capacity.free.items()}
+        total = {name: amount / UNIT for name, amount in self.capacity.total.items() if name not in INTERNAL}
+        free = {name: max(self.capacity.free[name], 0) / UNIT for name in total}
         return WorkerInfo(
             worker_id=self.worker_id,
             hostname=self.hello.hostname,
@@ -77,6 +78,24 @@ class ClientRecord:
     owned: dict[str, ActorRecord] = field(default_factory=dict)  # the actors that end with it
     watched: set[str] = field(default_factory=set)
     quiet_until: dict[object, float] = field(default_factory=dict)  # by topic, so that notices are few
+
+
+@dataclass(eq=False)
+class Root:
+    """All the leases that work for one client, through however many functions."""
+
+    running: set[ActorRecord] = field(default_factory=set)  # as in `Share`, but without those that lend
+    turn: int = -1  # the serial of the last to be placed
+
+
+@dataclass(eq=False)
+class Share:
+    """The leases of one pool."""
+
+    pool: str
+    root: Root
+    depth: int
+    held: set[ActorRecord] = field(default_factory=set)  # placed, and not on their way out
 
 
 class Silence(NamedTuple):
@@ -119,6 +138,38 @@ class ActorRecord:
     last_host: WorkerRecord | None = None  # keeps a copy of this record until the actor has started again
     ended: Ended | None = None
     ended_at: float = 0.0
+    share: Share | None = None  # if it is a lease
+    is_lending: bool = False
+
+    @property
+    def booked(self) -> Demand:
+        """What it takes from its worker just now."""
+        return tuple(each for each in self.demand if each not in self.lent) if self.is_lending else self.demand
+
+    @property
+    def lent(self) -> Demand:
+        """What it does without while it lends."""
+        return tuple((name, amount) for name, amount in self.demand if name in (CPU, LEASED))
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it is a lease that nobody is waiting for, and so is worth no mention."""
+        terms = self.request.spec.lease
+        return bool(terms and terms.is_extra and not self.worker)
+
+    def count_in_share(self) -> None:
+        """Call it whenever a lease is placed, lends, is told to end or leaves its worker."""
+        if share := self.share:
+            is_held = self.worker and self in self.worker.leases and not (self.is_retired or self.is_final)
+            (share.held.add if is_held else share.held.discard)(self)
+            (share.root.running.add if is_held and not self.is_lending else share.root.running.discard)(self)
+
+    def settle_on(self, worker: WorkerRecord, gpus: tuple[str, ...] = ()) -> None:
+        self.worker, self.gpus = worker, worker.capacity.book(self.demand, gpus)
+        worker.actors[self.job_id] = self
+        if self.share:
+            worker.leases[self], self.share.root.turn = None, self.serial
+            self.count_in_share()
 
     @property
     def job_id(self) -> str:
@@ -143,7 +194,10 @@ class ActorRecord:
         return was_asked or (self.creator.has_ended and not self.request.detached)
 
     @property
-    def rank(self) -> tuple[bool, int]:
+    def rank(self) -> tuple[int, ...]:
+        """Deeper leases go first, so that a recursion has few processes waiting at a time."""
+        if share := self.share:
+            return 2, len(share.root.running), share.root.turn, -share.depth, len(share.held), self.serial
         return not self.restarts, self.serial
 
     @property
@@ -208,4 +262,5 @@ class ActorRecord:
             restart_cause=str(self.restart_cause) if self.restart_cause else None,
             log_url=logs and f"{logs}/get-log?job_id={self.job_id}",
             download_url=logs and f"{logs}/download-log?job_id={self.job_id}",
+            kind=self.request.ref.kind,
         )

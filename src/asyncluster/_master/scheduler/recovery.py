@@ -118,9 +118,7 @@ class Recovery(Registry):
             self._refuse(worker, holding)
         else:
             del self.held[actor]
-            actor.worker, actor.gpus = worker, start.gpus
-            worker.actors[job_id] = actor
-            worker.capacity.book(actor.demand, start.gpus)
+            actor.settle_on(worker, start.gpus)
             if holding.started:
                 self._mark_started(actor, holding.started)
             self._send(worker.peer, actor.order)  # the worker may have missed it
@@ -201,6 +199,14 @@ class Recovery(Registry):
         return client_id in self._ended_clients or not (
             is_awaited or self._now - self._last_return < GONE_SECONDS
         )
+
+    def peer_of(self, client_id: str) -> int | None:
+        return client.peer if (client := self._present.get(client_id)) else None
+
+    def has_left(self, client_id: str) -> bool:
+        """Whether the client has ended, or is no longer waited for."""
+        is_expected = client_id in self._present or client_id in self._absent
+        return not is_expected and (client_id in self._ended_clients or client_id in self._silent_clients)
 
     def _reclaim(self, client: ClientRecord, request: m.Create, known: m.Incarnation, is_over: bool) -> None:
         """The creator tells of an actor that had been placed."""

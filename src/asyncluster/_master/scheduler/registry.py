@@ -12,18 +12,20 @@ Invariants, after every event:
 """
 
 import itertools
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
 from asyncluster._master.scheduler import placement
-from asyncluster._master.scheduler.capacity import CPU, UNIT, make_demand
-from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
+from asyncluster._master.scheduler.capacity import CPU, UNIT, for_lease, make_demand
+from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, Root, Share, WorkerRecord
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, Kind, because
 
 # A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
 EPOCH_STEP = 1 << 16
 MAX_ENDED_ACTORS = 1000  # remembered with their causes
+MAX_ENDED_LEASES = 20  # among those, that were given back; and as many that failed
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
 MAX_PAUSE_SECONDS = 10.0
@@ -47,6 +49,9 @@ class Registry:
         self._epoch = first_epoch
         self._names: dict[str, ActorRecord] = {}
         self._watchers: dict[str, set[ClientRecord]] = {}
+        self._shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
+        self._roots: weakref.WeakValueDictionary[str, Root] = weakref.WeakValueDictionary()
+        self._ended_leases: dict[bool, deque[str]] = {False: deque(), True: deque()}  # by whether they failed
         self._serials = itertools.count()
         self._now = 0.0
         self._outgoing: list[tuple[int, m.Message]] = []
@@ -70,6 +75,10 @@ class Registry:
         """Return a new record, which is held back until the caller does something else with it."""
         demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
         actor = ActorRecord(request, creator, demand, next(self._serials), self._now)
+        if terms := request.spec.lease:
+            root = self._roots.setdefault(terms.root, Root())
+            actor.share = self._shares.setdefault(terms.pool, Share(terms.pool, root, terms.depth))
+            actor.demand = for_lease(demand, is_extra=terms.is_extra)
         self.actors[actor.job_id] = creator.owned[actor.job_id] = actor
         self.held[actor] = self._now
         return actor
@@ -99,7 +108,7 @@ class Registry:
                 actor.request, actor.creator.info, actor.incarnation(), actor.gpus, self.has_store
             )
             self._send(worker.peer, start)
-            is_crowded = worker.capacity.free.get(CPU, 0) < 0
+            is_crowded = worker.capacity.is_crowded and not actor.share
             if is_crowded and self._may_tell(actor.creator, "crowded", float("inf")):
                 cores = worker.capacity.total.get(CPU, 0) / UNIT
                 text = (
@@ -126,6 +135,7 @@ class Registry:
 
     def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
         actor.order = m.End(actor.job_id, cause, graceful)
+        actor.count_in_share()
         if actor.worker:
             self._send(actor.worker.peer, actor.order)
         else:
@@ -139,7 +149,7 @@ class Registry:
         if not actor.constructed and (cause.kind is Kind.CRASHED or cause.first_code is Code.NOT_STARTED):
             actor.failed_starts += 1
         if final_cause := _reason_to_give_up(actor, cause):
-            self._finish(actor, final_cause)
+            self._finish(actor, final_cause, news.culprit)
             return
         pause = 0.0
         if cause.kind is not Kind.MOVED:
@@ -180,27 +190,41 @@ class Registry:
     def _take_out(self, actor: ActorRecord) -> None:
         """Remove the actor from wherever it is."""
         if worker := actor.worker:
-            worker.capacity.release(actor.demand, actor.gpus)
+            worker.capacity.release(actor.booked, actor.gpus)
             del worker.actors[actor.job_id]
+            worker.leases.pop(actor, None)
+            actor.is_lending = False
+            actor.count_in_share()
             self.waiting.reconsider(worker)
         elif self.held.pop(actor, None) is None:
             self.waiting.remove(actor)
 
-    def _finish(self, actor: ActorRecord, cause: Cause) -> None:
+    def _finish(self, actor: ActorRecord, cause: Cause, culprit: tuple[int, ...] | None = None) -> None:
         job_id = actor.job_id
-        actor.ended, actor.ended_at = m.Ended(job_id, cause), self._now
+        actor.ended, actor.ended_at = m.Ended(job_id, cause, culprit), self._now
         self._take_out(actor)
         self._release_last_host(actor)
         actor.request = actor.request.without_constructor()
         if self._names.get(name := actor.request.name or "") is actor:
             del self._names[name]
         self.ended[job_id] = self.actors.pop(job_id)
+        if actor.share:
+            self._thin_ended_leases(actor, cause)
         if len(self.ended) > MAX_ENDED_ACTORS:
             self.ended.popitem(last=False)
         self.on_ended(actor)
         self._tell_last(job_id, actor.ended)
         actor.creator.owned.pop(job_id, None)
         self._disconnect_if_done(actor.creator)
+
+    def _thin_ended_leases(self, latest: ActorRecord, cause: Cause) -> None:
+        """Leases come and go so often that they would leave no actor in the history."""
+        if not latest.epoch:  # it never had a process
+            del self.ended[latest.job_id]
+            return
+        (alike := self._ended_leases[cause.is_failure]).append(latest.job_id)
+        if len(alike) > MAX_ENDED_LEASES:
+            self.ended.pop(alike.popleft(), None)
 
     def _release_last_host(self, actor: ActorRecord) -> None:
         host, actor.last_host = actor.last_host, None

@@ -1,0 +1,59 @@
+"""In a lease's process: letting others use its CPUs while its function waits for their work."""
+
+import asyncio
+
+from asyncluster._caller import deadlock, link, refs
+from asyncluster._caller import session as sessions
+from asyncluster._runtime import io_thread
+from asyncluster._runtime.lock import locked
+from asyncluster._wire import messages as m
+
+CHECK_SECONDS = 0.02
+
+
+class Lending(sessions.Part):
+    """A function counts as waiting while it has calls out, since there are too many ways to wait to see all."""
+
+    def __init__(self, session: sessions.Session) -> None:
+        super().__init__(session)
+        self.is_lingering = False
+        self._is_lending = False
+        io_thread.call_soon(lambda: session.failure or session.tasks.spawn(self._check_forever()))
+
+    @locked
+    def lend(self, is_lending: bool = True) -> None:
+        if is_lending != self._is_lending:
+            self._is_lending = is_lending
+            self.introduce()
+
+    def introduce(self) -> None:
+        if deadlock.hosted:
+            self.session.send(m.Lend(deadlock.hosted.job_id, self._is_lending))
+
+    async def _check_forever(self) -> None:
+        before: set[tuple[str, int]] = set()
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            oldest = _oldest_calls()
+            has_calls_out = any(part.is_waiting() for part in list(self.session.parts.values()))
+            self.lend(bool(self.is_lingering or has_calls_out or refs.waits or oldest & before))
+            before = oldest
+
+
+@locked
+def _oldest_calls() -> set[tuple[str, int]]:
+    return {(each.ref.job_id, pending.oldest_id) for each in link.listed() if (pending := each.channel.pending).waiters}
+
+
+@locked
+def has_unfinished_work() -> bool:
+    """For a lease that has been given back. An actor whose handle has never left it does not count."""
+    if (session := sessions.active()) is None:
+        return False
+    unsent = {each.ref.job_id for each in link.listed() if not (each.kept or each.channel.pending.waiters)}
+    has_work = [part.has_work() for part in list(session.parts.values())]  # each, as asking also tells it
+    session.part(Lending).is_lingering = True
+    return bool(any(has_work) or refs.making or set(session.owned_ids()) - unsent)
+
+
+sessions.on_start.append(lambda session: deadlock.hosted and deadlock.hosted.lease and session.part(Lending))

@@ -1,0 +1,436 @@
+"""`Ref`: an outcome that any process can wait for.
+
+A small outcome lies in the ref itself, and travels with it. A large value is `STORED` by a worker, and the
+ref has a holding of it. A ref that leaves its process before it has an outcome takes along a *promise*: a
+holding of something that its maker will give to a worker in the end, for the others to fetch.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import copy
+import functools
+import os
+import queue
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Self
+
+from asyncluster._caller import deadlock, holdings, keeper
+from asyncluster._caller import session as sessions
+from asyncluster._caller.futures import CallFuture, Unseen
+from asyncluster._caller.holdings import Holding
+from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, WithHoldings, decode
+from asyncluster._caller.waiters import Call, CallFromActor, Origin
+from asyncluster._runtime import checks, forks, io_thread, steps
+from asyncluster._runtime.interrupts import deferred
+from asyncluster._runtime.lock import locked
+from asyncluster._serialization import failures, values
+from asyncluster._serialization.parcels import Parcel, ref_makers, unwrap
+from asyncluster._wire.calls import PICKLED, PLAIN, RAISED, STORED
+from asyncluster._wire.keeping import MAX_INLINE_BYTES, CancelMaking
+from asyncluster.errors import ClusterError
+
+SAVING_SECONDS = 5.0  # for which a checkpoint waits for a ref that is not done
+
+making: set["Ref"] = set()  # those whose outcome this process is waiting to hand on
+waits: list[None] = []  # one for each thread or task that is waiting for a ref
+_forks = 0  # between the first process and this one
+
+
+class Ref:
+    """A value, or the result of a call, that stays in the cluster until it is asked for.
+
+    Await it, or call `result`, any number of times and in any process. Each gives a copy of its own. As a
+    whole argument of a call it arrives as its value, and inside a container as a `Ref`.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_call_id",
+        "_forks",
+        "_handle",
+        "_held",
+        "_id",
+        "_is_put",
+        "_is_shared",
+        "_loop",
+        "_origin",
+        "_outcome",
+        "_promise",
+        "_size",
+        "_unseen",
+        "_was_awaited_for_saving",
+        "_watchers",
+    )
+    _home = None
+
+    def __init__(self, *args: object) -> None:
+        raise TypeError("a Ref comes from put(value), actor.method.ref(...) or function.ref(...)")
+
+    def _start(self, ref_id: bytes | None = None) -> Self:
+        self._id, self._forks, self._call_id, self._size = ref_id or os.urandom(16), _forks, -1, 0
+        self._outcome: Outcome | None = None
+        self._held: Sequence[Holding] = ()  # what the outcome refers to; for `STORED`, the value itself
+        self._promise: Holding | None = None
+        self._origin: Origin | None = None
+        self._handle: object = None
+        self._loop: asyncio.AbstractEventLoop | None = None  # that has to run for it to end
+        self._unseen: Unseen | None = None
+        self._watchers: list[Callable[[Any], object]] = []
+        self._is_put = self._is_shared = self._was_awaited_for_saving = False
+        return self
+
+    def __repr__(self) -> str:
+        kind = self._outcome[0] if self._outcome else PLAIN if self._is_put else None
+        state = {None: "pending", CANCELLED: "cancelled"}.get(kind, "failed" if kind in _FAILURES else "done")
+        return f"<{state} Ref {self._id.hex()[:8]}>"
+
+    def __eq__(self, other: object) -> bool:
+        return self._id == other._id if isinstance(other, Ref) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    # Waiting
+
+    def done(self) -> bool:
+        """Whether the value or the exception is there. Nothing is fetched."""
+        self._heed()
+        return self._outcome is not None or self._is_put
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Block, and return the value. Raises the call's exception, `ValueLostError` or `TimeoutError`."""
+        began, seconds = time.monotonic(), checks.seconds("timeout", timeout)
+        self._wait(None if self._is_put and seconds == 0 else seconds)
+        assert self._outcome
+        if self._outcome[0] == CANCELLED:
+            raise concurrent.futures.CancelledError
+        if self._outcome[0] != STORED:
+            return self._value(self._own_outcome(), awaited=False)
+        fetching = keeper.fetch(self._held[0])
+        if seconds:  # with 0, only the call has to be done
+            fetching = asyncio.wait_for(fetching, max(seconds - (time.monotonic() - began), 0.001))
+        return self._value(io_thread.block(fetching), awaited=False)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Cancelling this stops only the waiting."""
+        if self._outcome is None:
+            io_thread.check_not_nested()
+            ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            waits.append(None)
+            try:
+                self._watch(wake := functools.partial(io_thread.wake_from_any_thread, ended))
+                for ref in self._origin.refs if self._origin else ():
+                    deadlock.check_awaiting(ref.job_id, ended, ended.set_exception)
+                yield from ended
+            finally:
+                waits.pop()
+                self._unwatch(wake)
+        assert self._outcome
+        if self._outcome[0] == CANCELLED:
+            raise asyncio.CancelledError
+        if self._outcome[0] != STORED:
+            return self._value(self._own_outcome(), awaited=True)
+        return self._value((yield from io_thread.run(keeper.fetch(self._held[0])).__await__()), awaited=True)
+
+    def _wait(self, seconds: float | None) -> None:
+        if self._outcome is not None:
+            return
+        io_thread.check_may_block()
+        for ref in self._origin.refs if self._origin and seconds is None else ():
+            deadlock.check_blocking(ref.job_id)
+        ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+        waits.append(None)
+        try:
+            self._watch(ended.put)
+            ended.get(timeout=seconds)
+        except queue.Empty:
+            raise TimeoutError(f"{self} was not done within {seconds:g} s") from None
+        finally:
+            waits.pop()
+            self._unwatch(ended.put)
+
+    def _own_outcome(self) -> Outcome:
+        """Return the outcome with parts that its reader may keep and change."""
+        assert self._outcome
+        self._mark_seen()
+        kind, payload, buffers = self._outcome
+        if kind == CANCELLED:
+            kind, payload = FAILED, concurrent.futures.CancelledError("an argument's call was cancelled")
+        elif kind in (FAILED, ABANDONED):
+            payload = copy.copy(payload)
+            vars(payload).pop("_loss", None)  # which is about that call, and not its reader's
+        return kind, payload, WithHoldings([bytearray(buffer) for buffer in buffers], self._held)
+
+    def _value(self, outcome: Outcome, *, awaited: bool) -> Any:
+        result, error = decode(*outcome, awaited=awaited)
+        if error is None:
+            return result
+        try:
+            raise error
+        finally:
+            del error, outcome  # or this frame and the exception would keep each other
+
+    def _watch(self, watcher: Callable[[Any], object]) -> None:
+        """As `CallFuture._watch`."""
+        self._watchers.append(watcher)
+        self._heed()
+        if self._outcome is not None:
+            watcher(self)
+
+    def _unwatch(self, watcher: Callable[[Any], object]) -> None:
+        with contextlib.suppress(ValueError):
+            self._watchers.remove(watcher)
+
+    def _heed(self) -> None:
+        if self._outcome is None and self._forks != _forks and self._promise:  # its parent is making it
+            self._forks, self._origin = _forks, None
+            with contextlib.suppress(ClusterError):
+                sessions.current()
+            steps.run(self._follow, self._promise)
+        elif origin := self._origin:
+            origin.heed()
+
+    def _mark_seen(self) -> None:
+        if self._unseen:
+            self._unseen.outcome = None
+
+    # Ending
+
+    def cancel(self) -> bool:
+        """Cancel the call, as its future would. Returns False if it has ended already."""
+        if self.done():
+            return bool(self._outcome and self._outcome[0] == CANCELLED)
+        steps.run(self._cancel)
+        return True
+
+    def _cancel(self) -> None:
+        if self._outcome is not None:
+            return
+        if origin := self._origin:
+            self._settle(CANCELLED, None, (), None)
+            origin.cancel(self)
+        elif self._promise and (tag := self._promise.awaited) and (session := sessions.active()):
+            session.send(CancelMaking(tag.value_id, tag.maker))
+
+    def _settle(self, kind: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
+        """Under the lock, unless nobody else has the ref yet."""
+        if self._outcome is not None:
+            return
+        self._held = getattr(buffers, "held", ())
+        self._outcome = outcome = kind, payload, [bytes(buffer) for buffer in buffers]
+        origin, self._origin, self._handle, promise, self._promise = self._origin, None, None, self._promise, None
+        if kind in (RAISED, FAILED) and self in making and not (self._is_shared or self._watchers):
+            source = origin.refs[0] if origin else "put"
+            self._unseen = Unseen(f"nobody asked for this failure of {source}", self._copy_for_log())
+        if self in making:
+            making.remove(self)
+            if promise and self._is_shared and not (kind == STORED and self._held[0] is promise):
+                _hand_on(promise, outcome, self._held)
+        watchers, self._watchers = self._watchers, []
+        for watcher in watchers:
+            watcher(self)
+
+    def _copy_for_log(self) -> Outcome:
+        assert self._outcome
+        kind, payload, buffers = self._outcome
+        return kind, payload, [bytearray(buffer) for buffer in buffers]
+
+    def _fill(self, value: object) -> None:
+        """Take ``value`` as it is now."""
+        if values.is_plain(value):
+            steps.run(self._settle, PLAIN, value, (), None)
+            return
+        parcel, buffers = encoded = values.dumps(value)
+        payload, held = unwrap(parcel)
+        if values.size_of(encoded) <= MAX_INLINE_BYTES:
+            steps.run(self._settle, PICKLED, payload, WithHoldings([bytes(each) for each in buffers], held), None)
+        else:
+            io_thread.check_not_nested()
+            steps.run(self._give_to, keeper.current(), (PICKLED, parcel, buffers))
+
+    def _give_to(self, own_keeper: keeper.Keeper, outcome: Outcome) -> None:
+        def end(error: ClusterError | None) -> None:
+            last: Outcome = (FAILED, error, ()) if error else (STORED, None, WithHoldings((), [promise]))
+            self._settle(*last, None)
+
+        making.add(self)
+        promise = self._promise = self._promise or holdings.promise()
+        own_keeper.keep(promise, outcome, False, end)
+
+    # Travelling
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._mark_seen()
+        if self._outcome is None and (promise := deferred(self._share)):
+            return pending_ref, (self._id, promise)
+        return _done_ref, (self._id, self._outcome, self._held)
+
+    @locked
+    def _share(self) -> Holding | None:
+        if self._outcome is None and self in making:
+            self._is_shared, self._promise = True, self._promise or holdings.promise()
+            self._promise.cancel = self.cancel
+            self._heed()
+        return self._promise
+
+    def _follow(self, promise: Holding) -> None:
+        """Under the lock: take the outcome from whoever makes it."""
+        self._promise = promise
+        if promise.tag.maker:
+            promise.watchers.append(self._follow)
+        elif promise.loss:
+            self._settle(FAILED, keeper.lost(promise.loss), (), None)
+        elif promise.tag.is_outcome:
+            io_thread.call_soon(lambda: keeper.fetches.spawn(self._fetch_outcome(promise)))
+        else:
+            self._settle(STORED, None, WithHoldings((), [promise]), None)
+
+    async def _fetch_outcome(self, promise: Holding) -> None:
+        try:
+            outcome = await keeper.fetch(promise)
+        except ClusterError as error:
+            outcome = FAILED, error, ()
+        steps.run(self._settle, *outcome, None)
+
+    def _reduce_for_store(self) -> tuple[Any, ...]:
+        """The store gets the value itself, since no holder may be left when it is read."""
+        if not (self._was_awaited_for_saving or self.done()):
+            self._was_awaited_for_saving = True
+            with contextlib.suppress(TimeoutError):
+                self._wait(SAVING_SECONDS)
+        if not self.done():
+            return saved_failure, (self._id, keeper.lost("its call had not ended when it was saved"))
+        try:
+            return saved_value, (self._id, self.result())
+        except Exception as error:
+            if self._outcome and self._outcome[0] == STORED and not isinstance(error, ClusterError):
+                raise
+            return saved_failure, (self._id, error)
+
+
+_FAILURES = RAISED, FAILED, ABANDONED
+
+
+def _new(ref_id: bytes | None = None) -> Ref:
+    return Ref.__new__(Ref)._start(ref_id)
+
+
+def for_call(origin: Origin, handle: object) -> Ref:
+    """Return a ref that is the waiter of a call."""
+    ref = _new()
+    ref._origin, ref._handle = origin, handle
+    making.add(ref)
+    return ref
+
+
+def for_value(value: object, ref_id: bytes | None = None) -> Ref:
+    ref = _new(ref_id)
+    ref._is_put = True
+    ref._fill(value)
+    return ref
+
+
+def _for_future(call: Call | CallFuture) -> Ref:
+    """Return a ref that ends as ``call`` does, whose result passes through this process."""
+
+    def end(_: object) -> None:
+        try:
+            if call.cancelled():
+                steps.run(ref._settle, CANCELLED, None, (), None)
+            elif error := call.exception():
+                _fail(ref, error)
+            else:
+                ref._fill(call.result())
+        except ClusterError as error:
+            steps.run(ref._settle, FAILED, error, (), None)
+
+    making.add(ref := _new())
+    if call.done():
+        end(call)
+    elif isinstance(call, CallFuture):
+        call.add_done_callback(end)
+    elif (loop := call._home) is asyncio._get_running_loop():
+        ref._loop = loop
+        call._watch(end)
+    else:
+        loop.call_soon_threadsafe(call._watch, end)
+    return ref
+
+
+def _fail(ref: Ref, error: BaseException) -> None:
+    parcel, buffers = failures.encode_failure(error, "an earlier call")
+    payload, held = unwrap(parcel)
+    steps.run(ref._settle, RAISED, payload, WithHoldings([bytes(each) for each in buffers], held), None)
+
+
+def _hand_on(promise: Holding, outcome: Outcome, held: Sequence[Holding]) -> None:
+    """Under the lock: leave the outcome where the ref's other holders will find it."""
+
+    def give() -> None:
+        kind, payload, buffers = outcome
+        if kind in (FAILED, ABANDONED):
+            kind, (payload, buffers) = RAISED, failures.encode_failure(payload, "the process that made the call")
+        with contextlib.suppress(ClusterError):  # then the master tells them that the maker has gone
+            parcel, views = Parcel(payload, held), [memoryview(each) for each in buffers]
+            keeper.current().keep(promise, (kind, parcel, views), True, end)
+
+    def end(error: ClusterError | None) -> None:
+        if error:
+            promise.settle(None, loss=str(error))
+
+    if sessions.active():
+        steps.postpone(give)
+
+
+def _done_ref(ref_id: bytes, outcome: Outcome, held: Sequence[Holding]) -> Ref:
+    ref = _new(ref_id)
+    ref._outcome, ref._held = outcome, held
+    return ref
+
+
+def pending_ref(ref_id: bytes, promise: Holding) -> Ref:
+    ref = _new(ref_id)
+    steps.run(ref._follow, promise)
+    return ref
+
+
+def saved_value(ref_id: bytes, value: object) -> Ref:
+    """Stored pickles name this, and `saved_failure`."""
+    return for_value(value, ref_id)
+
+
+def saved_failure(ref_id: bytes, error: BaseException) -> Ref:
+    _fail(ref := _new(ref_id), error)
+    return ref
+
+
+def as_argument(value: Any) -> Any:
+    """Return a ref for a call, and anything else as it is."""
+    return make(value) if (make := ref_makers.get(type(value))) else value
+
+
+def _share_all() -> None:
+    for ref in list(making):
+        with contextlib.suppress(ClusterError):
+            ref._share()
+
+
+@forks.in_child
+def _forget_in_child() -> None:
+    global _forks
+    _forks += 1
+    forks.leave_alone(set(making))
+    making.clear()
+    waits.clear()
+
+
+forks.around(_share_all)
+ref_makers.update({Ref: lambda ref: ref, Call: _for_future, CallFromActor: _for_future, CallFuture: _for_future})

@@ -1,0 +1,205 @@
+"""The messages about the values behind refs. docs/design.md says who keeps a value, and for how long."""
+
+from typing import Any, NamedTuple
+
+from asyncluster._wire.messages import AboutJob, Answer, Message
+
+MAX_INLINE_BYTES = 16 << 10  # a value up to this size travels inside its ref, and no worker keeps it
+MAX_LISTED = 20_000  # values in one message
+
+
+class Place(NamedTuple):
+    """A worker. An empty host means the master's."""
+
+    worker_id: str
+    host: str
+    port: int
+
+
+class Tag(NamedTuple):
+    """What stands for a value: where it was last known to be, or else who is still making it.
+
+    The maker has told the master so in its report with that number.
+    """
+
+    value_id: bytes
+    place: Place | None = None
+    maker: str = ""
+    report: int = 0
+    is_outcome: bool = False  # as in `Keep`
+
+    @classmethod
+    def parse(cls, fields: Any) -> "Tag":
+        value_id, place, *rest = fields
+        return cls(value_id, place and Place(*place), *rest)
+
+
+class AboutValues(Message):
+    """For the master's ledger."""
+
+
+# A process and the master
+
+
+class Holds(AboutValues):
+    """What has changed about the values that it holds. Answered by `Noted`.
+
+    The first report to a master lists them all. A report may come in parts, and only the last has a number.
+    """
+
+    number: int
+    held: tuple[Tag, ...]
+    dropped: tuple[bytes, ...]
+
+
+class Noted(Answer):
+    pass
+
+
+class Passing(AboutValues):
+    """It sends refs to this actor, which may not have read them yet when the sender ends."""
+
+    job_id: str
+
+
+class Made(Message):
+    """To those who wait for a value: it is at ``place``, or else ``loss`` says why it never will be."""
+
+    value_id: bytes
+    place: Place | None
+    is_outcome: bool = False  # as in `Keep`
+    loss: str = ""
+
+
+class CancelMaking(AboutValues):
+    """From any holder, through the master, to the maker."""
+
+    value_id: bytes
+    maker: str
+
+
+class KeeperQuery(AboutValues):
+    """Which worker is to keep the values of a process on this host? Answered by `KeeperFound`."""
+
+    host: str
+    is_beside_master: bool
+    excluded: tuple[str, ...]
+
+
+class KeeperFound(Answer):
+    place: Place | None
+    is_local: bool = False
+
+
+class MemberQuery(AboutValues):
+    """Answered by `Member`."""
+
+    worker_id: str
+
+
+class Member(Answer):
+    has_gone: bool
+
+
+# A process or another worker, and a worker
+
+
+class Attach(Message):
+    """This client holds values, so a new master has to wait for its report."""
+
+    client_id: str
+
+
+class Keep(Message):
+    """The value's buffers follow. With ``is_outcome`` it is a small result, a failure, or only a tag."""
+
+    value_id: bytes
+    outcome: int
+    payload: Any
+    inner: tuple[Tag, ...]  # the values that it refers to
+    is_outcome: bool
+    maker: str = ""
+
+
+class KeepResult(Message):
+    value_id: bytes
+    refusal: str = ""
+
+
+class Fetch(Message):
+    """Answered by `Fetched`. With ``may_pull``, a worker that lacks the value gets it from another."""
+
+    tag: Tag
+    may_pull: bool
+
+
+class Fetched(Answer):
+    """The value's buffers follow; or else ``loss`` says why there is none."""
+
+    value: Keep | None
+    loss: str = ""
+
+
+# A worker and the master
+
+
+class Copy(NamedTuple):
+    value_id: bytes
+    inner: tuple[bytes, ...]
+    is_outcome: bool
+
+
+class Kept(AboutValues):
+    """The worker has a copy. If it is the first, ``maker`` holds it, whether or not it has said so yet."""
+
+    copy: Copy
+    maker: str
+
+
+class Inventory(AboutValues):
+    """On joining, in as many parts as it takes."""
+
+    copies: tuple[Copy, ...]
+    attached: tuple[str, ...]
+
+
+class Mislaid(AboutValues):
+    """The worker can no longer read its copy, or had no room for the one that it pulled."""
+
+    value_id: bytes
+
+
+class Free(Message):
+    value_ids: tuple[bytes, ...]
+
+
+class SourceQuery(AboutValues):
+    """From which worker shall it pull the value? Answered by `Source`."""
+
+    tag: Tag
+    excluded: tuple[str, ...]
+
+
+class Source(Answer):
+    """With neither, it is to ask again in a moment."""
+
+    place: Place | None
+    loss: str = ""
+
+
+class Evacuate(AboutValues):
+    """From a worker that is stopping: have others `Pull` what only it has. Answered by `Remaining`."""
+
+
+class Remaining(Answer):
+    count: int
+
+
+class Pull(Message):
+    tag: Tag
+
+
+class CatchUp(AboutJob):
+    """Through the worker to a job, and back once it holds all that this client, which has gone, had sent."""
+
+    client_id: str

@@ -1,0 +1,172 @@
+"""A worker's part in refs: taking values in, giving them out, and pulling them from other workers."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from asyncluster._runtime.tasks import Tasks, logger, patiently, shielded
+from asyncluster._wire import keeping as k
+from asyncluster._wire import messages as m
+from asyncluster._wire.addresses import Address
+from asyncluster._wire.buffers import NoRoom
+from asyncluster._wire.peer import Peer, Received
+from asyncluster._wire.tokens import Credentials
+from asyncluster._wire.uplink import Uplink
+from asyncluster._wire.value_peers import ValuePeers
+from asyncluster._worker.shelf import SETTLE_SECONDS, Shelf
+from asyncluster.errors import NotConnectedError
+
+A = TypeVar("A", bound=m.Answer)
+
+_ASK_AGAIN_SECONDS = 0.02
+
+
+class Values:
+    def __init__(self, shelf: Shelf, uplink: Uplink, master: Address, credentials: Credentials) -> None:
+        self.shelf, self._uplink = shelf, uplink
+        self._others = ValuePeers(master, credentials, self._has_gone)
+        self._attached: dict[Peer, str] = {}
+        self._pulls: dict[bytes, asyncio.Task[str]] = {}
+        self._tasks = Tasks()
+        self._tasks.spawn(self._settle_forever())
+
+    async def close(self) -> None:
+        self._others.close()
+        await self._tasks.close()
+        await self._others.wait_closed()
+        for value_id in list(self.shelf.items):
+            self.shelf.remove(value_id)
+
+    # The master
+
+    def introduce(self, master: Peer) -> None:
+        copies, attached = [_copy_of(item.value) for item in self.shelf.items.values()], self._attached.values()
+        if copies or attached:
+            for start in range(0, len(copies) + 1, k.MAX_LISTED):
+                master.send_soon(k.Inventory(tuple(copies[start : start + k.MAX_LISTED]), tuple(attached)))
+
+    def obey(self, order: k.Free | k.Pull) -> None:
+        if isinstance(order, k.Free):
+            for value_id in order.value_ids:
+                self.shelf.remove(value_id)
+        elif order.tag.value_id not in self.shelf.items:
+            self._pulling(order.tag)
+
+    async def evacuate(self, seconds: float) -> None:
+        """Wait while other workers pull the values that only this one has."""
+
+        async def wait() -> None:
+            while (await self._ask(k.Evacuate(), k.Remaining)).count:
+                await asyncio.sleep(_ASK_AGAIN_SECONDS)
+
+        if self.shelf.items and seconds > 0:
+            with contextlib.suppress(NotConnectedError, TimeoutError):
+                await patiently(seconds, wait())
+
+    async def _ask(self, question: m.Message, kind: type[A]) -> A:
+        assert self._uplink.peer
+        return await self._uplink.peer.ask(question, kind)
+
+    async def _has_gone(self, worker_id: str) -> bool:
+        return (await self._ask(k.MemberQuery(worker_id), k.Member)).has_gone
+
+    # Processes, and other workers
+
+    def receive(self, received: Received) -> None:
+        match message := received.message:
+            case k.Attach(client_id):
+                self._attached[received.peer] = client_id
+                received.peer.connection.shares_memory()  # which offers it
+            case k.Keep():
+                self._tasks.spawn(self._keep(received, message))
+            case k.Fetch():
+                self._tasks.spawn(self._give(received, message))
+
+    def forget(self, peer: Peer) -> None:
+        self._attached.pop(peer, None)
+
+    async def _keep(self, received: Received, value: k.Keep) -> None:
+        received.peer.send(k.KeepResult(value.value_id, await self._add(value, received.buffers)))
+
+    async def _add(self, value: k.Keep, buffers: Sequence[Any]) -> str:
+        """Return why the value is not kept, if it is not."""
+        worker, shelf = f"worker {self._uplink.welcome.peer_id}", self.shelf
+        if type(buffers) is NoRoom:
+            return f"{worker} has no memory to receive a value of {sum(buffers) >> 20:,} MiB; put it in parts"
+        try:
+            await shelf.add(value, buffers)
+        except OSError as error:
+            return (
+                f"{worker} has no room for a value of {sum(map(len, buffers)) / 2**20:,.1f} MiB: values take "
+                f"{shelf.memory_bytes >> 20:,} of its {shelf.limit >> 20:,} MiB of memory for them, and its "
+                f"temporary folder takes no more ({error.strerror}); drop some refs, raise --value-memory, "
+                "or point its $TMPDIR at a larger disk"
+            )
+        self._uplink.send(k.Kept(_copy_of(value), value.maker))
+        return ""
+
+    async def _give(self, received: Received, question: k.Fetch) -> None:
+        loss = "it is not there"
+        if self._answer_from_shelf(received, question.tag.value_id):
+            return
+        if question.may_pull:
+            loss = await shielded(self._pulling(question.tag)) or "it has been freed"
+        if not self._answer_from_shelf(received, question.tag.value_id):
+            received.answer(k.Fetched(None, loss))
+
+    def _answer_from_shelf(self, received: Received, value_id: bytes) -> bool:
+        try:
+            value, buffers = self.shelf.read(value_id)
+        except KeyError:
+            return False
+        except (FileNotFoundError, ValueError) as error:
+            logger.warning("a value that was kept on disk cannot be read: %s", error)
+            self.shelf.remove(value_id)
+            self._uplink.send(k.Mislaid(value_id))
+            return False
+        except OSError as error:
+            received.answer(k.Fetched(None, f"its worker cannot open it just now: {error.strerror}"))
+            return True
+        received.answer(k.Fetched(value), buffers, owned=not received.peer.connection.shares_memory())
+        return True
+
+    # Pulling
+
+    def _pulling(self, tag: k.Tag) -> asyncio.Task[str]:
+        if tag.value_id not in self._pulls:
+            self._pulls[tag.value_id] = task = self._tasks.spawn(self._pull(tag))
+            task.add_done_callback(lambda _: self._pulls.pop(tag.value_id))
+        return self._pulls[tag.value_id]
+
+    async def _pull(self, tag: k.Tag) -> str:
+        """Return why the value cannot be had, if it cannot."""
+        excluded: tuple[str, ...] = (self._uplink.welcome.peer_id,)
+        began = time.monotonic()
+        while True:
+            try:
+                source = await self._ask(k.SourceQuery(tag, excluded), k.Source)
+            except NotConnectedError:  # without a master, there is only the place where it was
+                source = k.Source(tag.place if tag.place and tag.place.worker_id not in excluded else None)
+            if source.loss:
+                return source.loss
+            if source.place is None:
+                await asyncio.sleep(min(_ASK_AGAIN_SECONDS + (time.monotonic() - began) / 20, 1.0))
+                continue
+            with contextlib.suppress(NotConnectedError):
+                fetched, received = await self._others.fetch(source.place, k.Fetch(tag, may_pull=False))
+                if fetched.value:
+                    if refusal := await self._add(fetched.value, received.buffers):
+                        self._uplink.send(k.Mislaid(tag.value_id))
+                    return refusal
+            excluded += (source.place.worker_id,)
+
+    async def _settle_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SETTLE_SECONDS / 2)
+            await self.shelf.settle()
+
+
+def _copy_of(value: k.Keep) -> k.Copy:
+    return k.Copy(value.value_id, tuple(tag.value_id for tag in value.inner), value.is_outcome)
