@@ -55,9 +55,9 @@ from asyncluster.errors import (
     ValueLostError,
 )
 from asyncluster.function import Executor, remote_function
-from asyncluster.ref import Ref, put
 from asyncluster.group import Group
 from asyncluster.master import Master
+from asyncluster.ref import Ref, put
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, WorkerInfo
 from asyncluster.worker import Worker
 
@@ -74,21 +74,25 @@ __all__ = [
     "ActorInfo",
     "AuthenticationError",
     "Call",
+    "CallTimeoutError",
     "Client",
     "ClientInfo",
     "ClusterError",
     "ClusterStatus",
     "CorruptObjectError",
+    "Executor",
     "Group",
     "LocalCluster",
     "Master",
     "NotConnectedError",
+    "Ref",
     "RemoteError",
     "ResourceError",
     "SHA1Store",
     "SerializationError",
     "StoreError",
     "UnknownObjectError",
+    "ValueLostError",
     "Worker",
     "WorkerInfo",
     "checkpoint",
@@ -99,17 +103,13 @@ __all__ = [
     "info",
     "kill",
     "original",
+    "put",
     "remote_class",
+    "remote_function",
+    "restart",
     "run",
     "set_attr",
     "stop",
     "sync",
     "wait",
-    "CallTimeoutError",
-    "Executor",
-    "Ref",
-    "ValueLostError",
-    "put",
-    "remote_function",
-    "restart",
 ]

@@ -190,7 +190,9 @@ async def wait(
     given: list[Any] = list(calls)
     for call in given:
         if not isinstance(call, asyncio.Future | CallFuture | Ref):
-            raise TypeError(f"wait takes calls, such as actor.method(), refs and tasks, not {type(call).__name__}")
+            raise TypeError(
+                f"wait takes calls, such as actor.method(), refs and tasks, not {type(call).__name__}"
+            )
     enough, seconds = asyncio.get_running_loop().create_future(), checks.seconds("timeout", timeout)
     with counting(given, count, functools.partial(io_thread.wake_from_any_thread, enough)) as must_wait:
         if must_wait:

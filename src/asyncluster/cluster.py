@@ -148,9 +148,9 @@ class Connecting:
 class LocalCluster(Service):
     """A master and ``workers`` workers on the running loop, and this process connected to them.
 
-    Use it with ``async with``. ``cpu_num``, ``resources`` and ``value_memory`` are per worker; by default the workers
-    share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster's store is temporary
-    unless ``store`` names a folder. The cluster acts only while its
+    Use it with ``async with``. ``cpu_num``, ``resources`` and ``value_memory`` are per worker; by default
+    the workers share this machine's CPUs. The ``gpus`` are dealt out among them. The cluster's store is
+    temporary unless ``store`` names a folder. The cluster acts only while its
     loop runs, so a blocking call from that loop's thread is a `RuntimeError`. ``echo`` is as for
     `connect`. ``dashboard_url`` is ``monitor_url`` with the view token, for a browser.
     """

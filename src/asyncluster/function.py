@@ -81,7 +81,7 @@ class Executor(concurrent.futures.Executor):
         _executors.add(self)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
-        """Have ``fn(*args, **kwargs)`` run. A plain function goes to each process once, and others every time."""
+        """Have ``fn(*args, **kwargs)`` run. A plain function goes to each process once, others each time."""
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         session.current()
@@ -92,7 +92,9 @@ class Executor(concurrent.futures.Executor):
                 self._functions.clear()
             source = Source(fn if is_plain else operator.call, name_of(fn))
             function = self._functions[key] = RemoteFunction(source, self._options, FUTURES, self._limits)
-        future: _Future = function._send(args if is_plain else (fn, *args), kwargs, function._extras, self._new_future)
+        future: _Future = function._send(
+            args if is_plain else (fn, *args), kwargs, function._extras, self._new_future
+        )
         return future
 
     def _new_future(self, task: Task) -> _Future:

@@ -19,8 +19,8 @@ class Group:
     """A sequence of handles, with the face that they have. Like a handle, it has no public names.
 
     ``group.method(...)`` calls every member and lists the results; ``group.method`` also has
-    ``each``, ``map``, ``ref`` and ``options``. Awaiting the group waits for the constructors. ``async with``, or ``with``
-    for blocking handles, stops the members on leaving.
+    ``each``, ``map``, ``ref`` and ``options``. Awaiting the group waits for the constructors. ``async with``,
+    or ``with`` for blocking handles, stops the members on leaving.
     """
 
     __slots__ = ("_asyncluster_face", "_asyncluster_members")
@@ -126,7 +126,9 @@ class _Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call every member with the same arguments, which are serialised once."""
-        return self._give(_gathering(self._group, self._extras).call_all(calls.CALL, self._name, (args, kwargs)))
+        return self._give(
+            _gathering(self._group, self._extras).call_all(calls.CALL, self._name, (args, kwargs))
+        )
 
     def __await__(self) -> Generator[Any, None, Any]:
         read = yield from call_all(self._group, calls.GET, self._name, (), {}).__await__()
@@ -135,7 +137,9 @@ class _Method:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise AttributeError(f"there is no .{name} here; use group.{self._name}(...), or its .each, .map or .ref")
+        raise AttributeError(
+            f"there is no .{name} here; use group.{self._name}(...), or its .each, .map or .ref"
+        )
 
     def options(self, **options: Any) -> "_Method":
         """Return the method with a ``timeout`` of its own, for each member's call."""
@@ -181,7 +185,12 @@ class _Method:
         results = mapping.plan(
             self._name,
             iterables,
-            {"ordered": ordered, "return_exceptions": return_exceptions, "progress": progress, "resume": resume},
+            {
+                "ordered": ordered,
+                "return_exceptions": return_exceptions,
+                "progress": progress,
+                "resume": resume,
+            },
             _members=self._group._asyncluster_members,
             _in_flight=checks.count("in_flight", in_flight),
             _extras=self._extras if timeout is None else handles.call_options({"timeout": timeout}),

@@ -57,7 +57,9 @@ class ArgumentKeys:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, keys: ArgumentKeys, hasher: Any) -> None:
-        super().__init__(SimpleNamespace(write=lambda data: hasher.update(data.raw() if hasattr(data, "raw") else data)), 5)
+        super().__init__(
+            SimpleNamespace(write=lambda data: hasher.update(data.raw() if hasattr(data, "raw") else data)), 5
+        )
         self.fast = True  # without a memo, equal strings are alike whether or not they are one object
         self._keys = keys
 

@@ -92,12 +92,16 @@ class Channel:
     def submit(self, waiter: Waiter, request: calls.Outgoing) -> None:
         """Send a call. It raises only `ResourceError`, past the limits: other failures go to the waiter."""
         home = waiter._home
-        if home is self._batching_home and not (request[_BUFFERS] or postponed or type(request[_PAYLOAD]) is Parcel):
+        if home is self._batching_home and not (
+            request[_BUFFERS] or postponed or type(request[_PAYLOAD]) is Parcel
+        ):
             if self._batch.add((waiter, request)):
                 home.call_soon(self._batch.flush)
         elif is_held():
             operation, name, payload, buffers, extras = request
-            steps.postpone(self._send_or_fail, waiter, (operation, name, *values.frozen((payload, buffers)), extras))
+            steps.postpone(
+                self._send_or_fail, waiter, (operation, name, *values.frozen((payload, buffers)), extras)
+            )
         else:
             run_now(self.send_now, (waiter, request))
 

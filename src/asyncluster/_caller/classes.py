@@ -61,7 +61,10 @@ class RemoteClass(Generic[H]):
         if face == BLOCKING:
             io_thread.check_may_block()
             extras = {calls.BLOCKED: deadlock.check_blocking(job_id)}
-        args, kwargs = tuple(map(refs.as_argument, args)), {key: refs.as_argument(kwargs[key]) for key in kwargs}
+        args, kwargs = (
+            tuple(map(refs.as_argument, args)),
+            {key: refs.as_argument(kwargs[key]) for key in kwargs},
+        )
         constructor = values.dumps((preamble.make(membership), cls, args, kwargs), (), _name_parts)
         limits = options.max_pending_calls, options.max_pending_bytes
         ref = m.ActorRef(
@@ -179,7 +182,8 @@ def plain_class(cls: object) -> type:
     if isinstance(cls, RemoteClass):
         return cls.__asyncluster_original__
     if inspect.isroutine(cls) or hasattr(cls, definitions.ORIGINAL):
-        raise TypeError(f"remote_class is for classes, and {getattr(cls, '__name__', cls)} is a function; use remote_function")
+        name = getattr(cls, "__name__", cls)
+        raise TypeError(f"remote_class is for classes, and {name} is a function; use remote_function")
     if not isinstance(cls, type):
         raise TypeError(f"expected a class, not {cls!r}; options go by keyword, as in remote_class(n_cpu=2)")
     return cls

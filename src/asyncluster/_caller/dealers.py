@@ -44,11 +44,11 @@ class Dealer(Protocol):
         """The call has ended. Returns whether its item is to be sent again."""
 
     def review(self) -> list[Any]:
-        """There is nothing else to do. Returns calls that it has cancelled, whose items are to be sent again."""
+        """There is nothing else to do. Returns calls that it has cancelled, whose items are to move."""
 
 
 class FunctionDealer:
-    last_death = None
+    last_death: BaseException | None = None
 
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -153,7 +153,9 @@ class GroupDealer:
         cancelled = []
         for call, (member, item) in list(self._running.items()):
             link = handles.link_of(member)
-            suspicion = item.suspicion + max(link.channel.pending.suspicion_of(call._call_id), 1 / MAX_UNEXPLAINED_DEATHS)
+            suspicion = item.suspicion + max(
+                link.channel.pending.suspicion_of(call._call_id), 1 / MAX_UNEXPLAINED_DEATHS
+            )
             if link.is_long_away and suspicion < 1 and call.cancel():
                 item.suspicion = suspicion
                 del self._running[call]

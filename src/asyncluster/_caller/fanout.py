@@ -27,7 +27,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Gathering:
     """The origin of a group's call. The first failure ends it, and cancels the members' calls."""
 
-    def __init__(self, group: object, face: str, members: Sequence[Handle], extras: calls.Extras = None) -> None:
+    def __init__(
+        self, group: object, face: str, members: Sequence[Handle], extras: calls.Extras = None
+    ) -> None:
         self._group, self._members, self._extras = group, members, extras
         self._links = [member._asyncluster_link for member in members]
         self.refs: Sequence[ActorRef] = [link.ref for link in self._links]

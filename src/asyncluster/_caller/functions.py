@@ -53,7 +53,11 @@ class RemoteFunction:
     __name__: str
 
     def __init__(
-        self, function: Callable[..., Any] | Source, options: FunctionOptions, face: str, limits: Limits | None = None
+        self,
+        function: Callable[..., Any] | Source,
+        options: FunctionOptions,
+        face: str,
+        limits: Limits | None = None,
     ) -> None:
         self._source = function if isinstance(function, Source) else Source(function)
         self._options, self._face, self._limits = options, _FACES[face], limits or Limits()
@@ -106,7 +110,9 @@ class RemoteFunction:
         """Return the same function with these options in place of its own."""
         return RemoteFunction(self._source, self._options.updated(options), self._face, self._limits)
 
-    def map(self, /, *iterables: Iterable[Any], in_flight: int | None = None, **options: Any) -> mapping.Results:
+    def map(
+        self, /, *iterables: Iterable[Any], in_flight: int | None = None, **options: Any
+    ) -> mapping.Results:
         """As a group's ``map``, over as many processes as the cluster has room for.
 
         By default a process is sent items ahead only while they are quick. ``in_flight`` limits that.
@@ -126,7 +132,11 @@ class RemoteFunction:
         return pool
 
     def _send(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], extras: calls.Extras, make: Callable[[Task], Any] | None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        extras: calls.Extras,
+        make: Callable[[Task], Any] | None,
     ) -> Any:
         """``make`` gives the future, unless it is to suit the face."""
         source, options, pool, failure = self._source, self._options, self._pool, None
@@ -152,11 +162,17 @@ def plain_function(function: object) -> Callable[..., Any]:
     if isinstance(function, RemoteFunction):
         return function.__asyncluster_original__
     if isinstance(getattr(function, definitions.ORIGINAL, function), type):
-        raise TypeError(f"remote_function is for functions, and {name_of(function)} is a class; use remote_class")
+        raise TypeError(
+            f"remote_function is for functions, and {name_of(function)} is a class; use remote_class"
+        )
     if not callable(function):
-        raise TypeError(f"expected a function, not {function!r}; options go by keyword, as in remote_function(n_cpu=2)")
+        raise TypeError(
+            f"expected a function, not {function!r}; options go by keyword, as in remote_function(n_cpu=2)"
+        )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(f"{name_of(function)} is a generator, which only an actor can have as a method; return a list")
+        raise TypeError(
+            f"{name_of(function)} is a generator, which only an actor can have as a method; return a list"
+        )
     return function
 
 

@@ -77,14 +77,18 @@ def send_call(
     return call
 
 
-def send_for_ref(handle: "Handle", name: str, encode: Callable[[], values.Encoded], extras: calls.Extras) -> refs.Ref:
+def send_for_ref(
+    handle: "Handle", name: str, encode: Callable[[], values.Encoded], extras: calls.Extras
+) -> refs.Ref:
     """Send a call whose result stays where it is made."""
     origin = handle._asyncluster_link
     ref = refs.for_call(origin, handle)
     try:
         origin.channel.submit(ref, (calls.CALL, name, *encode(), {**(extras or {}), calls.BY_REF: True}))
     except BaseException as error:
-        steps.run(ref._settle, FAILED if isinstance(error, SerializationError) else ABANDONED, error, (), None)
+        steps.run(
+            ref._settle, FAILED if isinstance(error, SerializationError) else ABANDONED, error, (), None
+        )
         if not isinstance(error, SerializationError):
             raise
     return ref
@@ -312,7 +316,11 @@ class Method(functools.partial[Any]):
         return f"<method {self.args[0]!r} of {self.args[2]!r}>"
 
     def __eq__(self, other: object) -> bool:
-        return (self.func, self.args) == (other.func, other.args) if isinstance(other, Method) else NotImplemented
+        return (
+            (self.func, self.args) == (other.func, other.args)
+            if isinstance(other, Method)
+            else NotImplemented
+        )
 
     def __hash__(self) -> int:
         return hash((self.args[0], self.args[2]))

@@ -5,6 +5,7 @@ sends a holding keeps it until the master has noted that the receiver has its ow
 """
 
 import contextlib
+import functools
 import os
 import weakref
 from collections import deque
@@ -58,7 +59,11 @@ class Holding(Carried):
     def settle(self, place: k.Place | None, is_outcome: bool = False, loss: str = "") -> None:
         """Under the lock: it has been made, or never will be."""
         if self.awaited:
-            self.tag, self.awaited, self.loss = k.Tag(self.tag.value_id, place, is_outcome=is_outcome), None, loss
+            self.tag, self.awaited, self.loss = (
+                k.Tag(self.tag.value_id, place, is_outcome=is_outcome),
+                None,
+                loss,
+            )
             self.cancel, watchers, self.watchers = None, self.watchers, []
             _note_change(self.tag.value_id)
             for watcher in watchers:
@@ -144,7 +149,7 @@ class Reports(sessions.Part):
         _changed.extend(_holdings.keys())  # from before a fork, or a new connect
         _note_change(b"")
         while _closed_once_noted:
-            self.callbacks.append(lambda descriptor=_closed_once_noted.pop(): os.close(descriptor))  # type: ignore[misc]
+            self.callbacks.append(functools.partial(os.close, _closed_once_noted.pop()))
         for hook in self.on_first:
             io_thread.call_soon(hook, session)
 
@@ -169,10 +174,14 @@ class Reports(sessions.Part):
             return  # the next is told all
         found = [(value_id, _holdings.get(value_id)) for value_id in value_ids]
         changes: Sequence[k.Tag | bytes] = [
-            *(holding.awaited or holding.tag for _, holding in found if holding),  # first, as they may be inside the others
+            *(
+                holding.awaited or holding.tag for _, holding in found if holding
+            ),  # first, as they may be inside the others
             *(value_id for value_id, holding in found if not holding),
         ]
-        *parts, last = [changes[start : start + k.MAX_LISTED] for start in range(0, len(changes) + 1, k.MAX_LISTED)]
+        *parts, last = [
+            changes[start : start + k.MAX_LISTED] for start in range(0, len(changes) + 1, k.MAX_LISTED)
+        ]
         for part in parts:
             master.send(_holds(0, part))
         _last_report += 1
@@ -195,7 +204,11 @@ class Reports(sessions.Part):
     def hear(self, message: m.Message) -> None:
         if isinstance(message, k.Made) and (holding := _holdings.get(message.value_id)):
             holding.settle(message.place, message.is_outcome, message.loss)
-        elif isinstance(message, k.CancelMaking) and (holding := _holdings.get(message.value_id)) and holding.cancel:
+        elif (
+            isinstance(message, k.CancelMaking)
+            and (holding := _holdings.get(message.value_id))
+            and holding.cancel
+        ):
             io_thread.call_soon(holding.cancel)
 
     async def finish(self) -> None:

@@ -116,7 +116,9 @@ class Journal:
             raise ended.error
         return ended.results
 
-    def _begin(self, step: _Step, work: Callable[[], Coroutine[Any, Any, Any]], on_end: Callable[[Any], object]) -> None:
+    def _begin(
+        self, step: _Step, work: Callable[[], Coroutine[Any, Any, Any]], on_end: Callable[[Any], object]
+    ) -> None:
         async def run() -> None:
             try:
                 await work()
@@ -145,5 +147,7 @@ class Journal:
         for version in await store.history(self._name):
             batch = await store.get(version.sha1, allow_pickle=True) if version.kind == "value" else None
             if not (isinstance(batch, dict) and list(batch) == [_MARK]):
-                raise StoreError(f"the store has something else under the name {self._name!r}; give resume another")
+                raise StoreError(
+                    f"the store has something else under the name {self._name!r}; give resume another"
+                )
             self._earlier.update(batch[_MARK])

@@ -52,8 +52,12 @@ class Keeper(sessions.Part):
         self.uploads: dict[bytes, _Upload] = {}  # until the worker has answered
         self._unannounced: dict[bytes, _Upload] = {}  # from then until the master knows too
         membership = session.membership
-        self._peers = ValuePeers(membership.address, membership.credentials, self._has_gone, self._hear, self._lose)
-        self._peers.is_awaited = lambda place: any(each.place == place for each in list(self.uploads.values()))
+        self._peers = ValuePeers(
+            membership.address, membership.credentials, self._has_gone, self._hear, self._lose
+        )
+        self._peers.is_awaited = lambda place: any(
+            each.place == place for each in list(self.uploads.values())
+        )
         self._own: tuple[k.Place, Peer] | None = None
         self._is_local = False
         self._finding: asyncio.Task[k.Place | ClusterError] | None = None
@@ -86,7 +90,10 @@ class Keeper(sessions.Part):
                     peer, self._is_local = await self._peers.connect(found.place), found.is_local
                     return found.place, peer
                 except ClusterError as error:
-                    excluded, reason = (*excluded, found.place.worker_id), f"no worker can be reached: {error}"
+                    excluded, reason = (
+                        (*excluded, found.place.worker_id),
+                        f"no worker can be reached: {error}",
+                    )
             sock = (await self.session.joined()).connection.socket
             question = k.KeeperQuery(sock.getsockname()[0], is_within_machine(sock), excluded)
             if (found := await self.session.ask(question, k.KeeperFound)).place is None:
@@ -114,7 +121,13 @@ class Keeper(sessions.Part):
     # Giving
 
     @locked
-    def keep(self, holding: Holding, outcome: Outcome, is_outcome: bool, on_end: Callable[[ClusterError | None], object]) -> None:
+    def keep(
+        self,
+        holding: Holding,
+        outcome: Outcome,
+        is_outcome: bool,
+        on_end: Callable[[ClusterError | None], object],
+    ) -> None:
         """``on_end`` gets None or the error, under the lock. The buffers may change when this returns."""
         kind, parcel, buffers = outcome
         payload, inner = unwrap(parcel)

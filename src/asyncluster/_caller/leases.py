@@ -43,7 +43,7 @@ class Owner(Protocol):
 
 
 class Task:
-    """The waiter on a lease's channel, and the origin of the user's ``call``. That is None once it has ended."""
+    """The waiter on a lease's channel, and the origin of the user's ``call``, until that has ended."""
 
     __slots__ = (
         "_call_id",
@@ -102,7 +102,7 @@ class Task:
 
     def finish(self, kind: int, payload: Any, buffers: Sequence[Any], reader: object = None) -> Call | None:
         call, self.call, self.request = self.call, None, NO_REQUEST
-        return None if call is None else call._settle(kind, payload, buffers, reader)  # type: ignore[no-any-return]
+        return None if call is None else call._settle(kind, payload, buffers, reader)
 
 
 NO_REQUEST: calls.Outgoing = calls.PING, "", (), (), None
@@ -117,7 +117,10 @@ class Lease(Link):
         self.is_ready = self.is_closing = self.was_killed = False
         self.ready_at = self.progress_at = 0.0  # the latter is when it last answered, or ceased to be idle
         self.abandoned_at = math.inf  # when its oldest call was first found to be cancelled
-        self.depth, self.answered = 1, 0  # how many calls it may have at once; and replies since the last refill
+        self.depth, self.answered = (
+            1,
+            0,
+        )  # how many calls it may have at once; and replies since the last refill
         self.culprit: Sequence[int] | None = None
         self.has_struck = False
         self.defined: set[Definition] = set()
@@ -147,7 +150,9 @@ class Lease(Link):
         if title != self.ref.class_name and (session := self._session) and (address := self.worker_address):
             self.ref = replace(self.ref, class_name=title)
             session.order(m.Rename(self.ref.job_id, title))
-            session.workers.follow_output(address, self.ref.job_id, echo.label(replace(self.request, ref=self.ref)))
+            session.workers.follow_output(
+                address, self.ref.job_id, echo.label(replace(self.request, ref=self.ref))
+            )
 
     def withdraw(self) -> None:
         """Give it up, unless it has been placed by now."""

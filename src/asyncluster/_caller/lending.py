@@ -12,7 +12,7 @@ CHECK_SECONDS = 0.02
 
 
 class Lending(sessions.Part):
-    """A function counts as waiting while it has calls out, since there are too many ways to wait to see all."""
+    """A function counts as waiting while it has calls out, as there are too many ways to wait to see all."""
 
     def __init__(self, session: sessions.Session) -> None:
         super().__init__(session)
@@ -42,7 +42,11 @@ class Lending(sessions.Part):
 
 @locked
 def _oldest_calls() -> set[tuple[str, int]]:
-    return {(each.ref.job_id, pending.oldest_id) for each in link.listed() if (pending := each.channel.pending).waiters}
+    return {
+        (each.ref.job_id, pending.oldest_id)
+        for each in link.listed()
+        if (pending := each.channel.pending).waiters
+    }
 
 
 @locked

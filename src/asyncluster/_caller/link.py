@@ -31,7 +31,14 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address, is_loopback
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.connection import Connection
-from asyncluster.errors import ActorDiedError, CallTimeoutError, ClusterError, NotConnectedError, ResourceError, StoreError
+from asyncluster.errors import (
+    ActorDiedError,
+    CallTimeoutError,
+    ClusterError,
+    NotConnectedError,
+    ResourceError,
+    StoreError,
+)
 
 CAUSE_SECONDS = 2.0  # after a connection ends, for the master to say why
 LONG_AWAY_SECONDS = 1.0
@@ -254,13 +261,15 @@ class Link:
         call_ids = [each._call_id for each in waiters if pending.waiters.get(each._call_id) is each]
         if sent := [each for each in call_ids if pending.was_sent(each) and each not in self._recalled]:
             if session and not self._recalled:
-                io_thread.call_soon(lambda: session.failure or session.tasks.spawn(self._confirm_recall(session)))
+                io_thread.call_soon(
+                    lambda: session.failure or session.tasks.spawn(self._confirm_recall(session))
+                )
             self._recalled.update(sent)
             self.channel.tell(calls.RECALL, 0, sent)
         self._take_back([each for each in call_ids if not pending.was_sent(each)])
 
     async def _confirm_recall(self, session: Session) -> None:
-        """A busy job cannot answer. But if it has the recall and is still at an earlier call, it will obey."""
+        """A busy job cannot answer. But if it has the recall while still at an earlier call, it obeys."""
         pause, pending = _RECALL_SECONDS[0], self.channel.pending
         while self._prune_recalled():
             await asyncio.sleep(pause)
@@ -268,8 +277,14 @@ class Link:
             connection, address, told = self.channel.connection, self.worker_address, list(self._recalled)
             if connection and address and connection.is_delivered():
                 running = await session.workers.running(address, self.ref.job_id)
-                if running and running.seconds >= _RECALL_SECONDS[0] and self.channel.connection is connection:
-                    self._take_back([each for each in told if pending.loss_of(each, running.call) is Loss.NOT_RUN])
+                if (
+                    running
+                    and running.seconds >= _RECALL_SECONDS[0]
+                    and self.channel.connection is connection
+                ):
+                    self._take_back(
+                        [each for each in told if pending.loss_of(each, running.call) is Loss.NOT_RUN]
+                    )
 
     @locked
     def _prune_recalled(self) -> bool:
@@ -281,7 +296,9 @@ class Link:
         pending = self.channel.pending
         for waiter in [pending.waiters[each] for each in call_ids if each in pending.waiters]:
             pending.cancel(waiter._call_id)
-            waiter._settle(FAILED, died(self.ref, "did not run the call, which was taken back", Loss.NOT_RUN), (), None)
+            waiter._settle(
+                FAILED, died(self.ref, "did not run the call, which was taken back", Loss.NOT_RUN), (), None
+            )
         self.channel.passing.advance()
 
     def relaying_worker(self) -> Address | None:

@@ -92,7 +92,9 @@ class Results:
         self._begun = True
         if self._function:
             return _Run(self, FunctionDealer(self._function), bounded=bounded)
-        return _Run(self, GroupDealer(self._members, self._name, self._in_flight, self._extras), bounded=bounded)
+        return _Run(
+            self, GroupDealer(self._members, self._name, self._in_flight, self._extras), bounded=bounded
+        )
 
 
 class _Run:
@@ -226,7 +228,9 @@ class _AsyncResults:
                     return step
                 self._waiting[:] = [changed := self._loop.create_future()]
                 if not self._timer:
-                    self._timer.append(self._loop.call_later(_CHECK_SECONDS, _ring, self._timer, self._waiting))
+                    self._timer.append(
+                        self._loop.call_later(_CHECK_SECONDS, _ring, self._timer, self._waiting)
+                    )
                 await changed
         except BaseException:
             self._steps.close()

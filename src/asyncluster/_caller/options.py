@@ -38,7 +38,9 @@ class _Common:
                 hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
                 hint = _INSTEAD[self._decorator].get(name) or _FOR_RAYS.get(name, hint)
                 raise TypeError(f"{name!r} is not an option of {self._decorator}; {hint}")
-        return dataclasses.replace(self, **{name: _READERS[name](name, value) for name, value in given.items()})
+        return dataclasses.replace(
+            self, **{name: _READERS[name](name, value) for name, value in given.items()}
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,8 +144,12 @@ def _exception_types(name: str, value: Any) -> tuple[type[BaseException], ...]:
 
 _INSTEAD = {
     "remote_class": {
-        **dict.fromkeys(("max_task_retries", "max_retries", "retries"), "use retry_calls=True, with max_restarts"),
-        **dict.fromkeys(("retry_exceptions", "retry_on"), "a method's exception goes to its caller, which may call again"),
+        **dict.fromkeys(
+            ("max_task_retries", "max_retries", "retries"), "use retry_calls=True, with max_restarts"
+        ),
+        **dict.fromkeys(
+            ("retry_exceptions", "retry_on"), "a method's exception goes to its caller, which may call again"
+        ),
     },
     "remote_function": {
         **dict.fromkeys(("max_task_retries", "max_retries", "max_restarts", "retry_calls"), "use retries"),

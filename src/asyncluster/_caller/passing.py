@@ -40,11 +40,16 @@ def first_unfinished(payload: object) -> Ref | None:
 
 
 def first_failure(payload: object) -> Outcome | None:
-    return next((ref._own_outcome() for _, ref in _needs(payload) if ref._outcome and ref._outcome[0] not in _GOOD), None)
+    return next(
+        (ref._own_outcome() for _, ref in _needs(payload) if ref._outcome and ref._outcome[0] not in _GOOD),
+        None,
+    )
 
 
 def check_may_block(payload: object) -> None:
-    if any(ref._loop is asyncio._get_running_loop() is not None and not ref.done() for _, ref in _needs(payload)):
+    if any(
+        ref._loop is asyncio._get_running_loop() is not None and not ref.done() for _, ref in _needs(payload)
+    ):
         raise RuntimeError(
             "a blocking call would stop the loop that one of its arguments needs; await that argument first"
         )
@@ -144,7 +149,9 @@ class Passing:
         call_id, tags = payload
         if call_id in self._pending.waiters:
             self.arriving[call_id] = holdings.find_all(tags)
-        holdings.once_noted(functools.partial(connection.write, encode((calls.TAKEN, call_id, "", None, None))))
+        holdings.once_noted(
+            functools.partial(connection.write, encode((calls.TAKEN, call_id, "", None, None)))
+        )
 
     def attach_to(self, call_id: int, buffers: Sequence[Any]) -> Sequence[Any]:
         return with_holdings(buffers, held) if (held := self.arriving.pop(call_id, None)) else buffers

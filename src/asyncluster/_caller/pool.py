@@ -183,7 +183,9 @@ class Pool:
         is_cut_off = not lease.culprit and (death is None or death.kind is Kind.LOST)
         if loss is None or outcome[0] == ABANDONED:
             may_run_again = False
-        elif not lease.was_killed and (loss is Loss.WAS_RUNNING or (loss is Loss.MAY_HAVE_RUN and is_cut_off)):
+        elif not lease.was_killed and (
+            loss is Loss.WAS_RUNNING or (loss is Loss.MAY_HAVE_RUN and is_cut_off)
+        ):
             may_run_again = _use_retry(task)
         else:
             if death and death.kind is Kind.CRASHED and not (lease.culprit or lease.has_struck):
@@ -247,7 +249,9 @@ class Pool:
     def _take_for(self, lease: Lease) -> list[Task]:
         share = math.ceil(len(self.queue) / (len(self._open) + len(self._requested)))
         tasks: list[Task] = []
-        for task in itertools.islice(self.queue, min(lease.depth - len(lease.waiters), share, lease.calls_left)):
+        for task in itertools.islice(
+            self.queue, min(lease.depth - len(lease.waiters), share, lease.calls_left)
+        ):
             payload, buffers = task.request[2:4]
             if (tasks or lease.waiters) and (buffers or type(payload) is Parcel):
                 break
@@ -269,7 +273,9 @@ class Pool:
             return
         if not self._open and all(lease.is_extra for lease in self._requested):
             self._request(is_extra=False)
-        wanted = min(len(self.queue), MAX_REQUESTED, max(2, len(self._open)), self._max_open - len(self._open))
+        wanted = min(
+            len(self.queue), MAX_REQUESTED, max(2, len(self._open)), self._max_open - len(self._open)
+        )
         while len(self._requested) < wanted and monotonic() >= self._grow_after:
             self._request(is_extra=True)
 
@@ -301,9 +307,14 @@ class Pool:
     def _is_owed(self, lease: Lease, now: float) -> bool:
         assert self._reclaim
         job_ids = self._reclaim.job_ids
-        if lease.ref.job_id not in job_ids or (self.queue and (now - lease.ready_at < TURN_SECONDS or not lease.defined)):
+        if lease.ref.job_id not in job_ids or (
+            self.queue and (now - lease.ready_at < TURN_SECONDS or not lease.defined)
+        ):
             return False
-        return sum(each not in self._open or self._open[each].is_closing for each in job_ids) < self._reclaim.count
+        return (
+            sum(each not in self._open or self._open[each].is_closing for each in job_ids)
+            < self._reclaim.count
+        )
 
     def reclaim(self, message: m.Reclaim) -> None:
         self._reclaim = message if message.count else None
@@ -358,7 +369,9 @@ class Pool:
         for lease in list(self._open.values()):
             if not lease.waiters:
                 self.refill(lease)
-                if lease in self._idle and now - lease.progress_at >= (IDLE_SECONDS if self.is_current else 0):
+                if lease in self._idle and now - lease.progress_at >= (
+                    IDLE_SECONDS if self.is_current else 0
+                ):
                     self._give_back(lease)
             elif now - lease.progress_at >= SLOW_SECONDS:
                 self._unblock(lease, now)
@@ -411,7 +424,15 @@ class Pools(sessions.Part):
     def find(self, options: FunctionOptions, limits: Limits) -> Pool:
         """Without the lock. Functions that ask for the same share their processes."""
         sets = frozenset(options.resources.items()), frozenset(options.env.items())
-        key = options.n_cpu, options.n_gpu, options.max_memory, options.placement_timeout, options.max_calls, sets, limits
+        key = (
+            options.n_cpu,
+            options.n_gpu,
+            options.max_memory,
+            options.placement_timeout,
+            options.max_calls,
+            sets,
+            limits,
+        )
         return self._current.get(key) or self._current.setdefault(key, Pool(self, options, limits))
 
     def retire(self, pool: Pool) -> None:

@@ -49,5 +49,7 @@ def _run_setup(setup: Setup | None, packed: bytes) -> None:
 
 def share_globals(function: object) -> None:
     """A script's function comes in a pickle of its own, and so is given what ``setup`` has set."""
-    if getattr(function, "__module__", None) == "__main__" and (space := getattr(function, "__globals__", None)):
+    if getattr(function, "__module__", None) == "__main__" and (
+        space := getattr(function, "__globals__", None)
+    ):
         space.update({name: _setup_globals[name] for name in space.keys() & _setup_globals.keys()})

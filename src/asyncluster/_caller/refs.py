@@ -166,7 +166,7 @@ class Ref:
             kind, payload = FAILED, concurrent.futures.CancelledError("an argument's call was cancelled")
         elif kind in (FAILED, ABANDONED):
             payload = copy.copy(payload)
-            vars(payload).pop("_loss", None)  # which is about that call, and not its reader's
+            payload.__dict__.pop("_loss", None)  # which is about that call, and not its reader's
         return kind, payload, WithHoldings([bytearray(buffer) for buffer in buffers], self._held)
 
     def _value(self, outcome: Outcome, *, awaited: bool) -> Any:
@@ -226,9 +226,15 @@ class Ref:
             return
         self._held = getattr(buffers, "held", ())
         self._outcome = outcome = kind, payload, [bytes(buffer) for buffer in buffers]
-        origin, self._origin, self._handle, promise, self._promise = self._origin, None, None, self._promise, None
+        origin, self._origin, self._handle, promise, self._promise = (
+            self._origin,
+            None,
+            None,
+            self._promise,
+            None,
+        )
         if kind in (RAISED, FAILED) and self in making and not (self._is_shared or self._watchers):
-            source = origin.refs[0] if origin else "put"
+            source = next(iter(origin.refs)) if origin else "put"
             self._unseen = Unseen(f"nobody asked for this failure of {source}", self._copy_for_log())
         if self in making:
             making.remove(self)
@@ -251,7 +257,9 @@ class Ref:
         parcel, buffers = encoded = values.dumps(value)
         payload, held = unwrap(parcel)
         if values.size_of(encoded) <= MAX_INLINE_BYTES:
-            steps.run(self._settle, PICKLED, payload, WithHoldings([bytes(each) for each in buffers], held), None)
+            steps.run(
+                self._settle, PICKLED, payload, WithHoldings([bytes(each) for each in buffers], held), None
+            )
         else:
             io_thread.check_not_nested()
             steps.run(self._give_to, keeper.current(), (PICKLED, parcel, buffers))
@@ -377,7 +385,10 @@ def _hand_on(promise: Holding, outcome: Outcome, held: Sequence[Holding]) -> Non
     def give() -> None:
         kind, payload, buffers = outcome
         if kind in (FAILED, ABANDONED):
-            kind, (payload, buffers) = RAISED, failures.encode_failure(payload, "the process that made the call")
+            kind, (payload, buffers) = (
+                RAISED,
+                failures.encode_failure(payload, "the process that made the call"),
+            )
         with contextlib.suppress(ClusterError):  # then the master tells them that the maker has gone
             parcel, views = Parcel(payload, held), [memoryview(each) for each in buffers]
             keeper.current().keep(promise, (kind, parcel, views), True, end)
@@ -433,4 +444,6 @@ def _forget_in_child() -> None:
 
 
 forks.around(_share_all)
-ref_makers.update({Ref: lambda ref: ref, Call: _for_future, CallFromActor: _for_future, CallFuture: _for_future})
+ref_makers.update(
+    {Ref: lambda ref: ref, Call: _for_future, CallFromActor: _for_future, CallFuture: _for_future}
+)

@@ -22,10 +22,10 @@ ASYNC, BLOCKING, FUTURES = "async", "blocking", "futures"  # the faces of a hand
 
 
 class Origin(Protocol):
-    """Where a call went: to one actor, or to a group's."""
+    """Where a call went: to one actor, to a group's, or to a function's pool."""
 
-    refs: Sequence[ActorRef]
-
+    @property
+    def refs(self) -> Sequence[ActorRef]: ...
     def handle(self, face: str) -> Any: ...
     def cancel(self, waiter: "Waiter") -> None: ...
 

@@ -70,7 +70,9 @@ class Workers:
     async def running(self, address: Address, job_id: str) -> observing.Running | None:
         with contextlib.suppress(ClusterError, TimeoutError):
             if worker := self._peers.get(address):
-                return await patiently(FLUSH_SECONDS, worker.ask(observing.RunningQuery(job_id), observing.Running))
+                return await patiently(
+                    FLUSH_SECONDS, worker.ask(observing.RunningQuery(job_id), observing.Running)
+                )
         return None
 
     async def describe_running(self, address: Address, job_id: str) -> str:

@@ -94,7 +94,9 @@ class WorkerControl:
             master, self._credentials, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
         if assignment.worker_address:
-            membership.own_worker = keeping.Place(assignment.worker_id, *parse_address(assignment.worker_address))
+            membership.own_worker = keeping.Place(
+                assignment.worker_id, *parse_address(assignment.worker_address)
+            )
         client_id = m.client_id_of(start.job_id, start.incarnation.epoch)
         deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id, spec.lease)
         durability = Durability(start, membership, self._worker.send)

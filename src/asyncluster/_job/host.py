@@ -366,7 +366,9 @@ class Host:
         self._run_later()
 
     def _checkpoint_after_slice(self) -> None:
-        is_between_calls = not (self._task_starts and self.actor.max_concurrency == 1)  # if it has such moments
+        is_between_calls = not (
+            self._task_starts and self.actor.max_concurrency == 1
+        )  # if it has such moments
         if self.calls.phase in (Phase.SERVING, Phase.FINISHING) and is_between_calls:
             self.durability.between_calls(self.instance, may_wait=True)
 
@@ -392,7 +394,9 @@ class Host:
             self.exit_for(error)
             return
         caller, origin = request.caller, f"{self._prefix}{request.name} {self.place} (pid {self._pid})"
-        _, payload, buffers = refs.prepare_reply(request, calls.RAISED, *failures.encode_failure(error, origin))
+        _, payload, buffers = refs.prepare_reply(
+            request, calls.RAISED, *failures.encode_failure(error, origin)
+        )
         if caller.has_news():
             self._read_rest(caller)
         is_unheard = caller.has_given_up(request.call_id)
@@ -421,7 +425,12 @@ class Host:
     ) -> None:
         if self.durability.is_active:
             self.durability.reply(request, outcome, payload, buffers)
-        elif buffers or not self.calls.queue or self._is_lease or (request.extras and calls.ALONE in request.extras):
+        elif (
+            buffers
+            or not self.calls.queue
+            or self._is_lease
+            or (request.extras and calls.ALONE in request.extras)
+        ):
             request.caller.reply(request.call_id, outcome, payload, buffers)
         elif request.caller.connection.held.add(encode((outcome, request.call_id, payload, None))):
             self._holding.append(request.caller)

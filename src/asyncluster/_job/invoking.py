@@ -15,10 +15,16 @@ def prepare(instance: Any, request: Request, place: str) -> tuple[Callable[..., 
     """Return what to call, and its arguments. That gives the result, or a coroutine for it."""
     operation, name, payload = request.operation, request.name, request.payload
     if operation in (calls.CALL, calls.SET):
-        args, kwargs = (payload, {}) if type(payload) is tuple else values.loads(payload, request.buffers, place)
+        args, kwargs = (
+            (payload, {}) if type(payload) is tuple else values.loads(payload, request.buffers, place)
+        )
         if request.extras and calls.VALUES in request.extras:
             args = refs.fill_in(request.extras.pop(calls.VALUES), args, kwargs, place)
-        return (getattr(instance, name), args, kwargs) if operation == calls.CALL else (setattr, (instance, name, *args), {})
+        return (
+            (getattr(instance, name), args, kwargs)
+            if operation == calls.CALL
+            else (setattr, (instance, name, *args), {})
+        )
     return _perform, (instance, request), {}
 
 
@@ -33,7 +39,9 @@ def _perform(instance: Any, request: Request) -> object:
     return None
 
 
-def make_reply(request: Request, result: object, may_stream: bool) -> tuple[int, object, Sequence[memoryview]]:
+def make_reply(
+    request: Request, result: object, may_stream: bool
+) -> tuple[int, object, Sequence[memoryview]]:
     """Return the outcome, the payload and the buffers. A generator is kept for its caller to read from."""
     if values.is_plain(result):
         return calls.PLAIN, result, ()
@@ -45,7 +53,9 @@ def make_reply(request: Request, result: object, may_stream: bool) -> tuple[int,
         return calls.METHOD, None, ()
     if request.operation == calls.CALL and isinstance(result, generators.KINDS):
         if not may_stream or (request.extras and calls.BY_REF in request.extras):
-            raise TypeError(f"`{request.name}` gave a generator, which only a plain call to an actor can read; return a list")
+            raise TypeError(
+                f"`{request.name}` gave a generator, which only a plain call to an actor reads; return a list"
+            )
         request.caller.streams[request.call_id] = generators.Source(result)
         return calls.STREAM, (request.call_id, request.name), ()
     # What a ref gives may be read by anybody, and so has to name no class by its id.

@@ -1,4 +1,4 @@
-"""Refs in a job's calls: holding what callers send, fetching arguments, and leaving results with the worker."""
+"""Refs in a job's calls: holding what callers send, fetching arguments, and storing results."""
 
 import asyncio
 import functools
@@ -30,7 +30,9 @@ def fetch(request: Request, loop: asyncio.AbstractEventLoop, on_fetched: Callabl
     extras = request.extras
     assert extras
 
-    async def fetch_one(key: int | str, outcome: int, payload: Any, buffers: Sequence[Any]) -> tuple[Any, ...]:
+    async def fetch_one(
+        key: int | str, outcome: int, payload: Any, buffers: Sequence[Any]
+    ) -> tuple[Any, ...]:
         if outcome != calls.STORED:
             return key, outcome, payload, buffers
         try:

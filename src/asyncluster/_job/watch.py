@@ -49,7 +49,7 @@ def _call(function: Callable[..., object], args: Any, kwargs: dict[str, Any]) ->
 
 
 class Watch:
-    """``timeout`` is the actor's own. ``announce`` tells the worker of one that is shorter than any before."""
+    """``timeout`` is the actor's own. ``announce`` tells the worker of one shorter than any before."""
 
     def __init__(self, timeout: float | None, announce: Callable[[float], object]) -> None:
         self.cells = Activity().cells
@@ -130,7 +130,11 @@ class Watch:
 
     def timeout_of(self, task: asyncio.Task[None]) -> CallTimeoutError | None:
         timed = self._tasks.get(task)
-        return _timeout_error(timed.request, timed.seconds, timed.stack) if timed and timed.stack is not None else None
+        return (
+            _timeout_error(timed.request, timed.seconds, timed.stack)
+            if timed and timed.stack is not None
+            else None
+        )
 
     def name_task(self, running: Collection[tuple[Request, float]]) -> None:
         """At the end of a slice that leaves tasks running."""

@@ -111,7 +111,9 @@ class Ledger:
         holder = self._holders.get(client_id)
         if holder and peer is not None and holder.peer not in (None, peer):
             self._dismiss(holder)
-        holder = self._holders.get(client_id) or self._holders.setdefault(client_id, _Holder(client_id, self._now))
+        holder = self._holders.get(client_id) or self._holders.setdefault(
+            client_id, _Holder(client_id, self._now)
+        )
         holder.peer = holder.peer if peer is None else peer
         return holder
 
@@ -210,7 +212,10 @@ class Ledger:
             is_outcome = bool(value.copy and value.copy.is_outcome)
             loss = "" if worker else loss or self._describe_loss(value, None)
             for holder in awaited[1]:
-                self._tell(holder.client_id, k.Made(value.value_id, worker and _place(worker), is_outcome, loss))
+                self._tell(
+                    holder.client_id,
+                    k.Made(value.value_id, _place(worker) if worker else None, is_outcome, loss),
+                )
 
     def _give_up_on_unmade(self) -> None:
         for tag, _ in list(self._awaited.values()):
@@ -284,22 +289,30 @@ class Ledger:
         return sorted(staying, key=lambda worker: len(self._stock.get(worker.peer, ("", ()))[1]))
 
     def _choose_keeper(self, question: k.KeeperQuery) -> k.KeeperFound:
-        workers = self._emptiest(w for w in self._cluster.workers.values() if w.worker_id not in question.excluded)
+        workers = self._emptiest(
+            w for w in self._cluster.workers.values() if w.worker_id not in question.excluded
+        )
         for worker in workers:
-            if worker.hello.host == question.host or (question.is_beside_master and worker.hello.is_beside_master):
+            if worker.hello.host == question.host or (
+                question.is_beside_master and worker.hello.is_beside_master
+            ):
                 return k.KeeperFound(_place(worker), is_local=True)
         return k.KeeperFound(_place(workers[0]) if workers else None)
 
     def _choose_source(self, puller: WorkerRecord, tag: k.Tag, excluded: tuple[str, ...]) -> k.Source:
         self._forget_lost_workers()
         workers, value = self._cluster.workers, self.values.get(tag.value_id) or _Value(tag.value_id)
-        value.pulls = {key: source for key, source in value.pulls.items() if key in workers and key != puller.peer}
+        value.pulls = {
+            key: source for key, source in value.pulls.items() if key in workers and key != puller.peer
+        }
         sources = [workers[peer] for peer in value.copies if workers[peer].worker_id not in excluded]
         if not sources:
             first = self._find_worker(tag.place.worker_id) if tag.place and not value.copy else None
             if first and first.worker_id not in excluded:  # its word is still on the way
                 return k.Source(_place(first))
-            may_return = self._cluster.is_recovering or (value.lost_with and self._now - value.lost_at < RETURN_SECONDS)
+            may_return = self._cluster.is_recovering or (
+                value.lost_with and self._now - value.lost_at < RETURN_SECONDS
+            )
             return k.Source(None, "" if may_return else self._describe_loss(value, tag))
         if not (near := [each for each in sources if each.hello.host == puller.hello.host]):
             if any(workers[peer].hello.host == puller.hello.host for peer in value.pulls):
@@ -347,7 +360,9 @@ class Ledger:
             return
         for holder in list(self._holders.values()):
             is_stranger = holder.peer is None and cluster.peer_of(holder.client_id) is None
-            if cluster.has_left(holder.client_id) or (is_stranger and self._now - holder.since > STRANGER_SECONDS):
+            if cluster.has_left(holder.client_id) or (
+                is_stranger and self._now - holder.since > STRANGER_SECONDS
+            ):
                 self._dismiss(holder)
         for holder in list(self._gone):
             is_unread = any(self._is_unread(*receiver) for receiver in holder.receivers.items())

@@ -34,7 +34,7 @@ def adopt_main() -> dict[str, Any]:
 
 
 class ClassByName:
-    """A decorated class's or function's plain one, for plain pickle, which would find the decorator under its name."""
+    """A decorated class or function, for plain pickle, which would find the decorator under its name."""
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
@@ -51,7 +51,9 @@ def is_definition(obj: object) -> bool:
 def reduce_definition(obj: Any, cloudpickle_reducer: Callable[[Any], Any]) -> Any:
     """NotImplemented means by name."""
     if is_importable(obj):
-        is_decorated = isinstance(obj, type | FunctionType) and _find(obj.__module__, obj.__qualname__) is not obj
+        is_decorated = (
+            isinstance(obj, type | FunctionType) and _find(obj.__module__, obj.__qualname__) is not obj
+        )
         return ClassByName(obj).__reduce__() if is_decorated else NotImplemented
     if type(obj) in typing_objects.KINDS:
         return typing_objects.reduce(obj)

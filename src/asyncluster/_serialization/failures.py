@@ -40,8 +40,8 @@ def encode_failure(error: BaseException, origin: str) -> values.Encoded:
         obstacle = _shorten(str(failure))
     summary = _shorten(values.describe(error))
     payload, held = unwrap(payload)
-    failure = values.type_name(type(error)), summary, origin, format_failure(error), obstacle, payload
-    return Parcel(failure, held) if held else failure, buffers
+    fields = values.type_name(type(error)), summary, origin, format_failure(error), obstacle, payload
+    return Parcel(fields, held) if held else fields, buffers
 
 
 def trace_of(encoded: Any) -> str:

@@ -120,7 +120,9 @@ def dumps(value: object, peers: Peers = (), name_parts: Callable[[Any], Any] | N
         payload = None
     if pickler.buffers or pickler.copied or pickler.carried:
         if len(pickler.carried) > MAX_CARRIED:
-            raise SerializationError(f"a value may hold {MAX_CARRIED:,} large or unfinished refs; send them in parts")
+            raise SerializationError(
+                f"a value may hold {MAX_CARRIED:,} large or unfinished refs; send them in parts"
+            )
         return Parcel(payload, pickler.carried) if pickler.carried else payload, pickler.buffers
     pickler.reset()
     _idle.append(pickler)

@@ -63,7 +63,7 @@ class Code(enum.Enum):
     HUNG_UP = Kind.CRASHED, "was killed for closing its link to the worker, as os.exec and os.closerange do"
     TIMED_OUT = (
         Kind.CRASHED,
-        "was killed because a call ran past its timeout of {} s, and did not end when told to. It stood at:\n{}",
+        "was killed because a call ran past its timeout of {} s, and did not end. It stood at:\n{}",
     )
     NOT_SAVED = Kind.CRASHED, "could not save a checkpoint: {}"
 

@@ -72,7 +72,10 @@ class ValuePeers:
         finally:
             del self._dialled[place]
         peer = self._peers[place] = Peer(
-            sock, self._on_message, lambda goodbye: self._lose(place, goodbye), max_buffer_bytes=MAX_BUFFER_BYTES
+            sock,
+            self._on_message,
+            lambda goodbye: self._lose(place, goodbye),
+            max_buffer_bytes=MAX_BUFFER_BYTES,
         )
         peer.connection.shares_memory()  # which offers it
         self._tasks.spawn(self._watch(place, peer))

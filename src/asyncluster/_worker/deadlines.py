@@ -45,5 +45,7 @@ async def enforce(job: Job, path: str, take_stack: Callable[[], Awaitable[str]])
 def _main_part(stack: str) -> str:
     """Keep what calls are awaiting and the main thread, which is listed last, without our own frames."""
     *others, main = stack.strip().split("\n\n")
-    lines = "\n".join([*(part for part in others if "hread 0x" not in part.partition("\n")[0]), main]).split("\n")
+    lines = "\n".join([*(part for part in others if "hread 0x" not in part.partition("\n")[0]), main]).split(
+        "\n"
+    )
     return "\n".join(line for line in lines if line.startswith("  File") and "/asyncluster/_" not in line)

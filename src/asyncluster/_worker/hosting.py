@@ -128,7 +128,9 @@ class Hosting:
         for job_id, hosted in self._hosted.items():
             if not hosted.job:
                 hosted.task.cancel()
-            elif self.drain_seconds and (hosted.start.request.ref.max_restarts or hosted.start.request.spec.lease):
+            elif self.drain_seconds and (
+                hosted.start.request.ref.max_restarts or hosted.start.request.spec.lease
+            ):
                 self._move(job_id, hosted.job, because(Code.DRAINED, self.worker_id))
             else:
                 hosted.job.end(m.End(job_id, because(Code.WORKER_STOPPED, self.worker_id), graceful=True))

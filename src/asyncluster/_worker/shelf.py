@@ -102,7 +102,7 @@ class Shelf:
             item.shared = None
             if item.is_borrowed and (borrowed := item.buffers):
                 with contextlib.suppress(MemoryError):
-                    own = await off_loop(lambda: [snapshot([view]) for view in borrowed])  # noqa: B023
+                    own = await off_loop(lambda: [snapshot([view]) for view in borrowed])
                     item.buffers, item.is_borrowed = item.buffers and own, False
 
     async def _spill(self, item: _Item) -> None:

@@ -42,7 +42,10 @@ class Values:
     # The master
 
     def introduce(self, master: Peer) -> None:
-        copies, attached = [_copy_of(item.value) for item in self.shelf.items.values()], self._attached.values()
+        copies, attached = (
+            [_copy_of(item.value) for item in self.shelf.items.values()],
+            self._attached.values(),
+        )
         if copies or attached:
             for start in range(0, len(copies) + 1, k.MAX_LISTED):
                 master.send_soon(k.Inventory(tuple(copies[start : start + k.MAX_LISTED]), tuple(attached)))

@@ -35,7 +35,9 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
     default_n_jobs = -1
     supports_retrieve_callback = True
 
-    def __init__(self, nesting_level: int | None = None, inner_max_num_threads: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, nesting_level: int | None = None, inner_max_num_threads: int | None = None, **options: Any
+    ) -> None:
         super().__init__(nesting_level=nesting_level)
         self._options, self._needs = options, FunctionOptions().updated(options)
         self._executor: sync.Executor | None = None
@@ -51,7 +53,9 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
 
     def configure(self, n_jobs: int | None = -1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
-        self._executor = sync.Executor(None if n_jobs in (None, -1) else self.effective_n_jobs(n_jobs), **self._options)
+        self._executor = sync.Executor(
+            None if n_jobs in (None, -1) else self.effective_n_jobs(n_jobs), **self._options
+        )
         return self.effective_n_jobs(n_jobs)
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Any:

@@ -22,8 +22,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 from asyncluster import actor as _actor
 from asyncluster import client, cluster, master, worker
 from asyncluster._caller import deadlock, functions, handles
-from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.classes import RemoteClass, decorate
+from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import BlockingHandle, Handle
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
@@ -49,8 +49,8 @@ from asyncluster.errors import (
     ValueLostError,
 )
 from asyncluster.function import Executor
-from asyncluster.ref import Ref, put
 from asyncluster.group import Group, members_of, with_members
+from asyncluster.ref import Ref, put
 from asyncluster.status import ActorInfo, ClusterStatus
 
 if TYPE_CHECKING:
@@ -62,19 +62,23 @@ __all__ = [
     "ActorDiedError",
     "AuthenticationError",
     "BlockingHandle",
+    "CallTimeoutError",
     "Client",
     "ClusterError",
     "CorruptObjectError",
+    "Executor",
     "Group",
     "LocalCluster",
     "Master",
     "NotConnectedError",
+    "Ref",
     "RemoteError",
     "ResourceError",
     "SHA1Store",
     "SerializationError",
     "StoreError",
     "UnknownObjectError",
+    "ValueLostError",
     "Worker",
     "checkpoint",
     "checkpoint_here",
@@ -84,18 +88,14 @@ __all__ = [
     "info",
     "kill",
     "original",
+    "put",
     "remote_class",
+    "remote_function",
+    "restart",
     "set_attr",
     "stop",
     "unwrap",
     "wait",
-    "CallTimeoutError",
-    "Executor",
-    "Ref",
-    "ValueLostError",
-    "put",
-    "remote_function",
-    "restart",
     "wrap",
 ]
 
@@ -115,10 +115,16 @@ def remote_class(cls: type | None = None, /, *, wait: bool = True, **options: An
 
 
 @overload
-def remote_function(function: Callable[..., Any], /, *, wait: bool = True, **options: Any) -> RemoteFunction: ...
+def remote_function(
+    function: Callable[..., Any], /, *, wait: bool = True, **options: Any
+) -> RemoteFunction: ...
 @overload
-def remote_function(*, wait: bool = True, **options: Any) -> Callable[[Callable[..., Any]], RemoteFunction]: ...
-def remote_function(function: Callable[..., Any] | None = None, /, *, wait: bool = True, **options: Any) -> Any:
+def remote_function(
+    *, wait: bool = True, **options: Any
+) -> Callable[[Callable[..., Any]], RemoteFunction]: ...
+def remote_function(
+    function: Callable[..., Any] | None = None, /, *, wait: bool = True, **options: Any
+) -> Any:
     """`asyncluster.remote_function`, whose calls block; or with ``wait=False`` give futures."""
     return functions.decorate(function, BLOCKING if wait else FUTURES, options)
 
@@ -142,7 +148,7 @@ def _with_face(target: object, face: str) -> Any:
         return handles.link_of(target).handle(face)
     if isinstance(target, Group):
         return with_members(target, face)
-    raise TypeError(f"expected a class that remote_class has decorated, a remote function, a handle or a group, not {target!r}")
+    raise TypeError(f"expected a decorated class or function, a handle or a group, not {target!r}")
 
 
 class Client:
@@ -282,10 +288,13 @@ def wait(calls: Iterable[C], *, count: int = 1, timeout: float | None = None) ->
     given: list[Any] = list(calls)
     for call in given:
         if not isinstance(call, CallFuture | Ref):
-            raise TypeError(f"sync.wait takes refs, and the futures that remote_class(wait=False) gives, not {call!r}")
+            raise TypeError(
+                f"sync.wait takes refs, and the futures that remote_class(wait=False) gives, not {call!r}"
+            )
     if timeout is None:
         deadlock.check_waiting(
-            [call._origin.refs[0].job_id for call in given if call._origin and not call.done()], len(given) - count
+            [call._origin.refs[0].job_id for call in given if call._origin and not call.done()],
+            len(given) - count,
         )
     io_thread.check_may_block()
     enough, seconds = queue.SimpleQueue[object](), checks.seconds("timeout", timeout)

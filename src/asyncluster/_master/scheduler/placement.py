@@ -109,7 +109,11 @@ class Waiting:
 
     def _claim(self, demand: Demand, from_actors: _Claims, from_leases: _Claims) -> None:
         def distance(worker: WorkerRecord) -> tuple[bool, float, int]:
-            return bool(sharing.shortfall(worker, demand, worker.leases)), _shortfall(worker, demand), worker.peer
+            return (
+                bool(sharing.shortfall(worker, demand, worker.leases)),
+                _shortfall(worker, demand),
+                worker.peer,
+            )
 
         if able := [worker for worker in self._ranking(demand).able if worker.is_open]:
             closest = min(able, key=distance)
@@ -184,7 +188,9 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
     able = [worker for worker in workers if worker.capacity.could_hold(demand)]
     if not able:
         most = {name: max(worker.capacity.total.get(name, 0) for worker in workers) for name, _ in demand}
-        offers = ", ".join(f"{amount / UNIT:g} {name}" for name, amount in most.items() if name not in INTERNAL)
+        offers = ", ".join(
+            f"{amount / UNIT:g} {name}" for name, amount in most.items() if name not in INTERNAL
+        )
         return (
             f"{needs}, and no worker has that (the most on any one: {offers}); ask for less or add a worker"
         )

@@ -144,7 +144,9 @@ class ActorRecord:
     @property
     def booked(self) -> Demand:
         """What it takes from its worker just now."""
-        return tuple(each for each in self.demand if each not in self.lent) if self.is_lending else self.demand
+        return (
+            tuple(each for each in self.demand if each not in self.lent) if self.is_lending else self.demand
+        )
 
     @property
     def lent(self) -> Demand:

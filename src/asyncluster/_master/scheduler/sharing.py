@@ -36,7 +36,9 @@ def reclaim(queues: Iterable[Collection[ActorRecord]], workers: Iterable[WorkerR
 
 def shortfall(worker: WorkerRecord, demand: Demand, without: Iterable[ActorRecord] = ()) -> dict[str, int]:
     """Return what the worker would lack for ``demand`` if those leases were gone."""
-    short = {name: amount - worker.capacity.free.get(name, 0) for name, amount in worker.capacity.binding(demand)}
+    short = {
+        name: amount - worker.capacity.free.get(name, 0) for name, amount in worker.capacity.binding(demand)
+    }
     for lease in without:
         for name, amount in lease.booked:
             short[name] = short.get(name, 0) - amount
