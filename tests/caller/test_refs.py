@@ -3,15 +3,17 @@ import concurrent.futures
 import contextlib
 import gc
 import multiprocessing
+import os
 import pickle
 import shutil
+import signal
 import sys
 import time
 
 import numpy as np
 import pytest
 from actors import Gate, Probe, wait_for_file
-from durable import Processes, crash
+from durable import Processes
 from support import eventually, read_until, soon, started, write
 
 import asyncluster
@@ -182,7 +184,7 @@ async def test_it_does_so_although_its_sender_is_killed(cluster, tmp_path):
         self.target.note([ref])
 
     await sender.run_on_self(send)
-    await crash(sender)
+    os.kill(await sender.pid(), signal.SIGKILL)
     await asyncio.sleep(4 * ledger.GRACE_SECONDS)
     gate.open()
     await soon(lambda: actor.run_on_self(lambda self: any(type(each) is list for each in self.notes)))
@@ -193,7 +195,7 @@ def test_a_forked_child_holds_what_it_inherits(tmp_path):
     def read():
         wait_for_file(tmp_path / "dropped")
         gate.open()
-        sys.exit(total(held) != 2 * LARGE)
+        assert total(held) == 2 * LARGE
 
     with sync.LocalCluster(cpu_num=2) as running:
         gate = Gate(tmp_path)
@@ -258,7 +260,7 @@ async def test_a_worker_that_drains_hands_its_values_on():
 async def test_a_ref_whose_maker_dies_is_lost_and_does_not_hang(cluster, tmp_path):
     maker, gate = await Probe(), Gate(tmp_path)
     (ref,) = await maker.run(lambda: [run.ref(ones_after, gate, 1)])
-    await crash(maker)
+    os.kill(await maker.pid(), signal.SIGKILL)
     with pytest.raises(ValueLostError, match="has ended"):
         await ref
 

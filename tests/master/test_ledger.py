@@ -57,7 +57,7 @@ class Process(Node):
 
     @property
     def held(self):
-        return self.refs.union(self.making, *self.making.values(), self.sent)
+        return self.refs.union(self.making, *self.making.values(), (value_id for value_id, _ in self.sent))
 
     def join(self):
         self.peer = next(self.world.numbers)
@@ -73,7 +73,7 @@ class Process(Node):
         tags = (
             k.Tag(each, None, self.name if each in self.making else "") for each in sorted(held - self.told)
         )
-        self.send(k.Holds(self.number, tuple(tags), tuple(sorted(self.told - held))))
+        self.send(k.Holds(self.number, tuple(tags), tuple(sorted(self.told - held)), True))
         self.told = held
 
     def hear(self, message):
@@ -93,14 +93,14 @@ class Process(Node):
     def pass_on(self, value_id, receiver):
         self.receivers.add(receiver.name)
         self.send(k.Passing(receiver.name))
-        self.sent.append(value_id)
+        self.sent.append((value_id, receiver))
         receiver.inbox.append((value_id, self))
 
     def read_all(self):
         while self.inbox:
             value_id, sender = self.inbox.popleft()
             self.refs.add(value_id)
-            self.report(lambda value_id=value_id, sender=sender: sender.sent.remove(value_id))
+            self.report(lambda value_id=value_id, sender=sender: sender.sent.remove((value_id, self)))
 
 
 class World:
@@ -161,9 +161,11 @@ class World:
         while process.up:
             self.move(process, True)
         self.clients.pop(process.peer, None)
+        for sender in self.processes:  # they find that it has hung up
+            sender.sent = [each for each in sender.sent if each[1] is not process]
         self.left.add(process.name)
         self.processes.remove(process)
-        self.processes.append(Process(self, f"p{next(self.numbers)}"))
+        self.processes.append(Process(self, f"later {next(self.numbers)}"))
 
     def step(self):
         rng = self.rng

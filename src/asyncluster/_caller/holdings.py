@@ -189,7 +189,7 @@ class Reports(sessions.Part):
             self.callbacks, self._unnoted = [], self._unnoted + callbacks
             number, answered = master.expect(k.Noted)
             answered.add_done_callback(lambda _: self._noted(answered.result().message, callbacks))
-            master.send(_holds(_last_report, last), number=number)
+            master.send(_holds(_last_report, last, wants_answer=True), number=number)
         else:
             master.send(_holds(_last_report, last))
 
@@ -222,9 +222,9 @@ class Reports(sessions.Part):
         self.callbacks, self._unnoted = [], []
 
 
-def _holds(number: int, changes: Sequence[k.Tag | bytes]) -> k.Holds:
+def _holds(number: int, changes: Sequence[k.Tag | bytes], *, wants_answer: bool = False) -> k.Holds:
     held = tuple(each for each in changes if isinstance(each, k.Tag))
-    return k.Holds(number, held, tuple(each for each in changes if isinstance(each, bytes)))
+    return k.Holds(number, held, tuple(each for each in changes if isinstance(each, bytes)), wants_answer)
 
 
 # A forked child holds what it has inherited through its parent, until it has joined the cluster or ended.

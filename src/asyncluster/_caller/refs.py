@@ -218,7 +218,7 @@ class Ref:
             self._settle(CANCELLED, None, (), None)
             origin.cancel(self)
         elif self._promise and (tag := self._promise.awaited) and (session := sessions.active()):
-            session.send(CancelMaking(tag.value_id, tag.maker))
+            holdings.once_noted(lambda: session.send(CancelMaking(tag.value_id, tag.maker)))  # once joined
 
     def _settle(self, kind: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
         """Under the lock, unless nobody else has the ref yet."""

@@ -119,7 +119,7 @@ class Ledger:
 
     def _from_client(self, holder: _Holder, peer: int, message: Message) -> None:
         match message:
-            case k.Holds(number, held, dropped):
+            case k.Holds(number, held, dropped, wants_answer):
                 for tag in held:
                     self._hold(holder, tag.value_id)
                     is_making = tag.maker == holder.client_id
@@ -130,7 +130,8 @@ class Ledger:
                 if number:
                     holder.report = number
                     self._expected.discard(holder)
-                self._outgoing.append((peer, k.Noted()))
+                if wants_answer:
+                    self._outgoing.append((peer, k.Noted()))
             case k.Passing(job_id):
                 if len(holder.receivers) > 2 * len(self._cluster.actors):
                     holder.receivers = {key: 0 for key in holder.receivers if key in self._cluster.actors}

@@ -42,7 +42,7 @@ class AboutValues(Message):
 
 
 class Holds(AboutValues):
-    """What has changed about the values that it holds. Answered by `Noted`.
+    """What has changed about the values that it holds. With ``wants_answer``, answered by `Noted`.
 
     The first report to a master lists them all. A report may come in parts, and only the last has a number.
     """
@@ -50,6 +50,7 @@ class Holds(AboutValues):
     number: int
     held: tuple[Tag, ...]
     dropped: tuple[bytes, ...]
+    wants_answer: bool = False
 
 
 class Noted(Answer):

@@ -155,9 +155,9 @@ class ActorRecord:
 
     @property
     def is_hidden(self) -> bool:
-        """Whether it is a lease that nobody is waiting for, and so is worth no mention."""
+        """Whether it is a lease without a process that nobody is waiting for."""
         terms = self.request.spec.lease
-        return bool(terms and terms.is_extra and not self.worker)
+        return bool(terms and (terms.is_extra or self.ended) and not self.worker)
 
     def count_in_share(self) -> None:
         """Call it whenever a lease is placed, lends, is told to end or leaves its worker."""

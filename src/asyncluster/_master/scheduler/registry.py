@@ -13,7 +13,7 @@ Invariants, after every event:
 
 import itertools
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 
 from asyncluster._master.scheduler import placement
@@ -51,7 +51,8 @@ class Registry:
         self._watchers: dict[str, set[ClientRecord]] = {}
         self._shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
         self._roots: weakref.WeakValueDictionary[str, Root] = weakref.WeakValueDictionary()
-        self._ended_leases: dict[bool, deque[str]] = {False: deque(), True: deque()}  # by whether they failed
+        # By whether they had a process, and whether they failed.
+        self._ended_leases: dict[tuple[bool, bool], deque[str]] = defaultdict(deque)
         self._serials = itertools.count()
         self._now = 0.0
         self._outgoing: list[tuple[int, m.Message]] = []
@@ -219,10 +220,7 @@ class Registry:
 
     def _thin_ended_leases(self, latest: ActorRecord, cause: Cause) -> None:
         """Leases come and go so often that they would leave no actor in the history."""
-        if not latest.epoch:  # it never had a process
-            del self.ended[latest.job_id]
-            return
-        (alike := self._ended_leases[cause.is_failure]).append(latest.job_id)
+        (alike := self._ended_leases[bool(latest.epoch), cause.is_failure]).append(latest.job_id)
         if len(alike) > MAX_ENDED_LEASES:
             self.ended.pop(alike.popleft(), None)
 
