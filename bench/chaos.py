@@ -6,6 +6,7 @@ temporary folders are cleaned. It exits 1 unless, in the end:
 - no call to an exactly-once actor has failed or hung, and each has taken effect once, in its caller's order;
 - every acknowledged checkpoint that should have been kept is there, and whole;
 - the actors that may restart are alive, and the others have ended only for causes that the docs list;
+- no call to a function with retries has failed or hung, but for a value that was lost with its worker;
 - no process is left.
 
 It needs Linux, with `unshare`, `ip` and `nft`.
@@ -27,7 +28,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
-from chaos_actors import Diary, Tally
+from chaos_actors import Diary, Tally, fill, total
 from chaos_faults import CALLERS, PORT, Cluster
 
 import asyncluster
@@ -104,6 +105,7 @@ class Run:
     def __init__(self, cluster, store):
         self.cluster, self.store = cluster, store
         self.faults, self.ends, self.is_over = [], 0, False
+        self.rounds = Counter()
         self.acknowledged, self.saved_counts = set(), Counter()
 
     async def save(self, counter, run):
@@ -131,6 +133,22 @@ class Run:
                 self.ends += 1
                 if not documented.is_listed(error):
                     self.faults.append(f"the docs do not list this: {error}")
+
+    async def keep_calling_functions(self):
+        async def one_round():
+            assert [each[0] for each in await fill.map(range(8))] == list(range(8))
+            first, second = fill.ref(1), fill.ref(2)
+            assert await total(first, [second, asyncluster.put(await fill(4))]) == 7 << 13
+
+        while not self.is_over:
+            try:
+                await without_hanging(self.cluster.folder, one_round())
+                self.rounds["whole"] += 1
+            except asyncluster.ValueLostError as error:
+                self.rounds["lost"] += 1
+                if "worker" not in str(error):
+                    self.faults.append(f"a value was lost without its worker: {error}")
+            await asyncio.sleep(0.2)
 
     async def keep_checking(self, actors):
         while not self.is_over:
@@ -176,6 +194,7 @@ class Run:
             trainer.train(str(folder / "stop")),
             self.keep_saving(archive),
             self.keep_losing_actors(),
+            self.keep_calling_functions(),
             self.keep_pruning(names),
             self.keep_checking(diaries),
         )
@@ -202,6 +221,7 @@ class Run:
         print(
             f"{sum(map(len, outcomes.values()))} calls, {len(self.acknowledged)} checkpoints on request, "
             f"{restarts} restarts, and {self.ends} ends of actors that may not restart. "
+            f"{self.rounds.total()} rounds of functions and refs, of which {self.rounds['lost']} lost a value. "
             f"The faults paused {cluster.pauses} times for a call that had waited {STALL_SECONDS} s."
         )
 

@@ -13,6 +13,16 @@ import asyncluster
 durable = asyncluster.remote_class(n_cpu=0.25, max_restarts=-1, retry_calls=True)
 
 
+@asyncluster.remote_function(n_cpu=0.25, retries=-1)
+def fill(number):
+    return np.full(1 << 13, number)
+
+
+@asyncluster.remote_function(n_cpu=0.25, retries=-1)
+async def total(first, others):
+    return int(first.sum() + sum([(await ref).sum() for ref in others]))
+
+
 @durable
 class Diary:
     """Appends each call's id to its state."""

@@ -26,6 +26,7 @@ PACKAGES = {
     "Dask": "distributed",
     "Pyro5": "Pyro5",
 }
+PEERS = [*list(PACKAGES)[1:], "Pool", "ProcessPoolExecutor"]
 WITHOUT_TORCH = Path(__file__).parent.parent / ".venv-bench/bin/python"
 
 
@@ -59,6 +60,19 @@ ROWS = {
     "big_array": Row("64 MiB array argument, GB/s", ".2f"),
     "broadcast": Row("11 MB of weights to 8 actors that read all of it, rounds/s", ",.0f"),
     "env_step": Row("one CartPole step on each of 8 actors, rounds/s", ",.0f"),
+    "function": Row("one function call at a time, calls/s", ",.0f"),
+    "function_in_flight": Row("1,000 function calls in flight, calls/s", ",.0f"),
+    "map": Row("`map` over tiny items, items/s", ",.0f"),
+    "uneven_map": Row("`map` over 1,000 tiny items and then 4 of a second, s", ".2f", lower_is_better=True),
+    "chain": Row("a chain of 200 dependent calls, calls/s", ",.0f"),
+    "put": Row("`put` of a small value, calls/s", ",.0f"),
+    "pipeline": Row("64 MiB through three actors, rounds/s", ".1f"),
+    "pipeline_memory": Row("what that adds to the caller's peak memory, MB", ".1f", lower_is_better=True),
+    "first_result": Row("first function result on a warm worker, ms", ".1f", lower_is_better=True),
+    "method": Row("a method, one call at a time, calls/s", ",.0f"),
+    "timed": Row("the same with a `timeout`, calls/s", ",.0f"),
+    "method_in_flight": Row("a method, 1,000 in flight, calls/s", ",.0f"),
+    "timed_in_flight": Row("the same with a `timeout`, calls/s", ",.0f"),
     "restart": Row("kill -9 to the next answer, ms", ",.0f", lower_is_better=True),
     "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f"),
     "durable_1000": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f"),
@@ -71,6 +85,7 @@ SUITES = {  # each script, with the runtimes that it can time
     "calls": {"calls.py": list(PACKAGES), "startup.py": [OURS, "Ray", "xoscar", "Dask"]},
     "values": {"values.py": [each for each in PACKAGES if each != "Pyro5"]},
     "training": {"training.py": [OURS, "Ray", "xoscar", "Dask"]},
+    "functions": {"functions.py": [OURS, "Ray", "Dask", "Pool", "ProcessPoolExecutor"]},
     "lives": {"lives.py": [OURS, "Ray"]},
     "tls": {"encryption.py": [OURS]},
 }
@@ -142,7 +157,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="calls")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--peers", nargs="*", choices=list(PACKAGES)[1:], default=list(PACKAGES)[1:])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     arguments = parser.parse_args()
     scripts = SUITES[arguments.suite]
     runtimes = [each for each in [OURS, *arguments.peers] if any(each in able for able in scripts.values())]
@@ -166,7 +181,9 @@ def main():
         print(f"Calls in flight, by idiom: {'; '.join(idioms)}.")
     if arguments.suite == "values":
         print_against_bases(samples)
-    versions = ", ".join(f"{each} {version(PACKAGES[each])}" for each in runtimes if each != "Ray graph")
+    versions = ", ".join(
+        f"{each} {version(PACKAGES[each])}" for each in runtimes if each in PACKAGES and each != "Ray graph"
+    )
     print(f"\nMedians of {arguments.rounds} rounds. Python {platform.python_version()}, {versions}.")
 
 

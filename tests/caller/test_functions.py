@@ -333,4 +333,7 @@ async def test_the_history_keeps_its_actors(cluster):
     await asyncluster.kill(actor)
     await run.options(max_calls=1).map([int] * 30)
     await vacant_cpus_reach(cluster.client, 4)
-    assert sum(bool(each.epoch) for each in cluster._master._scheduler.ended.values()) <= 21 and (await asyncluster.info(actor)).state == "dead"
+    assert (
+        sum(bool(each.epoch) for each in cluster._master._scheduler.ended.values()) <= 21
+        and (await asyncluster.info(actor)).state == "dead"
+    )

@@ -43,7 +43,7 @@ def snapshot_tables(address: str, snapshot: ClusterStatus) -> RenderableType:
     actors = (
         {
             "job": actor.job_id[:8],
-            "class": actor.class_name,
+            "class": actor.class_name + ("()" if actor.kind == "function" else ""),
             "name": actor.name,
             "state": actor.state,
             "worker": actor.worker,

@@ -222,6 +222,7 @@ function showDetail() {
   const facts = {
     Job: code(actor.job_id),
     Class: actor.name && actor.class_name,
+    Functions: actor.kind === "function" && actor.class_name,
     Process: actor.pid && `${actor.pid} on ${actor.worker}`,
     [actor.cause ? "Ended" : "Age"]: actor.cause ? `${age(actor.dead_seconds)} ago` : age(actor.age_seconds),
     [actor.worker ? "Holds" : "Needs"]:
