@@ -221,7 +221,7 @@ class Run:
         print(
             f"{sum(map(len, outcomes.values()))} calls, {len(self.acknowledged)} checkpoints on request, "
             f"{restarts} restarts, and {self.ends} ends of actors that may not restart. "
-            f"{self.rounds.total()} rounds of functions and refs, of which {self.rounds['lost']} lost a value. "
+            f"{self.rounds.total()} rounds of functions, of which {self.rounds['lost']} lost a value. "
             f"The faults paused {cluster.pauses} times for a call that had waited {STALL_SECONDS} s."
         )
 

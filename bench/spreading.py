@@ -1,6 +1,6 @@
 """Put 100 MB, read it on four other hosts, and print how many copies each host's link has carried.
 
-The hosts are network namespaces, so it needs root. The sender's has the master, and a worker that keeps the value.
+The hosts are network namespaces, so it needs root. The sender's has the master and a worker.
 """
 
 import contextlib

@@ -570,7 +570,7 @@ async def test_common_slips_say_what_to_do():
             return lock
 
     actor = Probe()
-    for unawaited in (actor.add_one(1), actor.value):
+    for unawaited in ([actor.add_one(1)], actor.value):
         with pytest.raises(SerializationError, match="await it, and send the result"):
             await actor.echo(unawaited)
     with pytest.raises(SerializationError, match=r"variable lock, which UsesGlobal.method uses.*the actor"):

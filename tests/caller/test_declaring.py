@@ -81,7 +81,7 @@ def test_memory_sizes(given, size):
 
 
 def test_only_classes_can_be_decorated():
-    with pytest.raises(TypeError, match="is for classes, and len is a function; make it a method"):
+    with pytest.raises(TypeError, match="is for classes, and len is a function; use remote_function"):
         remote_class(len)
     with pytest.raises(TypeError, match="expected a class, not 2; options go by keyword"):
         remote_class(2)

@@ -172,7 +172,7 @@ async def test_retries_are_for_lost_processes_and_the_named_exceptions(cluster, 
         return failure() if len(list(tmp_path.glob(name + "*"))) <= 2 else "done"
 
     assert await run.options(retries=2)(attempts, "a", crash) == "done"
-    with pytest.raises(ActorDiedError, match="function run .*SIGKILL"):
+    with pytest.raises(ActorDiedError, match=r"function run .*SIGKILL"):
         await run.options(retries=1)(attempts, "b", crash)
     assert await run.options(retries=2, retry_on=ArithmeticError)(attempts, "c", lambda: 1 / 0) == "done"
     with pytest.raises(KeyError):

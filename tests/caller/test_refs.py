@@ -274,7 +274,7 @@ async def test_values_go_to_disk_and_past_that_are_refused(monkeypatch):
         monkeypatch.setattr(shelf, "SPARE_DISK_BYTES", shutil.disk_usage("/tmp").total)
         for refused in put(np.ones(10 * LARGE)), run.ref(np.ones, 10 * LARGE):
             with pytest.raises(
-                asyncluster.ResourceError, match="no room for a value of 7.6 MiB.*--value-memory"
+                asyncluster.ResourceError, match=r"no room for a value of 7.6 MiB.*--value-memory"
             ):
                 await refused
         assert (await held[0])[0] == LARGE

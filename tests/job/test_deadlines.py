@@ -83,7 +83,7 @@ async def test_a_plain_method_is_interrupted_and_its_actor_lives(cluster, method
 
 async def test_except_exception_does_not_catch_it_and_finally_runs(cluster):
     actor = await Slow()
-    with pytest.raises(CallTimeoutError, match="time.sleep"):
+    with pytest.raises(CallTimeoutError, match=r"time\.sleep"):
         await actor.nap.options(timeout=0.05)(60)
     assert await actor.notes == ["finally"]
 

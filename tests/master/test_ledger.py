@@ -47,7 +47,7 @@ class Worker(Node):
 
 
 class Process(Node):
-    """``refs`` are the user's. It also holds what it is making, and what it has sent that is not yet noted."""
+    """``refs`` are the user's. It also holds what it is making, and has sent without an answer."""
 
     def __init__(self, world, name):
         super().__init__(world, name)

@@ -10,6 +10,7 @@ import click
 
 import asyncluster
 from asyncluster._caller.futures import CallFuture
+from asyncluster._caller.handles import Method
 from asyncluster._caller.mapping import Results
 from asyncluster._caller.options import Options
 from asyncluster._caller.streams import Stream
@@ -19,6 +20,7 @@ from asyncluster.store.records import ObjectInfo, Usage
 MODULES = [
     "asyncluster",
     "asyncluster.compat",
+    "asyncluster.compat.joblib",
     "asyncluster.compat.parl",
     "asyncluster.compat.parl.exceptions",
     "asyncluster.compat.wgit",
@@ -30,9 +32,11 @@ MODULES = [
 # Classes that programs get from public functions without naming them.
 RETURNED = {
     "<decorated class>": type(asyncluster.remote_class(dict)),
+    "<decorated function>": type(asyncluster.remote_function(abs)),
     "<future>": CallFuture,
     "<group method>": type(asyncluster.Group([]).method),
     "<map>": Results,
+    "<method>": Method,
     "<object info>": ObjectInfo,
     "<stream>": Stream,
     "<usage>": Usage,

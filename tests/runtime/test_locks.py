@@ -108,7 +108,7 @@ def test_there_are_no_other_locks_fork_hooks_or_signal_handlers():
     assert files_with(r"register_at_fork") == {"_runtime/forks.py"}
     assert files_with(r"signal\.signal\(") == {
         "_runtime/interrupts.py",
-        *(f"_job/{name}.py" for name in ("forkserver", "inspection", "signals")),
+        *(f"_job/{name}.py" for name in ("forkserver", "inspection", "signals", "watch")),
     }
 
 

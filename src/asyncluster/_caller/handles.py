@@ -341,6 +341,11 @@ class Method(functools.partial[Any]):
         return _method(handle, name, call_options(options) or extras)
 
 
+class _MethodOfHandles(property):
+    def __call__(self, handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__get__(handle)(*args, **kwargs)
+
+
 def _send(name: str, extras: calls.Extras, handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
     """`send_call`, written out for the commonest case."""
     origin = handle._asyncluster_link
@@ -365,7 +370,7 @@ def _method(handle: Handle, name: str, extras: calls.Extras = None) -> Method:
 @functools.lru_cache(maxsize=256)
 def _handle_class(face: str, class_name: str, methods: Sequence[str]) -> type[Handle]:
     dispatch = _call if face == BLOCKING else _send
-    namespace = {name: property(functools.partial(Method, dispatch, name, None)) for name in methods}
+    namespace = {name: _MethodOfHandles(functools.partial(Method, dispatch, name, None)) for name in methods}
     return type(f"{class_name}Handle", (_BASES[face],), {**namespace, "__slots__": ()})
 
 

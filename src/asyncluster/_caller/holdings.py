@@ -28,6 +28,7 @@ _holdings: "weakref.WeakValueDictionary[bytes, Holding]" = weakref.WeakValueDict
 _changed: deque[bytes] = deque()  # since the last report
 _is_report_due = False
 _last_report = 0
+on_first_holding: list[Callable[[sessions.Session], object]] = []  # called on the I/O thread
 _closed_once_noted: list[int] = []  # in a child: its parent holds all until these close
 
 
@@ -139,7 +140,6 @@ def _report() -> None:
 
 class Reports(sessions.Part):
     hears = (k.Made, k.CancelMaking)
-    on_first: list[Callable[[sessions.Session], object]] = []  # noqa: RUF012
 
     def __init__(self, session: sessions.Session) -> None:
         super().__init__(session)
@@ -150,7 +150,7 @@ class Reports(sessions.Part):
         _note_change(b"")
         while _closed_once_noted:
             self.callbacks.append(functools.partial(os.close, _closed_once_noted.pop()))
-        for hook in self.on_first:
+        for hook in on_first_holding:
             io_thread.call_soon(hook, session)
 
     def has_work(self) -> bool:

@@ -261,4 +261,4 @@ def wait_until_kept(held: Sequence[Holding]) -> None:
             ended.get()
 
 
-holdings.Reports.on_first.append(lambda session: session.failure or session.part(Keeper).attach())
+holdings.on_first_holding.append(lambda session: session.failure or session.part(Keeper).attach())

@@ -1,6 +1,7 @@
 """In a lease's process: letting others use its CPUs while its function waits for their work."""
 
 import asyncio
+import itertools
 
 from asyncluster._caller import deadlock, link, refs
 from asyncluster._caller import session as sessions
@@ -9,6 +10,7 @@ from asyncluster._runtime.lock import locked
 from asyncluster._wire import messages as m
 
 CHECK_SECONDS = 0.02
+_CHECKS_PER_REMINDER = 50
 
 
 class Lending(sessions.Part):
@@ -32,12 +34,14 @@ class Lending(sessions.Part):
 
     async def _check_forever(self) -> None:
         before: set[tuple[str, int]] = set()
-        while True:
+        for checks in itertools.count(1):
             await asyncio.sleep(CHECK_SECONDS)
             oldest = _oldest_calls()
             has_calls_out = any(part.is_waiting() for part in list(self.session.parts.values()))
             self.lend(bool(self.is_lingering or has_calls_out or refs.waits or oldest & before))
             before = oldest
+            if self._is_lending and checks % _CHECKS_PER_REMINDER == 0:
+                self.introduce()  # a new master may have heard it before it knew of the lease
 
 
 @locked

@@ -19,6 +19,7 @@ from asyncluster._caller.channel import Channel
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.outcomes import ABANDONED, FAILED, Outcome, died
 from asyncluster._caller.pending import Loss, Phase
+from asyncluster._caller.recall import Recall
 from asyncluster._caller.session import Session
 from asyncluster._caller.waiters import ASYNC, OnOutcome, Waiter
 from asyncluster._runtime import forks, io_thread, lock, steps
@@ -51,7 +52,6 @@ _ERRORS: dict[Code, type[Exception]] = {
     Code.NAME_TAKEN: ValueError,
     Code.NO_STORE: StoreError,
 }
-_RECALL_SECONDS = 0.02, 1.0  # between questions about what the actor is running: at first, and at most
 _LOSSES = {
     Loss.NOT_RUN: "This call had not started, and is sent again only with retry_calls=True.",
     Loss.WAS_RUNNING: "This call was running, and is sent again only with retry_calls=True.",
@@ -108,7 +108,7 @@ class Link:
         self._request: m.Create | None = None  # until the session has it
         self._task: asyncio.Task[None] | None = None  # while DIALLING or CUT_OFF
         self._caller_name = b""
-        self._recalled: set[int] = set()  # calls about which the worker is being asked
+        self._recall: Recall | None = None
         self._away_since: float | None = None
         self._is_ending_it = False
         self._endings: list[CallFuture] = []  # of those who wait for its end
@@ -257,49 +257,8 @@ class Link:
 
     def recall(self, waiters: Sequence[Waiter]) -> None:
         """Under the lock: have those of these calls that have not started fail with `Loss.NOT_RUN`."""
-        pending, session = self.channel.pending, self._session
-        call_ids = [each._call_id for each in waiters if pending.waiters.get(each._call_id) is each]
-        if sent := [each for each in call_ids if pending.was_sent(each) and each not in self._recalled]:
-            if session and not self._recalled:
-                io_thread.call_soon(
-                    lambda: session.failure or session.tasks.spawn(self._confirm_recall(session))
-                )
-            self._recalled.update(sent)
-            self.channel.tell(calls.RECALL, 0, sent)
-        self._take_back([each for each in call_ids if not pending.was_sent(each)])
-
-    async def _confirm_recall(self, session: Session) -> None:
-        """A busy job cannot answer. But if it has the recall while still at an earlier call, it obeys."""
-        pause, pending = _RECALL_SECONDS[0], self.channel.pending
-        while self._prune_recalled():
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _RECALL_SECONDS[1])
-            connection, address, told = self.channel.connection, self.worker_address, list(self._recalled)
-            if connection and address and connection.is_delivered():
-                running = await session.workers.running(address, self.ref.job_id)
-                if (
-                    running
-                    and running.seconds >= _RECALL_SECONDS[0]
-                    and self.channel.connection is connection
-                ):
-                    self._take_back(
-                        [each for each in told if pending.loss_of(each, running.call) is Loss.NOT_RUN]
-                    )
-
-    @locked
-    def _prune_recalled(self) -> bool:
-        self._recalled = {each for each in self._recalled if each in self.channel.pending.waiters}
-        return bool(self._recalled)
-
-    @locked
-    def _take_back(self, call_ids: Sequence[int]) -> None:
-        pending = self.channel.pending
-        for waiter in [pending.waiters[each] for each in call_ids if each in pending.waiters]:
-            pending.cancel(waiter._call_id)
-            waiter._settle(
-                FAILED, died(self.ref, "did not run the call, which was taken back", Loss.NOT_RUN), (), None
-            )
-        self.channel.passing.advance()
+        self._recall = self._recall or Recall(self.channel)
+        self._recall.begin(waiters, self.ref, self._session, self.worker_address)
 
     def relaying_worker(self) -> Address | None:
         """Return the worker that can pass a broadcast on to the actor, unless there is a better way."""

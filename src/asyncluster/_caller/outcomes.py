@@ -64,7 +64,7 @@ def interpret(ref: ActorRef, handle: Any, kind: int, payload: Any) -> tuple[int,
     if kind == calls.EXHAUSTED:
         return calls.PLAIN, EXHAUSTED
     if kind == calls.STORED:
-        return kind, None  # the value is the one that came with it
+        return kind, payload
     if payload:
         return FAILED, died(ref, payload)
     return FAILED, died(ref, "is being stopped, and did not run the call", Loss.NOT_RUN)

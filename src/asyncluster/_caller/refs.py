@@ -73,7 +73,7 @@ class Ref:
         self._outcome: Outcome | None = None
         self._held: Sequence[Holding] = ()  # what the outcome refers to; for `STORED`, the value itself
         self._promise: Holding | None = None
-        self._origin: Origin | None = None
+        self._origin: Any = None  # of its call, while that is pending
         self._handle: object = None
         self._loop: asyncio.AbstractEventLoop | None = None  # that has to run for it to end
         self._unseen: Unseen | None = None
@@ -225,29 +225,21 @@ class Ref:
         if self._outcome is not None:
             return
         self._held = getattr(buffers, "held", ())
+        if kind == STORED and not self._held:  # the reply is from a checkpoint
+            self._held = [holdings.find(*payload)]
         self._outcome = outcome = kind, payload, [bytes(buffer) for buffer in buffers]
-        origin, self._origin, self._handle, promise, self._promise = (
-            self._origin,
-            None,
-            None,
-            self._promise,
-            None,
-        )
-        if kind in (RAISED, FAILED) and self in making and not (self._is_shared or self._watchers):
-            source = next(iter(origin.refs)) if origin else "put"
-            self._unseen = Unseen(f"nobody asked for this failure of {source}", self._copy_for_log())
+        origin, promise = self._origin, self._promise
+        self._origin = self._handle = self._promise = None
+        watchers, self._watchers = self._watchers, []
         if self in making:
             making.remove(self)
             if promise and self._is_shared and not (kind == STORED and self._held[0] is promise):
                 _hand_on(promise, outcome, self._held)
-        watchers, self._watchers = self._watchers, []
+            elif kind in (RAISED, FAILED) and not watchers:
+                source = origin.refs[0] if origin else "put"
+                self._unseen = Unseen(f"nobody asked for this failure of {source}", self._own_outcome())
         for watcher in watchers:
             watcher(self)
-
-    def _copy_for_log(self) -> Outcome:
-        assert self._outcome
-        kind, payload, buffers = self._outcome
-        return kind, payload, [bytearray(buffer) for buffer in buffers]
 
     def _fill(self, value: object) -> None:
         """Take ``value`` as it is now."""

@@ -63,7 +63,6 @@ class Caller:
 
     def __init__(self, name: bytes) -> None:
         self.name = name
-        self.number = calls.caller_number(name.hex() or "0")  # by which it knows its own call in a crash
         self.fetched: Request[Any] | None = None  # whose values are on their way, or wait in the queue
         self.last_started = -1
         self.has_paused = False

@@ -37,6 +37,7 @@ def _define(connection: Connection, class_id: bytes, definition: bytes) -> None:
 class Caller(call_queue.Caller):
     def __init__(self, name: bytes, sock: socket.socket) -> None:
         super().__init__(name)
+        self.number = calls.caller_number(name.hex())  # by which it knows its own call in a crash
         self.connection = Connection(sock)
         self.classes = SharedClasses(functools.partial(_define, self.connection))
         self.replies = 0  # that were written at once
