@@ -108,7 +108,10 @@ class Job:
             if caller.saved and caller.saved.has_lost(call_id):
                 return
             assert [bytes(each) for each in request.buffers] == [b"buffer"] * (request.name == "large")
-            self.culprit = caller.saved and (calls.caller_number(caller.saved.caller_id), call_id)
+            self.culprit = (
+                calls.caller_number(caller.saved.caller_id if caller.saved else caller.name.hex()),
+                call_id,
+            )
             self.world.runs.append(request.payload)
             self.state.append(request.payload)
             if request.name == "deadly":
@@ -205,9 +208,9 @@ class Caller:
         job = self.world.job
         is_dialling_it = self.pending.phase is Phase.DIALLING and self.pending.incarnation == job.incarnation
         if is_dialling_it and job.queue.takes_callers:
-            self.connection = Connection(next(self.world.names))
+            self.connection = Connection(next(self.world.names).to_bytes(6))
             job.queue.callers[self.connection.name] = self.connection
-            self.send(b"".join(self.pending.connected("")))
+            self.send(b"".join(self.pending.connected("", self.connection.name)))
 
     def leave(self):
         self.pending.cut_off()
@@ -337,7 +340,9 @@ class World:
     def check_outcomes(self):
         state, made = self.job.state, [call for caller in self.callers for call in caller.calls]
         losses = {call.ends[0] for call in made} & set(Loss)
-        assert losses <= ({Loss.KILLS_THE_ACTOR} if self.ref.retry_calls else {Loss.MAY_HAVE_RUN})
+        assert all((loss is Loss.KILLS_THE_ACTOR) == self.ref.retry_calls for loss in losses)
+        assert all(call.key in self.runs for call in made if call.ends[0] is Loss.WAS_RUNNING)
+        assert not any(call.key in self.runs for call in made if call.ends[0] is Loss.NOT_RUN)
         assert self.has_crashed or self.has_cut or not losses, "a move loses no call"
         assert len(set(state)) == len(state), "a call has taken effect twice"
         if not self.ref.retry_calls:

@@ -54,6 +54,11 @@ _MAX_BATCH_BYTES = MAX_ITEMS << 21  # a call without buffers has at most 16 stri
 _NOBODY = object()
 
 
+def is_small(request: calls.Outgoing) -> bool:
+    """Whether it has neither buffers nor refs."""
+    return not request[_BUFFERS] and type(request[_PAYLOAD]) is not Parcel
+
+
 class Owner(Protocol):
     def look_for_actor(self) -> Exception | None:
         """See that a connection is on its way, or return why none can be."""
@@ -132,9 +137,9 @@ class Channel:
             waiter.outcome = None  # the channel may still know the waiter as the latest home
             signals.end()
 
-    def read_for(self, future: CallFuture, timeout: float | None) -> None:
+    def read_for(self, future: CallFuture, timeout: float | None, signals: Deferral | None = None) -> None:
         """Read until ``future`` has ended, or ``timeout`` is over. It returns early if another is reading."""
-        thread, signals = BlockedThread(None), Deferral()
+        thread, signals = BlockedThread(None), signals or Deferral()
         try:
             signals.begin()
             lock.call(self._begin_reading, (thread, future))
@@ -231,10 +236,15 @@ class Channel:
             else:
                 self._decide_on_batching()
 
-    def send_behind(self, batch: Sequence[tuple[Waiter, calls.Outgoing]]) -> None:
-        """In one write, right after `send_now`: small calls without refs, of the same home as that one."""
+    def send_all(self, batch: Sequence[tuple[Waiter, calls.Outgoing]]) -> None:
+        """In as few writes as can be. The calls have one home, and all but the first are small."""
+        waiter, request = batch[0]
+        is_usual = waiter._home is self._latest_home and self._reader is (waiter._home or io_thread.loop())
+        if len(batch) == 1 or not is_usual or not is_small(request):
+            self.send_now(waiter, request)
+            batch = batch[1:]
         heads = [self.pending.add(waiter, request, 0) or b"" for waiter, request in batch]
-        if self.connection:
+        if heads and self.connection:
             self.connection.write(b"".join(heads))
 
     def tell(self, operation: int, call_id: int, payload: object = None) -> None:

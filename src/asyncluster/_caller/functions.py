@@ -9,10 +9,11 @@ from typing import Any
 
 from asyncluster._caller import deadlock, mapping, passing, refs, session
 from asyncluster._caller.futures import new_call
-from asyncluster._caller.leases import Definition, Task
+from asyncluster._caller.leases import NO_REQUEST, Definition, Task
 from asyncluster._caller.options import FunctionOptions
 from asyncluster._caller.outcomes import FAILED
-from asyncluster._caller.pool import Limits, Pool, Pools
+from asyncluster._caller.pool import Limits, Pool
+from asyncluster._caller.pools import Pools
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._runtime import checks, io_thread, steps
 from asyncluster._serialization import definitions, values
@@ -92,13 +93,15 @@ class RemoteFunction:
         extras = self._extras
         if deadlock.hosted:
             extras = {**(extras or {}), calls.BLOCKED: deadlock.check_blocking("")}
-        call = self._send(args, kwargs, extras, None)
+        task, call = self._prepare(args, kwargs, extras, None)
         try:
-            passing.check_may_block(call._origin.request[2])
+            passing.check_may_block(task.request[2])
+            if task.request is not NO_REQUEST:
+                task.pool.hand_in_and_read(task)
             return call.result()
         finally:
             call.cancel()  # after Ctrl-C
-            del call
+            del call, task
 
     def ref(self, /, *args: Any, **kwargs: Any) -> refs.Ref:
         """Make the call, and return a `Ref` at once. A large result stays with the worker that makes it."""
@@ -139,6 +142,19 @@ class RemoteFunction:
         make: Callable[[Task], Any] | None,
     ) -> Any:
         """``make`` gives the future, unless it is to suit the face."""
+        task, call = self._prepare(args, kwargs, extras, make)
+        if task.request is not NO_REQUEST:
+            task.pool.hand_in(task)
+        return call
+
+    def _prepare(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        extras: calls.Extras,
+        make: Callable[[Task], Any] | None,
+    ) -> tuple[Task, Any]:
+        """Return the task and its future, which has failed if the call cannot be made."""
         source, options, pool, failure = self._source, self._options, self._pool, None
         try:
             pool = pool if pool and pool.is_current else self._current_pool()
@@ -150,12 +166,10 @@ class RemoteFunction:
             definition, payload, buffers, failure = Definition("", source.ref, ((), ())), (), (), error
         task = Task(pool, definition, options.retries, options.retry_on)  # type: ignore[arg-type]
         task.call = call = make(task) if make else new_call(task, self._face, None)
-        task.request = calls.CALL, definition.key, payload, buffers, extras
-        if failure or not pool:
+        task.request = NO_REQUEST if failure else (calls.CALL, definition.key, payload, buffers, extras)
+        if failure:
             steps.run(task.finish, FAILED, failure, (), call._home)
-        else:
-            steps.run(pool.submit, task)
-        return call
+        return task, call
 
 
 def plain_function(function: object) -> Callable[..., Any]:

@@ -35,6 +35,8 @@ class Definition:
 
 
 class Owner(Protocol):
+    def hand_in(self, task: Task) -> None: ...
+    def hand_in_and_read(self, task: Task) -> None: ...
     def cancel(self, task: Task) -> None: ...
     def failed(self, task: Task, lease: Lease, outcome: Outcome) -> None: ...
     def refill(self, lease: Lease) -> None: ...
@@ -117,10 +119,8 @@ class Lease(Link):
         self.is_ready = self.is_closing = self.was_killed = False
         self.ready_at = self.progress_at = 0.0  # the latter is when it last answered, or ceased to be idle
         self.abandoned_at = math.inf  # when its oldest call was first found to be cancelled
-        self.depth, self.answered = (
-            1,
-            0,
-        )  # how many calls it may have at once; and replies since the last refill
+        self.depth = 1  # how many calls it may have at once
+        self.answered = 0  # since the last refill
         self.culprit: Sequence[int] | None = None
         self.has_struck = False
         self.defined: set[Definition] = set()

@@ -15,23 +15,26 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Protocol
 
 from asyncluster._caller import deadlock, passing, preamble
 from asyncluster._caller import session as sessions
+from asyncluster._caller.channel import is_small
 from asyncluster._caller.leases import NO_REQUEST, Lease, Task
 from asyncluster._caller.lending import Lending
 from asyncluster._caller.options import FunctionOptions
 from asyncluster._caller.outcomes import ABANDONED, FAILED, Outcome, decode, loss_of
 from asyncluster._caller.pending import Loss
 from asyncluster._code.local import local_code
-from asyncluster._runtime import callbacks, forks, io_thread, steps
+from asyncluster._runtime import callbacks, forks, io_thread, lock, steps
+from asyncluster._runtime.interrupts import Deferral
 from asyncluster._runtime.lock import locked
 from asyncluster._serialization import values
 from asyncluster._serialization.parcels import Parcel
 from asyncluster._serialization.shared_classes import SharedClasses
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
+from asyncluster._wire.batching import Batch
 from asyncluster._wire.causes import Code, Kind
 from asyncluster.errors import CallTimeoutError, NotConnectedError
 
@@ -61,8 +64,16 @@ class Limits:
     owner: Hashable = None
 
 
+class Owner(Protocol):
+    session: sessions.Session
+    active: dict[str, "Pool"]
+
+    def retire(self, pool: "Pool") -> None: ...
+    def close(self, reason: str) -> None: ...
+
+
 class Pool:
-    def __init__(self, pools: "Pools", options: FunctionOptions, limits: Limits) -> None:
+    def __init__(self, pools: Owner, options: FunctionOptions, limits: Limits) -> None:
         membership, hosted = pools.session.membership, deadlock.hosted
         self.is_current = True  # else it only finishes what it has
         self.name = secrets.token_hex(16)
@@ -76,6 +87,7 @@ class Pool:
         self._code = local_code(), membership.shipped
         above = hosted.lease if hosted else None
         self._root, self._depth = (above.root, above.depth + 1) if above else (pools.session.client_id, 0)
+        self._inbox: Batch[Task] = Batch(self._flush_inbox)
         self._undecided: set[Task] = set()  # waiting for arguments, or for word on `retry_on`
         self._requested: set[Lease] = set()
         self._open: dict[str, Lease] = {}  # by job id: ready, and not yet given back
@@ -93,14 +105,44 @@ class Pool:
 
     @property
     def has_tasks(self) -> bool:
-        return bool(self.queue or self._undecided or len(self._idle) < len(self._open))
+        return bool(self.queue or self._inbox.items or self._undecided or len(self._idle) < len(self._open))
 
     # Calls
 
-    def submit(self, task: Task) -> None:
-        if not self._is_ticking:
-            self._is_ticking, self._pools.active[self.name] = True, self
-            io_thread.call_soon(io_thread.loop().call_later, _TICK_SECONDS, self._tick)
+    def hand_in(self, task: Task) -> None:
+        """For any thread. A small call joins a long queue without a step of its own."""
+        if (self._inbox.items or len(self.queue) >= MAX_REQUESTED) and is_small(task.request):
+            self._inbox.add(task)
+        else:
+            steps.run(self._submit, task)
+
+    def hand_in_and_read(self, task: Task) -> None:
+        """For a thread that may block. It returns early unless it can read from an idle lease."""
+        call, signals = task.call, Deferral()
+        try:
+            signals.begin()
+            lock.call(self._submit, (task,))
+            if lease := task.lease:
+                lease.channel.read_for(call, None, signals)
+        finally:
+            signals.end()
+
+    def _flush_inbox(self) -> None:
+        steps.run(self._empty_inbox)
+
+    def _empty_inbox(self) -> None:
+        if tasks := self._take_inbox():
+            self.queue.update(dict.fromkeys(tasks))
+            self._start_ticking()
+            self._deal()
+
+    def _take_inbox(self) -> list[Task]:
+        tasks = self._inbox.items[:]
+        del self._inbox.items[: len(tasks)]
+        return [task for task in tasks if task.call is not None]
+
+    def _submit(self, task: Task) -> None:
+        self._start_ticking()
         if type(task.request[2]) is Parcel and not self._has_arguments(task):
             return
         if self._idle and not self.queue:
@@ -123,7 +165,7 @@ class Pool:
     def _resume(self, task: Task) -> None:
         if task in self._undecided:
             self._undecided.remove(task)
-            self.submit(task)
+            self._submit(task)
 
     def _enqueue(self, task: Task) -> None:
         self.queue[task] = None
@@ -146,9 +188,7 @@ class Pool:
                 home = None
         for task in tasks:
             task.lease, task._home = lease, home
-        lease.channel.send_now(tasks[0], tasks[0].request)
-        if len(tasks) > 1:
-            lease.channel.send_behind([(task, task.request) for task in tasks[1:]])
+        lease.channel.send_all([(task, task.request) for task in tasks])
         for task in tasks:
             if task.call is not None:
                 task.call._call_id = task._call_id
@@ -227,6 +267,8 @@ class Pool:
         """The lease has answered, or may have."""
         if lease.ref.job_id not in self._open and not self._open_up(lease):
             return
+        if self._inbox.items:
+            self.queue.update(dict.fromkeys(self._take_inbox()))
         now, waiters = monotonic(), lease.waiters
         if answered := lease.answered:
             fitting = int(AHEAD_SECONDS * answered / max(now - lease.progress_at, 1e-6))
@@ -252,8 +294,7 @@ class Pool:
         for task in itertools.islice(
             self.queue, min(lease.depth - len(lease.waiters), share, lease.calls_left)
         ):
-            payload, buffers = task.request[2:4]
-            if (tasks or lease.waiters) and (buffers or type(payload) is Parcel):
+            if (tasks or lease.waiters) and not is_small(task.request):
                 break
             tasks.append(task)
         return [self._dequeue(task) for task in tasks]
@@ -355,13 +396,18 @@ class Pool:
 
     def close(self, reason: str, kind: int) -> int:
         """Fail the calls that no lease has, and return how many they are."""
-        tasks = [*map(self._dequeue, list(self.queue)), *self._undecided]
+        tasks = [*map(self._dequeue, list(self.queue)), *self._undecided, *self._take_inbox()]
         self._undecided.clear()
         for task in tasks:
             task.finish(kind, NotConnectedError(f"{task.definition.ref} was not run: {reason}"), ())
         return len(tasks)
 
     # Time
+
+    def _start_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking, self._pools.active[self.name] = True, self
+            io_thread.call_soon(io_thread.loop().call_later, _TICK_SECONDS, self._tick)
 
     @locked
     def _tick(self) -> None:
@@ -411,65 +457,3 @@ def _use_retry(task: Task) -> bool:
         return False
     task.retries -= 1  # from -1, it never comes to 0
     return True
-
-
-class Pools(sessions.Part):
-    hears = (m.Reclaim,)
-
-    def __init__(self, session: sessions.Session) -> None:
-        super().__init__(session)
-        self.active: dict[str, Pool] = {}  # by name: those that have calls or leases
-        self._current: dict[Hashable, Pool] = {}
-
-    def find(self, options: FunctionOptions, limits: Limits) -> Pool:
-        """Without the lock. Functions that ask for the same share their processes."""
-        sets = frozenset(options.resources.items()), frozenset(options.env.items())
-        key = (
-            options.n_cpu,
-            options.n_gpu,
-            options.max_memory,
-            options.placement_timeout,
-            options.max_calls,
-            sets,
-            limits,
-        )
-        return self._current.get(key) or self._current.setdefault(key, Pool(self, options, limits))
-
-    def retire(self, pool: Pool) -> None:
-        """The next call makes a new one, with the code and the settings that there are then."""
-        pool.is_current = False
-        self.active.pop(pool.name, None)
-        self._current = {key: each for key, each in list(self._current.items()) if each is not pool}
-
-    @locked
-    def start_afresh(self) -> None:
-        """Have later calls run in new processes."""
-        pools, self._current = self._current, {}
-        for pool in list(pools.values()):
-            pool.is_current = False
-
-    @locked
-    def hear(self, message: Any) -> None:
-        if pool := self.active.get(message.pool):
-            pool.reclaim(message)
-
-    def introduce(self) -> None:
-        for pool in self.active.values():
-            pool.reclaim(m.Reclaim(pool.name, 0, ()))
-
-    @locked
-    def is_waiting(self) -> bool:
-        return any(pool.has_tasks for pool in self.active.values())
-
-    def has_work(self) -> bool:
-        self.start_afresh()
-        return self.is_waiting()
-
-    @locked
-    def close(self, reason: str) -> None:
-        self.start_afresh()
-        for pool in list(self.active.values()):
-            self.session.abandoned_calls += pool.close(reason, ABANDONED if self.session.leaving else FAILED)
-
-    async def finish(self) -> None:
-        self.close("this process disconnected")

@@ -224,9 +224,10 @@ class Ref:
         """Under the lock, unless nobody else has the ref yet."""
         if self._outcome is not None:
             return
-        self._held = getattr(buffers, "held", ())
-        if kind == STORED and not self._held:  # the reply is from a checkpoint
-            self._held = [holdings.find(*payload)]
+        held: Sequence[Holding] = getattr(buffers, "held", [])
+        self._held = (
+            [holdings.find(*payload)] if kind == STORED and not held else held
+        )  # as a checkpoint has it
         self._outcome = outcome = kind, payload, [bytes(buffer) for buffer in buffers]
         origin, promise = self._origin, self._promise
         self._origin = self._handle = self._promise = None
