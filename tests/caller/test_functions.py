@@ -208,9 +208,9 @@ async def test_what_a_function_leaves_running_outlives_its_lease(cluster, tmp_pa
 
 
 def pools():
-    from asyncluster._caller import pool, session
+    from asyncluster._caller import pools, session
 
-    return list(session.current().part(pool.Pools).active.values())
+    return list(session.current().part(pools.Pools).active.values())
 
 
 async def test_an_actor_is_placed_during_an_endless_map(cluster):

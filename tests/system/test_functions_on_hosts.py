@@ -93,7 +93,7 @@ def test_a_replay_buffer_that_holds_refs(site):
     buffer = Buffer()
     with Player() as player:
         player.play(buffer)
-    time.sleep(3)
+    time.sleep(3)  # past the time for which a holder that has gone still counts
     print(*sync.remote_function(lambda batch: int(batch.mean())).map(buffer.held))
     """
     assert site.output(script).split() == list(map(str, range(40, 50)))

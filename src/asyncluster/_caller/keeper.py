@@ -230,6 +230,11 @@ def current() -> Keeper:
     return sessions.current().part(Keeper)
 
 
+def is_giving() -> bool:
+    """Whether any value is on its way to the keeper."""
+    return bool((session := sessions.active()) and Keeper in session.parts and current().uploads)
+
+
 async def fetch(holding: Holding) -> Outcome:
     """On the I/O thread. Raises `ValueLostError`, or another `ClusterError`."""
     return await current().fetch(holding)

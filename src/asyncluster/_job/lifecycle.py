@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from asyncluster._caller import holdings, link
+from asyncluster._caller import holdings, keeper, link
 from asyncluster._job import environment, functions, refs, signals
 from asyncluster._job.control import WorkerControl
 from asyncluster._job.dry_run import dry_run
@@ -98,9 +98,9 @@ class _Life:
             host.activity.begin("__exit__")
             ending = self._leave(ending)
             host.activity.cells[SINCE] = 0.0
-        # Exiting would take with it the replies that the callers' kernels do not have yet.
+        # Exiting would take with it the replies that the callers' kernels do not have yet, and values too.
         deadline = time.monotonic() + (math.inf if ending.exit_code is None else _LAST_REPLIES_SECONDS)
-        while not host.has_delivered() and time.monotonic() < deadline:
+        while (keeper.is_giving() or not host.has_delivered()) and time.monotonic() < deadline:
             self._loop.call_later(_POLL_SECONDS, wake, pause := self._loop.create_future())
             self._run_until(pause)
         return ending
