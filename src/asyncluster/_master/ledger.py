@@ -332,7 +332,7 @@ class Ledger:
 
     def _describe_loss(self, value: _Value, tag: k.Tag | None) -> str:
         if holders := [self._stock[peer][0] for peer in value.copies if peer in self._cluster.workers]:
-            return f"it is only on {', '.join(holders)}, which cannot be reached; check the network"
+            return f"it is only on worker {' and '.join(holders)}, which cannot be reached; check the network"
         if value.lost_with:
             return f"its last copy was on worker {value.lost_with}, and has gone with that or its disk"
         where = f"it was on worker {tag.place.worker_id}, and " if tag and tag.place else "it "

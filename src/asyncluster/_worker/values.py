@@ -21,6 +21,7 @@ from asyncluster.errors import NotConnectedError
 A = TypeVar("A", bound=m.Answer)
 
 _ASK_AGAIN_SECONDS = 0.02
+_SECOND_TRY_SECONDS = 1.0
 
 
 class Values:
@@ -146,14 +147,18 @@ class Values:
     async def _pull(self, tag: k.Tag) -> str:
         """Return why the value cannot be had, if it cannot."""
         excluded: tuple[str, ...] = (self._uplink.welcome.peer_id,)
-        began = time.monotonic()
+        began, has_waited = time.monotonic(), False
         while True:
             try:
                 source = await self._ask(k.SourceQuery(tag, excluded), k.Source)
             except NotConnectedError:  # without a master, there is only the place where it was
                 source = k.Source(tag.place if tag.place and tag.place.worker_id not in excluded else None)
-            if source.loss:
+            if source.loss and (has_waited or len(excluded) == 1):
                 return source.loss
+            if source.loss:  # the fault may pass, or the master may be about to hear that the worker has died
+                await asyncio.sleep(_SECOND_TRY_SECONDS)
+                excluded, has_waited = excluded[:1], True
+                continue
             if source.place is None:
                 await asyncio.sleep(min(_ASK_AGAIN_SECONDS + (time.monotonic() - began) / 20, 1.0))
                 continue
