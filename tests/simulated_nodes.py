@@ -87,7 +87,8 @@ class Worker(Node):
         used, shares = Counter(), Counter()
         for job in self.jobs.values():
             request = job.start.request
-            used.update(dict(make_demand(request.spec.n_cpu, request.n_gpu, request.resources)))
+            n_cpu = 0 if request.ref.job_id in self.world.lenders else request.spec.n_cpu
+            used.update(dict(make_demand(n_cpu, request.n_gpu, request.resources)))
             shares.update(dict.fromkeys(job.start.gpus, min(request.n_gpu, 1)))
         total = dict(make_demand(self.hello.cpus, len(self.hello.gpus), self.hello.resources))
         assert all(amount <= total[name] for name, amount in used.items())
@@ -175,6 +176,10 @@ class Client(Node):
             assert self.questions >= 0
         elif isinstance(message, m.Ping):
             self.send(message)
+        elif isinstance(message, m.Reclaim):
+            for job_id in [each for each in message.job_ids if each in self.interests][: message.count]:
+                self.order(m.Retire(job_id))
+                self.order(m.End(job_id, because(Code.KILLED), False))
         elif isinstance(message, m.AboutJob):
             interest = self.interests[message.job_id]  # nothing comes after the end
             if isinstance(message, m.Ended | m.Redirect):
@@ -199,8 +204,19 @@ class Client(Node):
             if name:
                 spec = replace(request.spec, restore=rng.random() < 0.5)
                 request = replace(request, spec=spec, get_if_exists=rng.random() < 0.3)
+            elif rng.random() < 0.3:
+                root, depth = rng.choice(world.clients).hello.client.client_id, rng.randint(0, 2)
+                terms = m.LeaseTerms(
+                    f"{self.hello.client.client_id} {root} {depth} {amounts}", root, depth, False
+                )
+                request = create(job_id, *amounts, None, False, 20, 0)
+                world.leases.append(job_id)
+                request = replace(request, spec=replace(request.spec, lease=terms))
             self.interests[job_id], world.creators[job_id] = Interest(request), self
             self.send(request)
+        elif roll < 0.6 and world.leases:
+            world.lenders.add(job_id := rng.choice(world.leases[-3:]))
+            self.send(m.Lend(job_id, rng.random() < 0.7))
         elif roll < 0.7:
             if (job_id := rng.choice(world.job_ids)) not in self.interests:
                 self.interests[job_id] = Interest(None)
@@ -210,9 +226,11 @@ class Client(Node):
             self.send(m.ActorQuery(None, "a"))
         elif self.interests:
             job_id = rng.choice([*self.interests])
-            order = rng.choice(
-                [m.End(job_id, because(Code.KILLED), False), m.Withdraw(job_id), m.Retire(job_id)]
+            self.order(
+                rng.choice([m.End(job_id, because(Code.KILLED), False), m.Withdraw(job_id), m.Retire(job_id)])
             )
-            self.interests[job_id].orders += (order,)
-            world.ordered.add(job_id)
-            self.send(order)
+
+    def order(self, order):
+        self.interests[order.job_id].orders += (order,)
+        self.world.ordered.add(order.job_id)
+        self.send(order)

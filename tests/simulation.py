@@ -23,6 +23,7 @@ class World:
         self.rng, self.numbers, self.now = random.Random(seed), itertools.count(1), 0.0
         self.lines, self.job_ids, self.store, self.seen = {}, [], Store(), Counter()
         self.creators, self.ordered = {}, set()  # by job id; and the ids of those that were told to end
+        self.leases, self.lenders = [], set()  # their ids; and those that have ever lent their CPUs
         self.workers, self.clients = [Worker(self), Worker(self)], [Client(self)]
         self.start_master()
 
@@ -191,13 +192,17 @@ class World:
             for actor in worker.actors.values():
                 assert actor.worker is worker
                 booked.append(actor)
-                for name, amount in actor.demand:
+                for name, amount in actor.booked:
                     free[name] -= amount
                 for gpu in actor.gpus:
                     shares[gpu] -= min(actor.request.n_gpu, 1) * UNIT
             assert free == worker.capacity.free and shares == worker.capacity.free_by_gpu
+            for lease in worker.leases:  # one that takes back what it has lent may overbook
+                free.update({name: free[name] + amount for name, amount in lease.lent})
             assert min([*free.values(), *shares.values()]) >= 0
         waiting = list(master.waiting)
+        for share in master._shares.values():
+            assert set(share.held) <= set(booked)
         everywhere = [*booked, *waiting, *master.held]
         assert len(everywhere) == len(master.actors) and set(everywhere) == set(master.actors.values())
         names = [actor.request.name for actor in booked + waiting if actor.request.name]
