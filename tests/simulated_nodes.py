@@ -201,6 +201,7 @@ class Client(Node):
             amounts = rng.choice([0, 0.5, 1, 1, 2]), rng.choice([0, 0, 0, 0.5, 1])
             name, restarts = rng.choice([None, None, None, "a", "b"]), rng.choice([0, 1, -1, -1])
             request = create(job_id, *amounts, name, rng.random() < 0.25, 20, restarts, x=rng.random() < 0.1)
+            request = replace(request, lacks_arguments=rng.random() < 0.1)
             if name:
                 spec = replace(request.spec, restore=rng.random() < 0.5)
                 request = replace(request, spec=spec, get_if_exists=rng.random() < 0.3)
@@ -214,6 +215,9 @@ class Client(Node):
                 request = replace(request, spec=replace(request.spec, lease=terms))
             self.interests[job_id], world.creators[job_id] = Interest(request), self
             self.send(request)
+            if request.lacks_arguments:
+                self.interests[job_id].orders += (m.ArgumentsDone(job_id),)
+                self.send(m.ArgumentsDone(job_id))
         elif roll < 0.6 and world.leases:
             world.lenders.add(job_id := rng.choice(world.leases[-3:]))
             self.send(m.Lend(job_id, rng.random() < 0.7))

@@ -87,7 +87,7 @@ class CorruptObjectError(StoreError):
 
 
 def passing(error: ClusterError) -> ClusterError:
-    """Mark an error as saying only that the cluster's store is full, locked or away just now."""
+    """Mark an error as saying only that the store, or a ref's value, cannot be had just now."""
     error._may_pass = True
     return error
 

@@ -14,13 +14,14 @@ import numpy as np
 import pytest
 from actors import Gate, Probe, wait_for_file
 from durable import Processes
-from support import eventually, read_until, soon, started, write
+from support import eventually, read_until, run_script, soon, started, write
 
 import asyncluster
 from asyncluster import Ref, ValueLostError, put, sync
-from asyncluster._caller import holdings, refs
+from asyncluster._caller import holdings, keeper, refs
 from asyncluster._master import ledger
 from asyncluster._worker import shelf
+from asyncluster.errors import passing
 
 LARGE = 100_000
 SIZES = pytest.mark.parametrize("size", [3, LARGE])
@@ -257,6 +258,18 @@ async def test_a_worker_that_drains_hands_its_values_on():
         assert (await ref).sum() == LARGE
 
 
+async def test_so_it_does_with_those_that_keep_coming():
+    async with asyncluster.Master(0) as master, asyncluster.connect(master.address):
+        first = await asyncluster.Worker(master.address, 1).__aenter__()
+        await (held := [put(np.full(5000, 0))])[0]
+        async with asyncluster.Worker(master.address, 1):
+            leaving = asyncio.ensure_future(first.__aexit__(None, None, None))
+            while not leaving.done():
+                held.append(put(np.full(5000, len(held))))
+                await asyncio.sleep(0)
+            assert [(await ref)[0] for ref in held] == list(range(len(held)))
+
+
 async def test_a_ref_whose_maker_dies_is_lost_and_does_not_hang(cluster, tmp_path):
     maker, gate = await Probe(), Gate(tmp_path)
     (ref,) = await maker.run(lambda: [run.ref(ones_after, gate, 1)])
@@ -283,13 +296,100 @@ async def test_values_go_to_disk_and_past_that_are_refused(monkeypatch):
         assert own.memory_bytes == own.disk_bytes == 0 and not list(own._scratch.path.glob("*.value"))
 
 
+async def test_a_value_that_is_all_pickle_goes_to_disk_too():
+    async with asyncluster.LocalCluster(cpu_num=1, value_memory="1MiB") as cluster:
+        held = [put(bytes([n]) * 20_000) for n in range(100)]
+        assert [(await ref)[-1] for ref in held] == list(range(100))
+        own = cluster._workers[0]._values.shelf
+        assert own.memory_bytes <= 1 << 20 and own.memory_bytes + own.disk_bytes > 2_000_000 > own.disk_bytes
+
+
+async def test_a_full_worker_passes_on_what_it_cannot_keep(monkeypatch):
+    monkeypatch.setattr(shelf, "SPARE_DISK_BYTES", shutil.disk_usage("/tmp").total)
+    async with (
+        asyncluster.Master(0) as master,
+        asyncluster.Worker(master.address, 1, resources={"roomy": 1}),
+        asyncluster.Worker(master.address, 1, resources={"full": 1}, value_memory=1000),
+        asyncluster.connect(master.address),
+    ):
+        ref = run.options(resources={"roomy": 1}).ref(np.ones, LARGE)
+        assert await run.options(resources={"full": 1})(np.sum, ref) == LARGE
+
+
+async def test_a_burst_waits_in_its_sender_and_holds_up_a_thread(cluster, monkeypatch):
+    monkeypatch.setattr(keeper, "MAX_SENT_BYTES", 10 * LARGE)
+    await put(np.ones(LARGE))
+    worker = cluster._workers[0]._values
+    async with worker.shelf._turn:  # as while it writes to its disk
+        held = [put(np.full(LARGE, n)) for n in range(10)]
+        blocked = asyncio.ensure_future(asyncio.to_thread(put, np.full(LARGE, 10)))
+        await soon(lambda: worker._arriving == 2)
+        await asyncio.wait([blocked], timeout=0.1)
+        assert worker._arriving == 2 and not blocked.done()
+    assert [(await ref)[0] for ref in [*held, await blocked]] == list(range(11))
+
+
+def test_a_ref_outlives_the_child_that_pickled_it(tmp_path):
+    script = """
+    import multiprocessing, time, numpy as np
+    from asyncluster import sync
+    from asyncluster._master import ledger
+
+    ledger.GRACE_SECONDS = 0
+    with sync.connect():
+        context = multiprocessing.get_context("fork")
+        queue = context.Queue()
+        (child := context.Process(target=lambda: queue.put(sync.put(np.ones(1 << 20))))).start()
+        child.join()
+        time.sleep(0.5)  # for the master to let go of what the child held
+        print(queue.get().result().sum())
+    """
+    assert run_script(tmp_path, script) == "1048576.0\n"
+
+
+async def test_constructors_leave_room_for_the_calls_that_make_their_arguments(tmp_path):
+    async with asyncluster.LocalCluster(cpu_num=1):
+        weights = run.ref(np.sum, run.options(n_cpu=0).ref(ones_after, gate := Gate(tmp_path), 3))
+        actor = Probe.options(name="waiting")(weights)
+        assert (await asyncluster.info(await asyncluster.get_actor("waiting"))).state == "pending"
+        gate.open()
+        assert await actor.value == 3
+
+
+async def test_saving_waits_once_for_unfinished_refs_and_says_so(cluster, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(refs, "SAVING_SECONDS", 0.2)
+    actor, gate = Probe(), Gate(tmp_path)
+    held = [actor.run.ref(ones_after, gate, 3) for _ in range(1000)]
+    sha1 = await cluster.client.store.add(held, allow_pickle=True)
+    assert caplog.text.count("are saved as lost") == 1
+    with pytest.raises(ValueLostError, match="had not ended"):
+        await (await cluster.client.store.get(sha1, allow_pickle=True))[0]
+    gate.open()
+    await asyncluster.wait(held, count=1000)
+
+
+async def test_a_value_that_cannot_be_reached_is_not_saved_as_lost(cluster, monkeypatch):
+    async def unreachable(holding):
+        raise passing(keeper.lost("its worker does not answer"))
+
+    await (ref := put(np.ones(LARGE)))
+    monkeypatch.setattr(refs, "REACHING_SECONDS", 0)
+    monkeypatch.setattr(keeper, "fetch", unreachable)
+    with pytest.raises(asyncluster.StoreError, match="does not answer"):
+        await cluster.client.store.add([ref], allow_pickle=True)
+
+
 async def test_a_checkpoint_saves_the_values(tmp_path):
     async with asyncluster.LocalCluster(cpu_num=2, store=tmp_path):
         actor, failed = Probe.options(name="buffer")(), run.ref(lambda: 1 / 0)
         held = [put(np.ones(3)), run.ref(np.ones, LARGE), failed]
         await actor.note(held)
         await asyncluster.checkpoint(actor)
+    async with asyncluster.SHA1Store(tmp_path) as store:
+        offline = (await store.get("buffer", allow_pickle=True))["notes"][0][1]
+    assert offline.result().sum() == LARGE
     async with asyncluster.LocalCluster(cpu_num=2, store=tmp_path):
+        assert await run(np.sum, offline) == LARGE
         (restored,) = await Probe.options(name="buffer", restore=True)().notes
         assert restored == held and [(await ref).sum() for ref in restored[:2]] == [3, LARGE]
         with pytest.raises(ZeroDivisionError):
@@ -309,7 +409,18 @@ async def test_a_blocking_call_refuses_an_argument_that_needs_its_loop():
         actor = await Probe()
         with pytest.raises(RuntimeError, match="await that argument first"):
             sync.wrap(actor).echo(pending := actor.add_one(1))
-        await pending
+        with pytest.raises(RuntimeError, match="await that argument first"):
+            run.ref(abs, actor.echo.ref(later := actor.add_one(1))).result()
+        assert [await pending, await later] == [2, 2]
+
+
+async def test_a_method_cannot_wait_for_a_call_that_needs_its_own_actor(cluster):
+    def wait_for_self(me, other):
+        return other.echo(me.add_one.ref(1)).result()
+
+    actor = Probe()
+    with pytest.raises(RuntimeError, match="deadlock"):
+        await actor.run(wait_for_self, actor, Probe())
 
 
 async def test_a_failure_that_nobody_asks_for_is_logged(cluster, logged_errors):

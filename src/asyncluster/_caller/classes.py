@@ -65,6 +65,9 @@ class RemoteClass(Generic[H]):
             tuple(map(refs.as_argument, args)),
             {key: refs.as_argument(kwargs[key]) for key in kwargs},
         )
+        needs = [each for each in (*args, *kwargs.values()) if type(each) is refs.Ref and not each.done()]
+        if face == BLOCKING:
+            deadlock.check_needs(needs)
         constructor = values.dumps((preamble.make(membership), cls, args, kwargs), (), _name_parts)
         limits = options.max_pending_calls, options.max_pending_bytes
         ref = m.ActorRef(
@@ -103,6 +106,7 @@ class RemoteClass(Generic[H]):
             options.detached,
             options.placement_timeout,
             options.get_if_exists,
+            bool(needs),
         )
         handle: H = handles.handle_for(ref, face)
         link = handles.link_of(handle)
@@ -110,6 +114,8 @@ class RemoteClass(Generic[H]):
             deadlock.hosted.children.append(link)
         try:
             constructed = link.create(request, constructor, extras)
+            if needs:
+                refs.once_done(needs, functools.partial(session.current().order, m.ArgumentsDone(job_id)))
             if kept and held:
                 session.current().pin(job_id, held)
             if face == BLOCKING:

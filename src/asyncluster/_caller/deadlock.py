@@ -6,7 +6,7 @@ found by whoever would close it, without asking anybody.
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,23 @@ def check_blocking(job_id: str) -> tuple[str, ...]:
     if job_id in stuck:
         raise _error(job_id)
     return stuck
+
+
+def check_needs(refs: Sequence[Any]) -> None:
+    """Before this thread blocks until these refs are done, and so the refs that their calls wait for."""
+    loop = asyncio._get_running_loop()
+    waiting, seen = list(refs) if hosted or loop else [], set()
+    while waiting:
+        if (ref := waiting.pop()) in seen or ref._outcome is not None:
+            continue
+        if loop and ref._loop is loop:
+            raise RuntimeError(
+                "blocking would stop the loop that an argument of the call needs; await that argument first"
+            )
+        for target in origin.refs if (origin := ref._origin) else ():
+            check_blocking(target.job_id)
+        seen.add(ref)
+        waiting += ref._needs
 
 
 def check_waiting(job_ids: list[str], spare: int) -> None:

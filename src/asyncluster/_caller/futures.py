@@ -68,6 +68,7 @@ class CallFuture(concurrent.futures.Future[Any]):
     _awaiting: Generator[Any, None, Any] | None = None
     _is_seen = False  # a failure that is not is logged in the end
     _unseen: Unseen | None = None
+    _needs: Sequence[Any] = ()  # the refs that it is held back for
 
     def __init__(self, origin: Origin, face: str, handle: object) -> None:
         self._origin, self._face, self._handle = origin, face, handle
@@ -95,6 +96,8 @@ class CallFuture(concurrent.futures.Future[Any]):
     def _settle(self, kind: int, payload: Any, buffers: Sequence[Any], reader: object) -> None:
         outcome = kind, payload, buffers
         self._handle = None
+        if self._needs:
+            self._needs = ()
         if self._outcomes:
             return
         if kind in FAILURES and kind != ABANDONED:  # before anybody can look
@@ -116,6 +119,7 @@ class CallFuture(concurrent.futures.Future[Any]):
     def _cancel(self) -> None:
         self._outcomes.append((CANCELLED, None, ()))
         if self.cancelled():
+            self._needs = ()
             self._origin.cancel(self)
             self._tell_watchers()
 
@@ -208,6 +212,8 @@ class CallFuture(concurrent.futures.Future[Any]):
             if timeout is None:
                 for ref in self._origin.refs:
                     deadlock.check_blocking(ref.job_id)
+                if self._needs:
+                    deadlock.check_needs(self._needs)
             self._wait(timeout)
         kind, payload, _ = self._decode()
         self._mark_seen()

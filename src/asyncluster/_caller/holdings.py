@@ -22,13 +22,13 @@ from asyncluster._wire import messages as m
 from asyncluster.errors import NotConnectedError
 
 BRIEFLY_SECONDS = 2.0  # for a receiver that has hung up to report
-PICKLED_SECONDS = 60.0  # for a pickle that is not ours to reach its reader
 
 _holdings: "weakref.WeakValueDictionary[bytes, Holding]" = weakref.WeakValueDictionary()
 _changed: deque[bytes] = deque()  # since the last report
 _is_report_due = False
 _last_report = 0
 on_first_holding: list[Callable[[sessions.Session], object]] = []  # called on the I/O thread
+on_foreign_pickle: list[Callable[["Holding"], object]] = []
 _closed_once_noted: list[int] = []  # in a child: its parent holds all until these close
 
 
@@ -54,7 +54,8 @@ class Holding(Carried):
         return find, (value_id, place and tuple(place), *making)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        keep_briefly(self, PICKLED_SECONDS)
+        for hook in on_foreign_pickle:
+            hook(self)
         return self.reduce_in_parcel()
 
     def settle(self, place: k.Place | None, is_outcome: bool = False, loss: str = "") -> None:
@@ -119,6 +120,13 @@ def once_noted(callback: Callable[[], object]) -> None:
             callback()
 
     deferred(add)
+
+
+def is_reporting() -> bool:
+    """Whether something waits for the master's word on this process's holdings."""
+    return bool(
+        (session := sessions.active()) and Reports in session.parts and session.part(Reports).has_work()
+    )
 
 
 def _note_change(value_id: bytes) -> None:

@@ -3,13 +3,13 @@
 All of it runs under the lock.
 """
 
-import asyncio
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from asyncluster._caller import holdings
+from asyncluster._caller import deadlock, holdings
 from asyncluster._caller import session as sessions
+from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.holdings import Holding
 from asyncluster._caller.outcomes import Outcome, with_holdings
 from asyncluster._caller.pending import PendingCalls
@@ -47,12 +47,13 @@ def first_failure(payload: object) -> Outcome | None:
 
 
 def check_may_block(payload: object) -> None:
-    if any(
-        ref._loop is asyncio._get_running_loop() is not None and not ref.done() for _, ref in _needs(payload)
-    ):
-        raise RuntimeError(
-            "a blocking call would stop the loop that one of its arguments needs; await that argument first"
-        )
+    deadlock.check_needs([ref for _, ref in _needs(payload)])
+
+
+def note_needs(future: object, payload: object) -> None:
+    """Tell a call that has to wait what for, in case a thread is going to block on it."""
+    if isinstance(future, Ref | CallFuture):
+        future._needs = [ref for _, ref in _needs(payload)]
 
 
 def _complete(request: calls.Outgoing) -> tuple[calls.Outgoing, list[Holding]]:
@@ -100,6 +101,7 @@ class Passing:
         if self._pending.held_back or first_unfinished(payload):
             encoded = values.frozen((payload, buffers))
             self._pending.hold_back(waiter, (operation, name, *encoded, extras), values.size_of(encoded))
+            note_needs(waiter, payload)
             self.advance()
         elif failure := first_failure(payload):
             steps.postpone(waiter._settle, *failure, None)

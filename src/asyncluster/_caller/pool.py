@@ -157,6 +157,7 @@ class Pool:
     def _has_arguments(self, task: Task) -> bool:
         if ref := passing.first_unfinished(task.request[2]):
             self._undecided.add(task)
+            passing.note_needs(task.call, task.request[2])
             ref._watch(lambda _: steps.postpone(self._resume, task))
         elif failure := passing.first_failure(task.request[2]):
             task.finish(*failure)

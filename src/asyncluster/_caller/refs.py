@@ -20,20 +20,25 @@ from asyncluster._caller import deadlock, holdings, keeper
 from asyncluster._caller import session as sessions
 from asyncluster._caller.futures import CallFuture, Unseen
 from asyncluster._caller.holdings import Holding
+from asyncluster._caller.membership import inherited
 from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, WithHoldings, decode
 from asyncluster._caller.waiters import Call, CallFromActor, Origin
 from asyncluster._runtime import checks, forks, io_thread, steps
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
+from asyncluster._runtime.tasks import logger
 from asyncluster._serialization import failures, values
 from asyncluster._serialization.parcels import Parcel, ref_makers, unwrap
 from asyncluster._wire.calls import PICKLED, PLAIN, RAISED, STORED
 from asyncluster._wire.keeping import MAX_INLINE_BYTES, CancelMaking
-from asyncluster.errors import ClusterError
+from asyncluster.errors import ClusterError, ValueLostError, may_pass
 
-SAVING_SECONDS = 5.0  # for which a checkpoint waits for a ref that is not done
+_CANCELLED = "the call behind this ref was cancelled"
 
-making: set["Ref"] = set()  # those whose outcome this process is waiting to hand on
+SAVING_SECONDS = 5.0  # for which a checkpoint waits for refs that are not done
+REACHING_SECONDS = 60.0  # and for values whose workers do not answer
+
+making: dict[int, "Ref"] = {}  # whose outcome this process is to hand on; by `id`, as copies are equal
 waits: list[None] = []  # one for each thread or task that is waiting for a ref
 _forks = 0  # between the first process and this one
 
@@ -52,15 +57,16 @@ class Ref:
         "_handle",
         "_held",
         "_id",
+        "_is_local",
         "_is_put",
         "_is_shared",
         "_loop",
+        "_needs",
         "_origin",
         "_outcome",
         "_promise",
         "_size",
         "_unseen",
-        "_was_awaited_for_saving",
         "_watchers",
     )
     _home = None
@@ -76,9 +82,11 @@ class Ref:
         self._origin: Any = None  # of its call, while that is pending
         self._handle: object = None
         self._loop: asyncio.AbstractEventLoop | None = None  # that has to run for it to end
+        self._needs: Sequence[Ref] = ()  # that its call is held back for
         self._unseen: Unseen | None = None
         self._watchers: list[Callable[[Any], object]] = []
-        self._is_put = self._is_shared = self._was_awaited_for_saving = False
+        self._is_put = self._is_shared = False
+        self._is_local = False  # a large value, which was read from a store while there was no cluster
         return self
 
     def __repr__(self) -> str:
@@ -111,7 +119,7 @@ class Ref:
         self._wait(None if self._is_put and seconds == 0 else seconds)
         assert self._outcome
         if self._outcome[0] == CANCELLED:
-            raise concurrent.futures.CancelledError
+            raise concurrent.futures.CancelledError(_CANCELLED)
         if self._outcome[0] != STORED:
             return self._value(self._own_outcome(), awaited=False)
         fetching = keeper.fetch(self._held[0])
@@ -135,7 +143,7 @@ class Ref:
                 self._unwatch(wake)
         assert self._outcome
         if self._outcome[0] == CANCELLED:
-            raise asyncio.CancelledError
+            raise asyncio.CancelledError(_CANCELLED)
         if self._outcome[0] != STORED:
             return self._value(self._own_outcome(), awaited=True)
         return self._value((yield from io_thread.run(keeper.fetch(self._held[0])).__await__()), awaited=True)
@@ -144,8 +152,8 @@ class Ref:
         if self._outcome is not None:
             return
         io_thread.check_may_block()
-        for ref in self._origin.refs if self._origin and seconds is None else ():
-            deadlock.check_blocking(ref.job_id)
+        if seconds is None:
+            deadlock.check_needs([self])
         ended: queue.SimpleQueue[object] = queue.SimpleQueue()
         waits.append(None)
         try:
@@ -231,9 +239,9 @@ class Ref:
         self._outcome = outcome = kind, payload, [bytes(buffer) for buffer in buffers]
         origin, promise = self._origin, self._promise
         self._origin = self._handle = self._promise = None
+        self._needs = ()
         watchers, self._watchers = self._watchers, []
-        if self in making:
-            making.remove(self)
+        if making.pop(id(self), None):
             if promise and self._is_shared and not (kind == STORED and self._held[0] is promise):
                 _hand_on(promise, outcome, self._held)
             elif kind in (RAISED, FAILED) and not watchers:
@@ -249,7 +257,7 @@ class Ref:
             return
         parcel, buffers = encoded = values.dumps(value)
         payload, held = unwrap(parcel)
-        if values.size_of(encoded) <= MAX_INLINE_BYTES:
+        if self._is_local or values.size_of(encoded) <= MAX_INLINE_BYTES:
             steps.run(
                 self._settle, PICKLED, payload, WithHoldings([bytes(each) for each in buffers], held), None
             )
@@ -262,7 +270,7 @@ class Ref:
             last: Outcome = (FAILED, error, ()) if error else (STORED, None, WithHoldings((), [promise]))
             self._settle(*last, None)
 
-        making.add(self)
+        making[id(self)] = self
         promise = self._promise = self._promise or holdings.promise()
         own_keeper.keep(promise, outcome, False, end)
 
@@ -276,7 +284,7 @@ class Ref:
 
     @locked
     def _share(self) -> Holding | None:
-        if self._outcome is None and self in making:
+        if self._outcome is None and id(self) in making:
             self._is_shared, self._promise = True, self._promise or holdings.promise()
             self._promise.cancel = self.cancel
             self._heed()
@@ -301,20 +309,31 @@ class Ref:
             outcome = FAILED, error, ()
         steps.run(self._settle, *outcome, None)
 
-    def _reduce_for_store(self) -> tuple[Any, ...]:
+    def _reduce_for_store(self, began: float) -> tuple[Any, ...]:
         """The store gets the value itself, since no holder may be left when it is read."""
-        if not (self._was_awaited_for_saving or self.done()):
-            self._was_awaited_for_saving = True
-            with contextlib.suppress(TimeoutError):
-                self._wait(SAVING_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            self._wait(None if self._is_put else max(began + SAVING_SECONDS - time.monotonic(), 0))
         if not self.done():
+            _warn_of_unfinished(began)
             return saved_failure, (self._id, keeper.lost("its call had not ended when it was saved"))
-        try:
-            return saved_value, (self._id, self.result())
-        except Exception as error:
-            if self._outcome and self._outcome[0] == STORED and not isinstance(error, ClusterError):
-                raise
-            return saved_failure, (self._id, error)
+        while True:
+            try:
+                return saved_value, (self._id, self.result())
+            except Exception as error:
+                is_lost = isinstance(error, ValueLostError) and not may_pass(error)
+                if is_lost or not (self._outcome and self._outcome[0] == STORED):
+                    return saved_failure, (self._id, error)
+                if not may_pass(error) or time.monotonic() - began > REACHING_SECONDS:
+                    raise
+            time.sleep(0.2)
+
+
+@functools.lru_cache(maxsize=1)
+def _warn_of_unfinished(began: float) -> None:
+    logger.warning(
+        f"asyncluster: refs whose calls had not ended after {SAVING_SECONDS:g} s are saved as lost; "
+        "wait for them first, or leave them out of the state"
+    )
 
 
 _FAILURES = RAISED, FAILED, ABANDONED
@@ -328,15 +347,33 @@ def for_call(origin: Origin, handle: object) -> Ref:
     """Return a ref that is the waiter of a call."""
     ref = _new()
     ref._origin, ref._handle = origin, handle
-    making.add(ref)
+    making[id(ref)] = ref
     return ref
 
 
-def for_value(value: object, ref_id: bytes | None = None) -> Ref:
+def for_value(value: object, ref_id: bytes | None = None, *, is_local: bool = False) -> Ref:
+    keeper.wait_for_room()
     ref = _new(ref_id)
-    ref._is_put = True
+    ref._is_put, ref._is_local = True, is_local
     ref._fill(value)
     return ref
+
+
+def once_done(refs: Sequence[Ref], callback: Callable[[], object]) -> None:
+    """Call back, at least once and perhaps under the lock, when all are done."""
+    unfinished = set(refs)
+
+    def note(ref: Ref) -> None:
+        unfinished.discard(ref)
+        if not unfinished:
+            callback()
+
+    for ref in refs:
+        ref._watch(note)
+
+
+def _for_ref(ref: Ref) -> Ref:
+    return for_value(ref.result()) if ref._is_local else ref
 
 
 def _for_future(call: Call | CallFuture) -> Ref:
@@ -353,7 +390,8 @@ def _for_future(call: Call | CallFuture) -> Ref:
         except ClusterError as error:
             steps.run(ref._settle, FAILED, error, (), None)
 
-    making.add(ref := _new())
+    ref = _new()
+    making[id(ref)] = ref
     if call.done():
         end(call)
     elif isinstance(call, CallFuture):
@@ -408,7 +446,7 @@ def pending_ref(ref_id: bytes, promise: Holding) -> Ref:
 
 def saved_value(ref_id: bytes, value: object) -> Ref:
     """Stored pickles name this, and `saved_failure`."""
-    return for_value(value, ref_id)
+    return for_value(value, ref_id, is_local=inherited() is None)
 
 
 def saved_failure(ref_id: bytes, error: BaseException) -> Ref:
@@ -422,7 +460,7 @@ def as_argument(value: Any) -> Any:
 
 
 def _share_all() -> None:
-    for ref in list(making):
+    for ref in list(making.values()):
         with contextlib.suppress(ClusterError):
             ref._share()
 
@@ -431,12 +469,10 @@ def _share_all() -> None:
 def _forget_in_child() -> None:
     global _forks
     _forks += 1
-    forks.leave_alone(set(making))
+    forks.leave_alone(dict(making))
     making.clear()
     waits.clear()
 
 
 forks.around(_share_all)
-ref_makers.update(
-    {Ref: lambda ref: ref, Call: _for_future, CallFromActor: _for_future, CallFuture: _for_future}
-)
+ref_makers.update({Ref: _for_ref, Call: _for_future, CallFromActor: _for_future, CallFuture: _for_future})

@@ -36,7 +36,6 @@ from asyncluster.errors import ClusterError, NotConnectedError
 from asyncluster.status import ClientInfo
 
 A = TypeVar("A", bound=m.Answer)
-Order = m.Constructed | m.End | m.Withdraw | m.Retire | m.Rename
 
 INHERITED_JOIN_SECONDS = 60.0  # the master may share a busy parent's loop
 LEAVE_SECONDS = 20.0
@@ -102,7 +101,7 @@ class _Interest:
     watchers: list[Watcher] = field(default_factory=list)
     incarnation: m.Incarnation | None = None  # the latest heard of
     address: Address | None = None  # None once that is over
-    orders: tuple[Order, ...] = ()
+    orders: tuple[m.Order, ...] = ()
     pinned: object = None  # the values that its constructor refers to, if that may run again
     awaited: m.ActorRef | None = None  # once somebody waits for its end
     explain_at: float = math.inf  # when to tell the user what holds that up
@@ -146,6 +145,10 @@ class Session:
         return not self._uplink.is_up
 
     @property
+    def has_joined(self) -> bool:
+        return self._master is not None
+
+    @property
     def master(self) -> Peer | None:
         return self._master if self._uplink.is_up else None
 
@@ -174,7 +177,7 @@ class Session:
             self._master.send(message)
 
     @locked
-    def order(self, order: Order) -> None:
+    def order(self, order: m.Order) -> None:
         if (interest := self._interests.get(order.job_id)) and order not in interest.orders:
             interest.orders += (order,)
         self.send(order)

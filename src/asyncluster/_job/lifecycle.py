@@ -99,11 +99,16 @@ class _Life:
             ending = self._leave(ending)
             host.activity.cells[SINCE] = 0.0
         # Exiting would take with it the replies that the callers' kernels do not have yet, and values too.
-        deadline = time.monotonic() + (math.inf if ending.exit_code is None else _LAST_REPLIES_SECONDS)
-        while (keeper.is_giving() or not host.has_delivered()) and time.monotonic() < deadline:
+        patience = math.inf if ending.exit_code is None else _LAST_REPLIES_SECONDS
+        self._wait_while(lambda: keeper.is_giving() or not host.has_delivered(), patience)
+        self._wait_while(holdings.is_reporting, min(patience, holdings.BRIEFLY_SECONDS))
+        return ending
+
+    def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while condition() and time.monotonic() < deadline:
             self._loop.call_later(_POLL_SECONDS, wake, pause := self._loop.create_future())
             self._run_until(pause)
-        return ending
 
     def clear_loop(self) -> None:
         """As `asyncio.run` would, so that the ``finally`` blocks of the actor's own tasks run."""

@@ -76,6 +76,7 @@ class Ledger:
         self._cluster = cluster
         self._holders: dict[str, _Holder] = {}
         self._gone: list[_Holder] = []
+        self._pins: _Holder | None = None  # among those: it has the latest second's, and goes later
         self._expected: set[_Holder] = set()  # attached to a worker, and yet to report
         self._awaited: dict[bytes, tuple[k.Tag, set[_Holder]]] = {}
         self._stock: dict[int, tuple[str, set[bytes]]] = {}  # by peer: the worker's id, and what it has
@@ -132,6 +133,11 @@ class Ledger:
                     self._expected.discard(holder)
                 if wants_answer:
                     self._outgoing.append((peer, k.Noted()))
+            case k.Pin(value_id):
+                if self._pins is None or self._pins.since < self._now + k.PINNED_SECONDS:
+                    self._gone.append(pins := _Holder("", self._now + k.PINNED_SECONDS + 1))
+                    self._pins = pins
+                self._hold(self._pins, value_id)
             case k.Passing(job_id):
                 if len(holder.receivers) > 2 * len(self._cluster.actors):
                     holder.receivers = {key: 0 for key in holder.receivers if key in self._cluster.actors}
@@ -314,7 +320,7 @@ class Ledger:
             may_return = self._cluster.is_recovering or (
                 value.lost_with and self._now - value.lost_at < RETURN_SECONDS
             )
-            return k.Source(None, "" if may_return else self._describe_loss(value, tag))
+            return k.Source(None, "" if may_return else self._describe_loss(value, tag), bool(value.copies))
         if not (near := [each for each in sources if each.hello.host == puller.hello.host]):
             if any(workers[peer].hello.host == puller.hello.host for peer in value.pulls):
                 return k.Source(None)  # it is on its way to that machine
@@ -348,7 +354,7 @@ class Ledger:
         ]
         for value_id in itertools.islice(only_here, _MAX_EVACUATING * len(targets)):
             if not self.values[value_id].pulls:
-                target = targets[value_id[0] % len(targets)]
+                target = targets[(value_id[0] + int(self._now)) % len(targets)]  # in turn, as one may be full
                 self._outgoing.append((target.peer, k.Pull(k.Tag(value_id, _place(worker)))))
         return len(only_here) if targets else 0
 

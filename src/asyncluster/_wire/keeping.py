@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from asyncluster._wire.messages import AboutJob, Answer, Message
 
 MAX_INLINE_BYTES = 16 << 10  # a value up to this size travels inside its ref, and no worker keeps it
+PINNED_SECONDS = 60.0
 MAX_LISTED = 20_000  # values in one message
 
 
@@ -55,6 +56,12 @@ class Holds(AboutValues):
 
 class Noted(Answer):
     pass
+
+
+class Pin(AboutValues):
+    """It has pickled a ref for a reader unknown, so this value is to be kept for `PINNED_SECONDS`."""
+
+    value_id: bytes
 
 
 class Passing(AboutValues):
@@ -111,6 +118,10 @@ class Attach(Message):
     client_id: str
 
 
+class Detach(Message):
+    """From a worker that is leaving: find another. And back, after the last value."""
+
+
 class Keep(Message):
     """The value's buffers follow. With ``is_outcome`` it is a small result, a failure, or only a tag."""
 
@@ -139,6 +150,7 @@ class Fetched(Answer):
 
     value: Keep | None
     loss: str = ""
+    may_pass: bool = False
 
 
 # A worker and the master
@@ -186,6 +198,7 @@ class Source(Answer):
 
     place: Place | None
     loss: str = ""
+    may_pass: bool = False
 
 
 class Evacuate(AboutValues):

@@ -224,6 +224,7 @@ class Create(Message):
     detached: bool
     placement_timeout: float | None
     get_if_exists: bool = False
+    lacks_arguments: bool = False  # until `ArgumentsDone`, as the calls that make them may need its place
 
     @property
     def name(self) -> str | None:
@@ -278,6 +279,10 @@ class Constructed(AboutJob):
 
 class Withdraw(AboutJob):
     """End the actor if it is still waiting for its first worker."""
+
+
+class ArgumentsDone(AboutJob):
+    pass
 
 
 class Retire(AboutJob):
@@ -517,3 +522,6 @@ class Relay(Message):
     """From a caller to a worker: the buffers that follow are those of all these calls."""
 
     targets: tuple[CallAddress, ...]
+
+
+Order = Constructed | ArgumentsDone | End | Withdraw | Retire | Rename  # repeated to each new master

@@ -58,13 +58,13 @@ class Shelf:
         """Raises `OSError`, and keeps all the others, if there is room neither in memory nor on disk."""
         views = [memoryview(buffer) for buffer in buffers]
         sizes = [len(view) for view in views]
-        size = sum(sizes) + (len(value.payload) if isinstance(value.payload, bytes) else 0)
+        size = sum(sizes)
         is_borrowed = any(buffer.base is not None for buffer in buffers)
         item = _Item(replace(value, maker=""), sizes, views, size, time.monotonic(), is_borrowed)
         async with self._turn:
             if value.value_id in self.items:
                 return
-            if size > self.limit and views:
+            if size > self.limit:
                 await self._write(item)
             else:
                 while self._in_memory and self.memory_bytes + size > self.limit:

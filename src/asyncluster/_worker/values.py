@@ -22,6 +22,9 @@ A = TypeVar("A", bound=m.Answer)
 
 _ASK_AGAIN_SECONDS = 0.02
 _SECOND_TRY_SECONDS = 1.0
+_DETACH_SECONDS = 2.0
+
+_Pulled = tuple[k.Fetched, Sequence[Any]] | None  # what to answer, unless the value is on the shelf
 
 
 class Values:
@@ -29,7 +32,9 @@ class Values:
         self.shelf, self._uplink = shelf, uplink
         self._others = ValuePeers(master, credentials, self._has_gone)
         self._attached: dict[Peer, str] = {}
-        self._pulls: dict[bytes, asyncio.Task[str]] = {}
+        self._pulls: dict[bytes, asyncio.Task[_Pulled]] = {}
+        self._arriving = 0  # values that have come, and are not on the shelf yet
+        self._is_leaving = False
         self._tasks = Tasks()
         self._tasks.spawn(self._settle_forever())
 
@@ -62,10 +67,16 @@ class Values:
         """Wait while other workers pull the values that only this one has."""
 
         async def wait() -> None:
-            while (await self._ask(k.Evacuate(), k.Remaining)).count:
+            began = time.monotonic()
+            while self._arriving or (self._attached and time.monotonic() - began < _DETACH_SECONDS):
+                await asyncio.sleep(_ASK_AGAIN_SECONDS / 10)
+            while self.shelf.items and (await self._ask(k.Evacuate(), k.Remaining)).count:
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
 
-        if self.shelf.items and seconds > 0:
+        if seconds > 0:
+            self._is_leaving = True
+            for peer in self._attached:
+                peer.send(k.Detach())
             with contextlib.suppress(NotConnectedError, TimeoutError):
                 await patiently(seconds, wait())
 
@@ -83,7 +94,12 @@ class Values:
             case k.Attach(client_id):
                 self._attached[received.peer] = client_id
                 received.peer.connection.shares_memory()  # which offers it
+                if self._is_leaving:
+                    received.peer.send(k.Detach())
+            case k.Detach():
+                self.forget(received.peer)
             case k.Keep():
+                self._arriving += 1
                 self._tasks.spawn(self._keep(received, message))
             case k.Fetch():
                 self._tasks.spawn(self._give(received, message))
@@ -92,7 +108,10 @@ class Values:
         self._attached.pop(peer, None)
 
     async def _keep(self, received: Received, value: k.Keep) -> None:
-        received.peer.send(k.KeepResult(value.value_id, await self._add(value, received.buffers)))
+        try:
+            received.peer.send(k.KeepResult(value.value_id, await self._add(value, received.buffers)))
+        finally:
+            self._arriving -= 1
 
     async def _add(self, value: k.Keep, buffers: Sequence[Any]) -> str:
         """Return why the value is not kept, if it is not."""
@@ -112,13 +131,12 @@ class Values:
         return ""
 
     async def _give(self, received: Received, question: k.Fetch) -> None:
-        loss = "it is not there"
         if self._answer_from_shelf(received, question.tag.value_id):
             return
-        if question.may_pull:
-            loss = await shielded(self._pulling(question.tag)) or "it has been freed"
-        if not self._answer_from_shelf(received, question.tag.value_id):
-            received.answer(k.Fetched(None, loss))
+        if question.may_pull and (pulled := await shielded(self._pulling(question.tag))):
+            received.answer(*pulled)
+        elif not self._answer_from_shelf(received, question.tag.value_id):
+            received.answer(k.Fetched(None, "it has been freed"))
 
     def _answer_from_shelf(self, received: Received, value_id: bytes) -> bool:
         try:
@@ -131,21 +149,20 @@ class Values:
             self._uplink.send(k.Mislaid(value_id))
             return False
         except OSError as error:
-            received.answer(k.Fetched(None, f"its worker cannot open it just now: {error.strerror}"))
+            received.answer(k.Fetched(None, f"its worker cannot open it just now: {error.strerror}", True))
             return True
         received.answer(k.Fetched(value), buffers, owned=not received.peer.connection.shares_memory())
         return True
 
     # Pulling
 
-    def _pulling(self, tag: k.Tag) -> asyncio.Task[str]:
+    def _pulling(self, tag: k.Tag) -> asyncio.Task[_Pulled]:
         if tag.value_id not in self._pulls:
             self._pulls[tag.value_id] = task = self._tasks.spawn(self._pull(tag))
             task.add_done_callback(lambda _: self._pulls.pop(tag.value_id))
         return self._pulls[tag.value_id]
 
-    async def _pull(self, tag: k.Tag) -> str:
-        """Return why the value cannot be had, if it cannot."""
+    async def _pull(self, tag: k.Tag) -> _Pulled:
         excluded: tuple[str, ...] = (self._uplink.welcome.peer_id,)
         began, has_waited = time.monotonic(), False
         while True:
@@ -154,7 +171,7 @@ class Values:
             except NotConnectedError:  # without a master, there is only the place where it was
                 source = k.Source(tag.place if tag.place and tag.place.worker_id not in excluded else None)
             if source.loss and (has_waited or len(excluded) == 1):
-                return source.loss
+                return k.Fetched(None, source.loss, source.may_pass), ()
             if source.loss:  # the fault may pass, or the master may be about to hear that the worker has died
                 await asyncio.sleep(_SECOND_TRY_SECONDS)
                 excluded, has_waited = excluded[:1], True
@@ -165,9 +182,12 @@ class Values:
             with contextlib.suppress(NotConnectedError):
                 fetched, received = await self._others.fetch(source.place, k.Fetch(tag, may_pull=False))
                 if fetched.value:
-                    if refusal := await self._add(fetched.value, received.buffers):
-                        self._uplink.send(k.Mislaid(tag.value_id))
-                    return refusal
+                    if not (refusal := await self._add(fetched.value, received.buffers)):
+                        return None
+                    self._uplink.send(k.Mislaid(tag.value_id))
+                    if type(received.buffers) is NoRoom:
+                        return k.Fetched(None, refusal, may_pass=True), ()
+                    return fetched, [memoryview(each) for each in received.buffers]  # it only passes through
             excluded += (source.place.worker_id,)
 
     async def _settle_forever(self) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, Protocol
@@ -63,7 +64,7 @@ def _is_the_scripts(definition: Any) -> bool:
 class _StorePickler(Pickler):
     def __init__(self, stream: io.BytesIO, encoder: Items) -> None:
         super().__init__(stream, 5)
-        self._encoder = encoder
+        self._encoder, self._began = encoder, time.monotonic()
         torch = sys.modules.get("torch")
         self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
 
@@ -90,7 +91,7 @@ class _StorePickler(Pickler):
         if type(obj) is definitions.ClassByName and definitions.is_named(obj.cls):
             return NotImplemented  # and so does a decorated one
         if is_ours(type(obj)) and hasattr(type(obj), "_reduce_for_store"):
-            return obj._reduce_for_store()
+            return obj._reduce_for_store(self._began)
         if type(obj) is CodeType:
             return bytecode.make_code, (bytecode.PYTHON, self.dispatch_table[CodeType](obj)[1])
         return super().reduce_instance(obj)

@@ -217,7 +217,7 @@ class Scheduler(Recovery):
                 self._watch_from(client, job_id, lowest_epoch, name)
             case m.Unwatch(job_id):
                 self._unwatch(client, job_id)
-            case m.Constructed() | m.Withdraw() | m.Retire() | m.End() | m.Rename() | m.Lend():
+            case m.AboutJob() if isinstance(message, m.Order | m.Lend):
                 if actor := self.actors.get(message.job_id):
                     self._obey(actor, message)
             case m.Restart(job_id):
@@ -250,6 +250,11 @@ class Scheduler(Recovery):
                 actor.is_retired = True
                 actor.count_in_share()
                 self.waiting.has_news |= bool(actor.share)
+            case m.ArgumentsDone():
+                actor.has_arguments = True
+                if self.held.get(actor) == math.inf and not (actor.is_missing or actor.epoch):
+                    actor.created = self._now
+                    self._enqueue(actor)
             case m.Rename(_, title):
                 actor.request = replace(actor.request, ref=replace(actor.request.ref, class_name=title))
             case m.Lend(_, is_lending) if actor.share and actor.worker and actor.is_lending != is_lending:

@@ -140,6 +140,7 @@ class ActorRecord:
     ended_at: float = 0.0
     share: Share | None = None  # if it is a lease
     is_lending: bool = False
+    has_arguments: bool = False  # although its request says otherwise
 
     @property
     def booked(self) -> Demand:

@@ -12,6 +12,7 @@ Invariants, after every event:
 """
 
 import itertools
+import math
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -97,7 +98,11 @@ class Registry:
         if holder is not actor and actor.request.get_if_exists and not actor.epoch:
             del self.held[actor], self.actors[actor.job_id], actor.creator.owned[actor.job_id]
             self._tell_last(actor.job_id, m.Redirect(actor.job_id, holder.request.ref))
-        elif self._take_name(actor):
+        elif not self._take_name(actor):
+            pass
+        elif actor.request.lacks_arguments and not (actor.has_arguments or actor.epoch):
+            self.held[actor] = math.inf
+        else:
             del self.held[actor]
             self.waiting.add(actor)
 
