@@ -59,6 +59,8 @@ class ValueLostError(ClusterError):
 class ResourceError(ClusterError):
     """An actor could not be placed, a port is taken, or a stated limit was passed."""
 
+    _is_unplaced = False  # a function has found no process
+
 
 class SerializationError(ClusterError):
     """A value could not be sent, or could not be rebuilt where it arrived."""

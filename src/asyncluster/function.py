@@ -73,7 +73,7 @@ class Executor(concurrent.futures.Executor):
 
     def __init__(self, max_workers: int | None = None, **options: Any) -> None:
         self._max_workers = None if max_workers is None else checks.count("max_workers", max_workers)
-        self._options = FunctionOptions().updated(options)
+        self._given, self._options = options, FunctionOptions().updated(options)
         self._limits = Limits(self._max_workers, owner=object() if max_workers else None)
         self._functions: dict[object, RemoteFunction] = {}
         self._unfinished: set[_Future] = set()
@@ -85,15 +85,19 @@ class Executor(concurrent.futures.Executor):
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         session.current()
-        fn = fn.__asyncluster_original__ if isinstance(fn, RemoteFunction) else fn
-        is_plain = type(fn) is FunctionType and not fn.__closure__ and "<" not in fn.__qualname__
-        if (function := self._functions.get(key := fn if is_plain else name_of(fn))) is None:
+        is_whole = isinstance(fn, RemoteFunction) or (
+            type(fn) is FunctionType and not fn.__closure__ and "<" not in fn.__qualname__
+        )
+        if (function := self._functions.get(key := fn if is_whole else name_of(fn))) is None:
             if len(self._functions) >= _MAX_REMEMBERED:
                 self._functions.clear()
-            source = Source(fn if is_plain else operator.call, name_of(fn))
-            function = self._functions[key] = RemoteFunction(source, self._options, FUTURES, self._limits)
+            if isinstance(fn, RemoteFunction):
+                source, options = fn._source, fn._options.updated(self._given)
+            else:
+                source, options = Source(fn if is_whole else operator.call, name_of(fn)), self._options
+            function = self._functions[key] = RemoteFunction(source, options, FUTURES, self._limits)
         future: _Future = function._send(
-            args if is_plain else (fn, *args), kwargs, function._extras, self._new_future
+            args if is_whole else (fn, *args), kwargs, function._extras, self._new_future
         )
         return future
 
@@ -115,6 +119,7 @@ class Executor(concurrent.futures.Executor):
         self._is_shut_down = True
         unfinished = list(self._unfinished)
         for future in unfinished if cancel_futures else ():
+            future._origin.is_unwanted = True  # it may be waiting in its process, behind a slow one
             future.cancel()
         for future in unfinished if wait else ():
             future._wait()

@@ -320,7 +320,7 @@ class Worker(Service):
             case m.Cancel(job_id):
                 if job := self._hosting.job(job_id):
                     job.control.send(message)
-            case keeping.Attach() | keeping.Detach() | keeping.Keep() | keeping.Fetch() if self.worker_id:
+            case keeping.ToKeeper() if self.worker_id:
                 self._values.receive(received)
             case _:
                 self._inspector.receive(received)

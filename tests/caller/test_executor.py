@@ -10,7 +10,7 @@ import pytest
 from actors import Gate, wait_for_file
 from support import eventually, run_script
 
-import asyncluster.compat.joblib  # noqa: F401
+import asyncluster.compat.joblib
 from asyncluster import Executor
 
 
@@ -58,6 +58,33 @@ def test_map_has_a_timeout_and_shutdown_can_cancel(blocking_cluster, tmp_path):
     gate.open()
     executor.shutdown()
     assert queued.cancelled()
+
+
+def test_shutdown_takes_back_calls_that_were_sent_ahead(blocking_cluster, tmp_path):
+    executor, gate = Executor(1), Gate(tmp_path)
+    futures = [executor.submit(hold, gate) if n == 3000 else executor.submit(abs, n) for n in range(3200)]
+    eventually(gate.is_reached)
+    executor.shutdown(wait=False, cancel_futures=True)
+    eventually(lambda: all(each.cancelled() for each in futures[3001:]))
+    assert futures[2999].result() == 2999
+    gate.open()
+    assert futures[3000].result() == "released"
+
+
+def test_a_remote_function_keeps_its_options(blocking_cluster):
+    function = asyncluster.remote_function(os.getenv, env={"WHERE": "own"})
+    assert Executor(timeout=60).submit(function, "WHERE").result() == "own"
+    assert Executor(env={"WHERE": "given"}).submit(function, "WHERE").result() == "given"
+
+
+def test_joblib_times_each_task_and_keeps_its_processes(blocking_cluster):
+    with joblib.parallel_config(backend="asyncluster", timeout=60):
+        pids = {
+            pid
+            for _ in range(5)
+            for pid in joblib.Parallel(2)(joblib.delayed(os.getpid)() for _ in range(50))
+        }
+        assert len(pids) <= 2 and joblib.parallel.get_active_backend()[0].compute_batch_size() == 1
 
 
 def test_max_workers_limits_the_processes(blocking_cluster):

@@ -3,6 +3,7 @@ import ctypes
 import itertools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -266,6 +267,46 @@ async def test_cancelling_a_running_call_frees_its_process(cluster, tmp_path):
     assert queued.cancel() and running.cancel()
     await soon(lambda: not is_running(pid))
     assert await add(1) == 2 and not other.is_reached()
+
+
+async def test_a_process_that_comes_after_its_call_was_cancelled_is_given_back(tmp_path):
+    gate = Gate(tmp_path)
+    async with asyncluster.connect(cpu_num=1, setup=lambda: asyncluster.original(hold)(gate)) as client:
+        call = add(1)
+        await soon(gate.is_reached)
+        call.cancel()
+        await soon(lambda: not pools())
+        gate.open()
+        await vacant_cpus_reach(client, 1)
+
+
+async def test_a_timeout_ends_what_the_call_has_started(cluster, tmp_path):
+    def simulate():
+        (tmp_path / "pid").write_text(str((child := subprocess.Popen(["sleep", "60"])).pid))
+        child.wait()
+
+    with pytest.raises(CallTimeoutError):
+        await run.options(timeout=0.5)(simulate)
+    while is_running(int((tmp_path / "pid").read_text())):
+        await add(1)  # which would keep the process
+
+
+async def test_a_map_that_finds_no_process_ends_as_a_whole():
+    async with asyncluster.Master(0) as master, asyncluster.connect(master.address):
+        with pytest.raises(asyncluster.ResourceError, match="no worker has joined"):
+            await add.options(placement_timeout=0.1).map(itertools.count(), return_exceptions=True)
+
+
+async def test_a_loop_over_a_map_reads_only_so_far_ahead(cluster, tmp_path):
+    gate, numbers = Gate(tmp_path), itertools.count()
+    function = remote_function(lambda n: n or asyncluster.original(hold)(gate), n_cpu=2)
+    first = asyncio.ensure_future(anext(results := aiter(function.map(numbers, in_flight=1))))
+    await soon(lambda: gate.is_reached() and repr(numbers) == "count(128)")
+    await asyncio.wait([first], timeout=0.3)
+    assert next(numbers) == 128
+    gate.open()
+    await first
+    await results.aclose()
 
 
 async def test_queued_calls_go_on_while_their_loop_stands_still(tmp_path):

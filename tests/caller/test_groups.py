@@ -217,7 +217,7 @@ async def test_map_reads_lazily_and_leaving_it_cancels_what_is_queued(group, tmp
 
 
 async def test_map_stays_a_bounded_way_ahead_of_a_slow_item(group, tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncluster._caller.mapping.MAX_LEAD", 2)
+    monkeypatch.setattr("asyncluster._caller.dealers.LEAD", 2)
     gate, read = Gate(tmp_path), []
     held = group[0].hold(gate)
     first = asyncio.ensure_future(anext(aiter(group.note.map(map(read.append, itertools.count())))))

@@ -20,6 +20,7 @@ import asyncluster
 from asyncluster import Ref, ValueLostError, put, sync
 from asyncluster._caller import holdings, keeper, refs
 from asyncluster._master import ledger
+from asyncluster._wire.shm import forwarding
 from asyncluster._worker import shelf
 from asyncluster.errors import passing
 
@@ -69,6 +70,18 @@ async def test_put_takes_the_value_as_it_is_and_every_reader_gets_its_own(cluste
     assert back == ref and len({back, ref, put(array)}) == 2
     del ref, back
     await all_freed(cluster)
+
+
+async def test_a_reader_maps_the_makers_memory_which_is_not_used_again_meanwhile(cluster, monkeypatch):
+    maker, taken, take = Probe(), [], forwarding.Follower.take
+    monkeypatch.setattr(forwarding.Follower, "take", lambda *args: taken.append(1) or take(*args))
+    arrays = [await maker.run.ref(np.full, LARGE, n) for n in range(10)]
+    await all_freed(cluster)
+    ref = maker.run.ref(np.full, LARGE, 10)
+    (await ref)[:] = 0
+    monkeypatch.setattr(forwarding.Follower, "take", lambda *_: None)  # as for another user's process
+    assert taken and [set(array) for array in [*arrays, await ref]] == [{n} for n in range(11)]
+    await soon(lambda: not cluster._workers[0]._values._lent)
 
 
 @SIZES

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 import sys
 
@@ -70,6 +71,42 @@ async def test_it_needs_a_lasting_store_and_a_name_of_its_own(tmp_path):
         assert await asyncluster.remote_function(repr).map([-1], resume="a") == ["-1"]
     with pytest.raises(TypeError, match="a name"):
         function.map([1], resume=True)
+
+
+async def test_results_are_only_for_the_same_function_with_the_same_values(tmp_path):
+    def scaled(factor):
+        def scale(x):
+            return factor * x
+
+        return scale
+
+    functions = [
+        functools.partial(max, 2),
+        functools.partial(max, 3),
+        lambda x: 4,
+        lambda x: 5,
+        scaled(6),
+        scaled(7),
+    ]
+    async with asyncluster.LocalCluster(cpu_num=2, store=tmp_path):
+        for expected, function in enumerate(functions, 2):
+            assert await asyncluster.remote_function(function).map([1], resume="a") == [expected]
+        echo = asyncluster.remote_function(repr)
+        with pytest.raises(asyncluster.SerializationError, match="has no name"):
+            await echo.map([Probe()], resume="a")
+        await asyncluster.wait([failed := asyncluster.remote_function(abs).ref("")])
+        assert isinstance((await echo.map([failed], resume="a", return_exceptions=True))[0], TypeError)
+
+
+async def test_a_write_that_the_master_drops_is_made_again(tmp_path, monkeypatch):
+    async def fail_once(*_):
+        monkeypatch.undo()
+        raise asyncluster.NotConnectedError("lost the cluster's store")
+
+    async with asyncluster.LocalCluster(cpu_num=1, store=tmp_path) as cluster:
+        monkeypatch.setattr(asyncluster.SHA1Store, "_add_snapshot", fail_once)
+        assert await asyncluster.remote_function(abs).map([-1], resume="a") == [1]
+        assert len(await cluster.client.store.history("a")) == 1
 
 
 def test_keys_tell_different_arguments_apart():

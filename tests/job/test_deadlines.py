@@ -3,6 +3,7 @@ import ctypes
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from actors import Gate, Probe
@@ -171,3 +172,15 @@ async def test_restart_replaces_the_process_from_its_checkpoint_without_counting
     assert len(pids) == 4 and await actor.notes == ["saved"]
     with pytest.raises(ValueError, match="max_restarts"):
         await asyncluster.restart(await Probe())
+
+
+@pytest.mark.parametrize("pause", [None, 0, 60])
+async def test_an_async_def_is_late_whether_it_blocks_or_waits_and_nothing_is_logged(cluster, pause):
+    async def late():
+        if pause is not None:
+            await asyncio.sleep(pause)
+        time.sleep(0.2)
+
+    with pytest.raises(CallTimeoutError):
+        await (actor := Probe()).run.options(timeout=0.1)(late)
+    assert Path((await asyncluster.info(actor)).log_path).read_text() == ""

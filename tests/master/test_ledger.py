@@ -255,6 +255,19 @@ def test_a_copy_serves_two_others_at_most_and_a_machine_pulls_once():
     assert max(map(list(sources.values()).count, sources.values())) == 2
 
 
+def test_a_pinned_value_outlives_its_holders_for_a_while():
+    world = World(0)
+    world.settle()
+    process = world.processes[0]
+    process.put(())
+    process.send(k.Pin(process.refs.pop()))
+    world.settle()
+    assert world.stored()
+    world.tick(k.PINNED_SECONDS)
+    world.settle()
+    assert not world.stored() and not world.ledger.values
+
+
 def test_a_lost_value_is_said_to_be_so_with_its_place():
     world = World(0)
     world.settle()

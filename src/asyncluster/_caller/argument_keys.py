@@ -1,9 +1,11 @@
 """Digests of a call's arguments that are the same in every run of a script, as their pickles are not."""
 
+import functools
 import hashlib
+import inspect
 import pickle
 import sys
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from asyncluster._caller.handles import Handle, link_of
@@ -12,10 +14,22 @@ from asyncluster._serialization import definitions
 from asyncluster.errors import ClusterError, SerializationError
 
 
+def identify(function: Any) -> object:
+    """Return a callable's name with the values that it is bound to. Only a lambda is known by its code."""
+    if isinstance(function, functools.partial):
+        return identify(function.func), function.args, function.keywords
+    if isinstance(function, MethodType):
+        return function.__name__, function.__self__
+    if type(function := inspect.unwrap(function)) is not FunctionType or function.__name__ == "<lambda>":
+        return function
+    return function.__name__, [cell.cell_contents for cell in function.__closure__ or ()]
+
+
 class ArgumentKeys:
-    def __init__(self, title: str) -> None:
-        self._title = title
+    def __init__(self, subject: object) -> None:
         self._refs: dict[bytes, str] = {}  # as the same one may go with every item
+        self._title = ""
+        self._title = self.digest((subject,))
 
     def digest(self, args: tuple[Any, ...]) -> str:
         try:
@@ -33,6 +47,10 @@ class ArgumentKeys:
         _Pickler(self, hasher).dump(value)
         return hasher.hexdigest()[:32]
 
+    def _digest_ref(self, ref: Ref) -> str:
+        ref._wait(None)
+        return ref._id.hex() if ref._has_failed else self._digest(ref.result())  # its item will fail too
+
     def describe(self, obj: Any) -> object:
         """Return what stands for ``obj``, or None if its pickle will do."""
         kind, torch = type(obj), sys.modules.get("torch")
@@ -46,9 +64,13 @@ class ArgumentKeys:
         if kind is FunctionType or isinstance(obj, type | ModuleType):
             return getattr(obj, "__module__", ""), definitions.name_of(obj)
         if kind is Ref:
-            return self._refs.get(obj._id) or self._refs.setdefault(obj._id, self._digest(obj.result()))
+            return self._refs.get(obj._id) or self._refs.setdefault(obj._id, self._digest_ref(obj))
         if isinstance(obj, Handle):
-            return "actor", link_of(obj).ref.class_name, link_of(obj).ref.name
+            if (name := link_of(obj).ref.name) is None:
+                raise TypeError(f"{link_of(obj).ref} has no name by which a later run could know it")
+            return "actor", name
+        if callable(obj) and (original := getattr(obj, definitions.ORIGINAL, None)):
+            return "remote", definitions.name_of(original)
         if torch and isinstance(obj, torch.Tensor):
             numbers = obj.detach().cpu().resolve_conj().reshape(-1).contiguous()
             return str(obj.dtype), tuple(obj.shape), numbers.view(torch.uint8).numpy()

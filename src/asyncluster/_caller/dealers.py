@@ -11,12 +11,14 @@ from asyncluster._caller import handles
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.outcomes import died, loss_of
 from asyncluster._caller.pending import MAX_KILLS, MAX_UNEXPLAINED_DEATHS, Loss
+from asyncluster._caller.pool import MAX_REQUESTED
 from asyncluster._runtime import steps
 from asyncluster._serialization import values
 from asyncluster._wire import calls
-from asyncluster.errors import CallTimeoutError, SerializationError
+from asyncluster.errors import CallTimeoutError, ResourceError, SerializationError
 
 MAX_QUEUED_BYTES = 256 << 20  # of a function's items that have been read, and wait for a process
+LEAD = 64  # items for each process, or each of a group's calls in flight
 SLOW_SECONDS = 0.2  # after which the items behind one go to an actor that is idle
 
 
@@ -33,9 +35,7 @@ class Dealer(Protocol):
     """``last_death`` is set once there is nowhere left for items to go."""
 
     last_death: BaseException | None
-
-    def capacity(self) -> int:
-        """Return about how many calls it has in flight at most."""
+    lead: int  # how many items may be read behind one whose result is awaited, in order
 
     def has_room(self) -> bool: ...
     def send(self, item: Item) -> Any: ...
@@ -52,11 +52,8 @@ class FunctionDealer:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._capacity = self._running = 0
+        self.lead = self._capacity = self._running = 0
         self._pool: Any = None
-
-    def capacity(self) -> int:
-        return self._capacity
 
     def has_room(self) -> bool:
         if self._pool is None or not self._pool.is_current:
@@ -71,11 +68,15 @@ class FunctionDealer:
 
     def must_move(self, call: Any, item: Item, error: BaseException | None) -> bool:
         self._running -= 1
+        if isinstance(error, ResourceError) and error._is_unplaced:
+            raise error  # or each further item would wait as long again
         return False
 
     def review(self) -> list[Any]:
         self._pool = self._function._current_pool()
-        self._capacity = self._pool.appetite
+        depths = self._pool.depths or [1]
+        self._capacity = 2 * (MAX_REQUESTED + sum(depths))  # for the pool to stay busy, and to grow
+        self.lead = LEAD * len(depths) + 8 * (sum(depths) - len(depths))
         return []
 
 
@@ -86,14 +87,11 @@ class GroupDealer:
         self._name, self._extras = name, {**(extras or {}), calls.ALONE: True}
         self._peers = [link.channel.peers[0] for link in links]
         self._may_rerun = all(link.ref.retry_calls for link in links)
-        self._in_flight, self._capacity = in_flight, in_flight * len(members)
+        self._in_flight, self.lead = in_flight, LEAD * in_flight * len(members)
         self._room = deque(list(members) * in_flight)  # an entry for each further call
         self._running: dict[Any, tuple[Handle, Item]] = {}
         self._next_review = time.monotonic() + SLOW_SECONDS
         self._old: set[Any] = set()  # the calls that were running at the last review
-
-    def capacity(self) -> int:
-        return self._capacity
 
     def has_room(self) -> bool:
         for _ in range(len(self._room)):

@@ -17,7 +17,7 @@ from asyncluster._caller.argument_keys import ArgumentKeys
 from asyncluster._caller.dealers import Item
 from asyncluster._runtime import io_thread
 from asyncluster._runtime.tasks import Tasks, logger, patiently
-from asyncluster.errors import ClusterError, StoreError
+from asyncluster.errors import ClusterError, NotConnectedError, StoreError
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MISSING = object()
 _MARK = "asyncluster map"
 _FINISH_SECONDS = 20.0
+_RETRY_SECONDS = 0.2
 
 
 def check_name(name: Any) -> str | None:
@@ -62,11 +63,11 @@ class _Step:
 
 
 class Journal:
-    """``title`` is the name of what is mapped, and is part of every key."""
+    """``subject`` stands for what is mapped, and is part of every key."""
 
-    def __init__(self, name: str, title: str) -> None:
+    def __init__(self, name: str, subject: object) -> None:
         self._name, self._session = name, sessions.current()
-        self._keys = ArgumentKeys(title)
+        self._keys = ArgumentKeys(subject)
         self._seen: Counter[str] = Counter()  # equal arguments each have a result of their own
         self._earlier: dict[str, Any] = {}
         self._unsaved: list[tuple[Item, Any]] = []
@@ -121,7 +122,7 @@ class Journal:
     ) -> None:
         async def run() -> None:
             try:
-                await work()
+                await self._through_outages(work)
             except Exception as error:
                 step.error = error
             finally:
@@ -132,11 +133,19 @@ class Journal:
         writes.unfinished.add(step)
         io_thread.call_soon(lambda: writes.tasks.spawn(run()))
 
+    async def _through_outages(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        """A batch that is written twice does no harm."""
+        while True:
+            await self._session.joined()
+            with contextlib.suppress(NotConnectedError):
+                await work()
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
+
     def _store(self) -> SHA1Store:
         return self._session.membership.open_store()
 
     async def _read_all(self) -> None:
-        await self._session.joined()
         if not (welcome := self._session.welcome).has_store or welcome.is_store_temporary:
             lack = "this cluster's store is temporary" if welcome.has_store else "this cluster has no store"
             raise StoreError(

@@ -255,12 +255,14 @@ class Keeper(sessions.Part):
         raise passing(error) if self._own else error
 
     async def _fetch_from(self, place: k.Place, holding: Holding) -> Outcome:
-        fetched, received = await self._peers.fetch(place, k.Fetch(holding.tag, may_pull=True))
+        fetched, buffers = await self._peers.fetch(
+            place, k.Fetch(holding.tag, may_pull=True, may_follow=True)
+        )
         if fetched.value is None:
             raise passing(lost(fetched.loss)) if fetched.may_pass else lost(fetched.loss)
-        check_received(received.buffers, "in this process")
+        check_received(buffers, "in this process")
         inner = holdings.find_all(fetched.value.inner)
-        return fetched.value.outcome, fetched.value.payload, WithHoldings(received.buffers, inner)
+        return fetched.value.outcome, fetched.value.payload, WithHoldings(buffers, inner)
 
 
 def lost(reason: str) -> ValueLostError:

@@ -54,6 +54,7 @@ class Task:
         "_size",
         "call",
         "definition",
+        "is_unwanted",
         "lease",
         "pool",
         "request",
@@ -73,6 +74,7 @@ class Task:
         self.pool, self.definition, self.retries, self.retry_on = pool, definition, retries, retry_on
         self.lease: Lease | None = None
         self._handle = None
+        self.is_unwanted = False  # it is cancelled if it comes back from its lease
         self.strikes = 0  # deaths of processes that had it, and are no call's fault
 
     @property
@@ -97,10 +99,15 @@ class Task:
         lease, self.lease = self.lease, None
         assert lease
         lease.answered += 1
-        if kind in FAILURES and self.call is not None and (kind != calls.RAISED or self.retry_on):
+        if kind in FAILURES and self.call is not None and (kind != calls.RAISED or self._is_judged):
             self.pool.failed(self, lease, (kind, payload, buffers))
             return None
         return self.finish(kind, payload, buffers, reader)
+
+    @property
+    def _is_judged(self) -> bool:
+        """Whether its pool needs to know which exception it has raised."""
+        return bool(self.retry_on) or calls.TIMEOUT in (self.request[4] or ())
 
     def finish(self, kind: int, payload: Any, buffers: Sequence[Any], reader: object = None) -> Call | None:
         call, self.call, self.request = self.call, None, NO_REQUEST

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncluster._caller import deadlock, handles
+from asyncluster._caller.argument_keys import identify
 from asyncluster._caller.dealers import Dealer, FunctionDealer, GroupDealer, Item
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.journal import MISSING, Journal, check_name
@@ -20,7 +21,6 @@ from asyncluster._runtime.tasks import wake
 from asyncluster._wire import calls
 from asyncluster.errors import ActorDiedError
 
-MAX_LEAD = 64  # how many times the calls in flight may be waiting behind a slow one, in order
 _CHECK_SECONDS = 0.1  # for processes that have come, and actors that are slow or away
 
 _WAIT = object()
@@ -33,7 +33,9 @@ def plan(name: str, iterables: Sequence[Any], options: Mapping[str, Any], **targ
             f"map has no option {min(unknown)!r}; it has ordered, in_flight, return_exceptions, progress, "
             "timeout and resume, and a fixed argument goes in as itertools.repeat(value)"
         )
-    if not iterables or not all(isinstance(each, Iterable) for each in iterables):
+    if not iterables or not all(
+        isinstance(each, Iterable) or hasattr(type(each), "__getitem__") for each in iterables
+    ):
         raise TypeError(f"map takes an iterable for each argument of {name}, as in map(range(100))")
     return Results(
         _name=name,
@@ -86,6 +88,12 @@ class Results:
             deadlock.check_blocking(handles.link_of(member).ref.job_id)
         return _blocking_results(self._begin(bounded=True))
 
+    def _subject(self) -> object:
+        """Return what a later run must map too, to be given this one's results."""
+        if self._function:
+            return identify(self._function.__asyncluster_original__)
+        return sorted({handles.link_of(member).ref.class_name for member in self._members}), self._name
+
     def _begin(self, *, bounded: bool) -> "_Run":
         if self._begun:
             raise RuntimeError("a map can be read only once; keep its results, or call map again")
@@ -103,7 +111,7 @@ class _Run:
     def __init__(self, plan: Results, dealer: Dealer, *, bounded: bool) -> None:
         self.ended: deque[Any] = deque()  # calls, and the journal's steps, in the order in which they ended
         self._plan, self._dealer, self._is_bounded = plan, dealer, bounded
-        self._journal = None if plan._resume is None else Journal(plan._resume, plan._name)
+        self._journal = None if plan._resume is None else Journal(plan._resume, plan._subject())
         self._fresh = enumerate(zip(*plan._iterables, strict=False))
         self._moved: deque[Item] = deque()
         self._running: dict[Any, Item] = {}
@@ -151,7 +159,7 @@ class _Run:
 
     def _next_item(self) -> Item | None:
         """Return the next that has no result from an earlier run."""
-        while not (self._is_bounded and self._read - self._given >= MAX_LEAD * self._dealer.capacity()):
+        while not (self._is_bounded and self._read - self._given >= self._dealer.lead):
             if (entry := next(self._fresh, None)) is None:
                 self._is_drained = True
                 break

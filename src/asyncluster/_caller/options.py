@@ -51,6 +51,12 @@ class FunctionOptions(_Common):
     retry_on: tuple[type[BaseException], ...] = ()
     max_calls: int | None = None
 
+    def updated(self, given: Mapping[str, Any]) -> Self:
+        options = super().updated(given)
+        if given.get("retry_on") and not options.retries and "retries" not in given:
+            raise ValueError("retry_on says which exceptions are worth a retry; say how many with retries=")
+        return options
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(_Common):

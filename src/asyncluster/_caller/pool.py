@@ -23,7 +23,7 @@ from asyncluster._caller.channel import is_small
 from asyncluster._caller.leases import NO_REQUEST, Lease, Task
 from asyncluster._caller.lending import Lending
 from asyncluster._caller.options import FunctionOptions
-from asyncluster._caller.outcomes import ABANDONED, FAILED, Outcome, decode, loss_of
+from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, decode, loss_of
 from asyncluster._caller.pending import Loss
 from asyncluster._code.local import local_code
 from asyncluster._runtime import callbacks, forks, io_thread, lock, steps
@@ -36,7 +36,7 @@ from asyncluster._wire import calls
 from asyncluster._wire import messages as m
 from asyncluster._wire.batching import Batch
 from asyncluster._wire.causes import Code, Kind
-from asyncluster.errors import CallTimeoutError, NotConnectedError
+from asyncluster.errors import CallTimeoutError, ClusterError, NotConnectedError, ResourceError
 
 IDLE_SECONDS = 0.75  # after which a lease is given back
 TURN_SECONDS = 0.25  # for which a busy lease is kept although others are waiting, as starting it has cost
@@ -88,6 +88,7 @@ class Pool:
         above = hosted.lease if hosted else None
         self._root, self._depth = (above.root, above.depth + 1) if above else (pools.session.client_id, 0)
         self._inbox: Batch[Task] = Batch(self._flush_inbox)
+        self._returned: list[Task] = []  # in the queue, and to go first, in this order
         self._undecided: set[Task] = set()  # waiting for arguments, or for word on `retry_on`
         self._requested: set[Lease] = set()
         self._open: dict[str, Lease] = {}  # by job id: ready, and not yet given back
@@ -99,9 +100,9 @@ class Pool:
         _all_pools.add(self)
 
     @property
-    def appetite(self) -> int:
-        """How many calls should be waiting here, for the pool to stay busy and to grow."""
-        return 2 * MAX_REQUESTED + 2 * sum([lease.depth for lease in list(self._open.values())])
+    def depths(self) -> list[int]:
+        """How many calls each process may have at once."""
+        return [lease.depth for lease in list(self._open.values())]
 
     @property
     def has_tasks(self) -> bool:
@@ -218,7 +219,7 @@ class Pool:
         """Decide whether the call runs again."""
         if outcome[0] == calls.RAISED:
             self._undecided.add(task)
-            callbacks.wakers.run(functools.partial(self._judge, task, outcome))
+            callbacks.wakers.run(functools.partial(self._judge, task, lease, outcome))
             return
         loss, death = loss_of(outcome[1]), lease.death
         is_cut_off = not lease.culprit and (death is None or death.kind is Kind.LOST)
@@ -234,13 +235,19 @@ class Pool:
             may_run_again = task.strikes < MAX_STRIKES
         if may_run_again:
             self._requeue(task)
-        else:
-            task.finish(*outcome)
+            return
+        error, name = outcome[1], task.definition.ref.class_name
+        if isinstance(error, ClusterError):  # the lease's title may name other functions too
+            error.args = (str(error).replace(f" {lease.ref.class_name} ", f" {name} ", 1),)
+        task.finish(*outcome)
 
-    def _judge(self, task: Task, outcome: Outcome) -> None:
+    def _judge(self, task: Task, lease: Lease, outcome: Outcome) -> None:
         """Without the lock, since this rebuilds the exception."""
 
         def conclude() -> None:
+            if has_timed_out:  # whatever it has started, such as a simulator, goes with the process
+                lease.is_closing = True
+                self._idle.pop(lease, None)
             if task in self._undecided:
                 self._undecided.remove(task)
                 if counts and _use_retry(task):
@@ -249,16 +256,20 @@ class Pool:
                     task.finish(*outcome)
 
         kind, payload, buffers = outcome
-        counts = False
+        counts = has_timed_out = False
         try:
             error = decode(kind, payload, [bytearray(each) for each in buffers], awaited=False)[1]
-            counts = isinstance(error, task.retry_on) and not isinstance(error, CallTimeoutError)
+            has_timed_out = isinstance(error, CallTimeoutError)
+            counts = isinstance(error, task.retry_on) and not has_timed_out
         finally:
             steps.run(conclude)
 
     def _requeue(self, task: Task) -> None:
+        if task.is_unwanted:
+            task.finish(CANCELLED, None, ())
+            return
         self._enqueue(task)
-        self.queue.move_to_end(task, last=False)
+        self._returned.append(task)
         task.call._call_id = -1
         self._deal_soon()
 
@@ -290,6 +301,9 @@ class Pool:
             self._idle[lease], lease.progress_at = None, now
 
     def _take_for(self, lease: Lease) -> list[Task]:
+        while self._returned:
+            if (task := self._returned.pop()) in self.queue:
+                self.queue.move_to_end(task, last=False)
         share = math.ceil(len(self.queue) / (len(self._open) + len(self._requested)))
         tasks: list[Task] = []
         for task in itertools.islice(
@@ -338,6 +352,7 @@ class Pool:
         if not lease.is_ready:
             return False
         lease.is_ready, self._failed_starts = False, 0
+        self._start_ticking()  # it may have been withdrawn too late, by a pool that has since retired
         self._requested.discard(lease)
         lease.is_closing |= len(self._open) >= self._max_open
         self._open[lease.ref.job_id] = lease
@@ -391,6 +406,8 @@ class Pool:
         if (death and death.kind in (Kind.FATAL, Kind.UNSTARTED)) or self._failed_starts >= MAX_STRIKES:
             self._failed_starts = 0
             kind, payload, buffers = lease.constructed._outcomes[0]
+            if isinstance(payload, ResourceError):
+                payload._is_unplaced = True
             for task in list(self.queue):
                 error = copy.copy(payload) if kind == FAILED else payload
                 self._dequeue(task).finish(kind, error, [bytearray(each) for each in buffers])

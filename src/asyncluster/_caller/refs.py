@@ -113,6 +113,10 @@ class Ref:
         self._heed()
         return self._outcome is not None or self._is_put
 
+    @property
+    def _has_failed(self) -> bool:
+        return bool(self._outcome and self._outcome[0] in (*_FAILURES, CANCELLED))
+
     def result(self, timeout: float | None = None) -> Any:
         """Block, and return the value. Raises the call's exception, `ValueLostError` or `TimeoutError`."""
         began, seconds = time.monotonic(), checks.seconds("timeout", timeout)

@@ -69,9 +69,10 @@ class Caller(call_queue.Caller):
         else:
             self.classes.known.add(payload)
 
-    def has_given_up(self, call_id: int) -> bool:
-        task = self.tasks.get(call_id)
-        return bool(self.connection.lost or call_id == self.last_interrupted or (task and task.cancelling()))
+    def has_given_up(self, call_id: int, *, is_expired: bool) -> bool:
+        """A task that ``is_expired`` has been cancelled for its timeout."""
+        is_cancelled = not is_expired and (task := self.tasks.get(call_id)) and task.cancelling()
+        return bool(self.connection.lost or call_id == self.last_interrupted or is_cancelled)
 
     def log_missed_failures(self) -> None:
         """For when the connection has ended. One that is closed over unread replies is reset."""

@@ -25,9 +25,10 @@ from asyncluster._job.watch import Watch
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
-from asyncluster._wire.activity import CALLS, ERRORS, SECONDS, SINCE, TASKS, Activity
+from asyncluster._wire.activity import CALLS, DEADLINE, ERRORS, SECONDS, SINCE, TASKS, Activity
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.frames import ProtocolError, encode
+from asyncluster.errors import CallTimeoutError
 
 SLICE_SECONDS = 0.001
 QUICK_SECONDS = 0.0001  # a reply may share a write with that of a method that last took less
@@ -350,6 +351,8 @@ class Host:
                     self.fail(request, timeout)
                 else:
                     self._succeed(request, result, self._reply)
+            elif self.watch.cells[DEADLINE] and (timeout := self.watch.overdue(request)):
+                self.fail(request, timeout)
             elif _is_plain(result):
                 self._reply_in_slice(request, _PLAIN, result, ())
             else:
@@ -399,7 +402,7 @@ class Host:
         )
         if caller.has_news():
             self._read_rest(caller)
-        is_unheard = caller.has_given_up(request.call_id)
+        is_unheard = caller.has_given_up(request.call_id, is_expired=isinstance(error, CallTimeoutError))
         self._reply(request, calls.RAISED, payload, buffers)
         if not isinstance(error, asyncio.CancelledError):
             self.count_error()

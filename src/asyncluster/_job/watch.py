@@ -130,10 +130,14 @@ class Watch:
 
     def timeout_of(self, task: asyncio.Task[None]) -> CallTimeoutError | None:
         timed = self._tasks.get(task)
+        if timed and (timed.stack is not None or timed.deadline <= monotonic()):
+            return _timeout_error(timed.request, timed.seconds, timed.stack or "")
+        return None
+
+    def overdue(self, request: Request) -> CallTimeoutError | None:
+        """For an ``async def`` that has ended in its first step, where nothing could cancel it."""
         return (
-            _timeout_error(timed.request, timed.seconds, timed.stack)
-            if timed and timed.stack is not None
-            else None
+            _timeout_error(request, self.cells[TIMEOUT], "") if self.cells[DEADLINE] <= monotonic() else None
         )
 
     def name_task(self, running: Collection[tuple[Request, float]]) -> None:

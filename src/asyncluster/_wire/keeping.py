@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from asyncluster._wire.messages import AboutJob, Answer, Message
+from asyncluster._wire.shm.forwarding import Directions
 
 MAX_INLINE_BYTES = 16 << 10  # a value up to this size travels inside its ref, and no worker keeps it
 PINNED_SECONDS = 60.0
@@ -112,17 +113,21 @@ class Member(Answer):
 # A process or another worker, and a worker
 
 
-class Attach(Message):
+class ToKeeper(Message):
+    pass
+
+
+class Attach(ToKeeper):
     """This client holds values, so a new master has to wait for its report."""
 
     client_id: str
 
 
-class Detach(Message):
+class Detach(ToKeeper):
     """From a worker that is leaving: find another. And back, after the last value."""
 
 
-class Keep(Message):
+class Keep(ToKeeper):
     """The value's buffers follow. With ``is_outcome`` it is a small result, a failure, or only a tag."""
 
     value_id: bytes
@@ -138,11 +143,12 @@ class KeepResult(Message):
     refusal: str = ""
 
 
-class Fetch(Message):
+class Fetch(ToKeeper):
     """Answered by `Fetched`. With ``may_pull``, a worker that lacks the value gets it from another."""
 
     tag: Tag
     may_pull: bool
+    may_follow: bool = False  # directions to where it lies in shared memory
 
 
 class Fetched(Answer):
@@ -151,6 +157,11 @@ class Fetched(Answer):
     value: Keep | None
     loss: str = ""
     may_pass: bool = False
+    directions: Directions | None = None  # in place of the buffers; `Followed` is due
+
+
+class Followed(ToKeeper):
+    offer: bytes
 
 
 # A worker and the master

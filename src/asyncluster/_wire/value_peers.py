@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from asyncluster._runtime.tasks import Tasks, shielded
 from asyncluster._wire import keeping as k
@@ -11,6 +14,7 @@ from asyncluster._wire.dialling import Target, dial
 from asyncluster._wire.frames import MAX_BUFFER_BYTES
 from asyncluster._wire.messages import Goodbye
 from asyncluster._wire.peer import Peer, Received
+from asyncluster._wire.shm.forwarding import Follower
 from asyncluster._wire.tokens import Credentials
 from asyncluster.errors import ClusterError, NotConnectedError
 
@@ -33,7 +37,7 @@ class ValuePeers:
         self._has_gone, self._on_message, self._on_lost = has_gone, on_message, on_lost
         self._dialled: dict[k.Place, asyncio.Task[Peer | ClusterError]] = {}
         self._peers: dict[k.Place, Peer] = {}
-        self._tasks = Tasks()
+        self._tasks, self._follower = Tasks(), Follower()
         self.is_awaited: Callable[[k.Place], bool] = lambda _: False  # for more than an answer
 
     async def connect(self, place: k.Place) -> Peer:
@@ -45,18 +49,34 @@ class ValuePeers:
             raise NotConnectedError(str(outcome))
         return outcome
 
-    async def fetch(self, place: k.Place, question: k.Fetch) -> tuple[k.Fetched, Received]:
+    async def fetch(self, place: k.Place, question: k.Fetch) -> tuple[k.Fetched, Sequence[Any]]:
+        """Return the answer and the value's buffers."""
         peer = await self.connect(place)
+        # Directions have to be followed even if nobody is waiting any more.
+        outcome = await shielded(self._tasks.spawn(self._fetch(peer, question)))
+        if isinstance(outcome, Goodbye):
+            raise NotConnectedError(outcome.reason)
+        return outcome
+
+    async def _fetch(self, peer: Peer, question: k.Fetch) -> tuple[k.Fetched, Sequence[Any]] | Goodbye:
         number, answered = peer.expect(k.Fetched)
         peer.send(question, number=number)
-        received = await answered
+        try:
+            received = await answered
+        except asyncio.CancelledError:
+            return Goodbye("this process disconnected", deliberate=True)
         if isinstance(message := received.message, Goodbye):
-            raise NotConnectedError(message.reason)
+            return message
         assert isinstance(message, k.Fetched)
-        return message, received
+        if message.directions is None:
+            return message, received.buffers
+        buffers = self._follower.take(message.directions)
+        peer.send(k.Followed(message.directions.offer))
+        return (message, buffers) if buffers else await self._fetch(peer, replace(question, may_follow=False))
 
     def close(self) -> None:
         self._tasks.cancel()
+        self._follower.close()
         while self._peers:
             self._peers.popitem()[1].close()
 

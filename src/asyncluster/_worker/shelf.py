@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from asyncluster._runtime.tasks import off_loop
 from asyncluster._wire import keeping as k
 from asyncluster._wire.buffers import Broadcast, snapshot
+from asyncluster._wire.shm.receiver import InSlot
 from asyncluster._worker.scratch import Scratch
 
 MEMORY_SHARE = 0.3  # of the machine's, by default
@@ -31,7 +32,7 @@ class _Item:
     buffers: list[memoryview] | None  # None while it is only on disk
     size: int
     used: float
-    is_borrowed: bool  # it lies in its sender's shared memory, which that wants back
+    slot: InSlot | None  # while it lies in its sender's shared memory, which that wants back
     shared: Broadcast | None = None  # so that readers who come together share one slot of ours
 
 
@@ -59,8 +60,8 @@ class Shelf:
         views = [memoryview(buffer) for buffer in buffers]
         sizes = [len(view) for view in views]
         size = sum(sizes)
-        is_borrowed = any(buffer.base is not None for buffer in buffers)
-        item = _Item(replace(value, maker=""), sizes, views, size, time.monotonic(), is_borrowed)
+        slot = buffers if isinstance(buffers, InSlot) else None
+        item = _Item(replace(value, maker=""), sizes, views, size, time.monotonic(), slot)
         async with self._turn:
             if value.value_id in self.items:
                 return
@@ -100,17 +101,17 @@ class Shelf:
         for item in [each for each in self._unsettled if time.monotonic() - each.used > SETTLE_SECONDS]:
             self._unsettled.discard(item)
             item.shared = None
-            if item.is_borrowed and (borrowed := item.buffers):
+            if item.slot and (borrowed := item.buffers):
                 with contextlib.suppress(MemoryError):
                     own = await off_loop(lambda: [snapshot([view]) for view in borrowed])
-                    item.buffers, item.is_borrowed = item.buffers and own, False
+                    item.buffers, item.slot = item.buffers and own, None
 
     async def _spill(self, item: _Item) -> None:
         value_id = item.value.value_id
         await self._write(item, keeps_buffers=True)
         if self._in_memory.pop(value_id, None):
             self.memory_bytes -= item.size
-            item.buffers = item.shared = None
+            item.buffers = item.shared = item.slot = None
         else:  # it has been freed meanwhile
             self._delete(item)
 
@@ -129,7 +130,8 @@ class Shelf:
 
         await off_loop(write, to_the_end=True)
         self.disk_bytes += item.size
-        item.buffers = item.buffers if keeps_buffers else None
+        if not keeps_buffers:
+            item.buffers = item.slot = None
 
     def _map(self, item: _Item) -> list[memoryview]:
         with open(self._path(item), "rb") as file:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.buffers import NoRoom
 from asyncluster._wire.peer import Peer, Received
+from asyncluster._wire.shm import forwarding
+from asyncluster._wire.shm.receiver import InSlot
 from asyncluster._wire.tokens import Credentials
 from asyncluster._wire.uplink import Uplink
 from asyncluster._wire.value_peers import ValuePeers
@@ -33,6 +36,7 @@ class Values:
         self._others = ValuePeers(master, credentials, self._has_gone)
         self._attached: dict[Peer, str] = {}
         self._pulls: dict[bytes, asyncio.Task[_Pulled]] = {}
+        self._lent: dict[bytes, tuple[Peer, InSlot, io.FileIO]] = {}  # by offer, until it has been followed
         self._arriving = 0  # values that have come, and are not on the shelf yet
         self._is_leaving = False
         self._tasks = Tasks()
@@ -40,6 +44,8 @@ class Values:
 
     async def close(self) -> None:
         self._others.close()
+        while self._lent:
+            self._lent.popitem()[1][2].close()
         await self._tasks.close()
         await self._others.wait_closed()
         for value_id in list(self.shelf.items):
@@ -97,7 +103,9 @@ class Values:
                 if self._is_leaving:
                     received.peer.send(k.Detach())
             case k.Detach():
-                self.forget(received.peer)
+                self._attached.pop(received.peer, None)
+            case k.Followed(offer) if offer in self._lent:
+                self._lent.pop(offer)[2].close()
             case k.Keep():
                 self._arriving += 1
                 self._tasks.spawn(self._keep(received, message))
@@ -106,6 +114,8 @@ class Values:
 
     def forget(self, peer: Peer) -> None:
         self._attached.pop(peer, None)
+        for offer in [offer for offer, lent in self._lent.items() if lent[0] is peer]:
+            self._lent.pop(offer)[2].close()
 
     async def _keep(self, received: Received, value: k.Keep) -> None:
         try:
@@ -131,14 +141,15 @@ class Values:
         return ""
 
     async def _give(self, received: Received, question: k.Fetch) -> None:
-        if self._answer_from_shelf(received, question.tag.value_id):
+        if self._answer_from_shelf(received, question):
             return
         if question.may_pull and (pulled := await shielded(self._pulling(question.tag))):
             received.answer(*pulled)
-        elif not self._answer_from_shelf(received, question.tag.value_id):
+        elif not self._answer_from_shelf(received, question):
             received.answer(k.Fetched(None, "it has been freed"))
 
-    def _answer_from_shelf(self, received: Received, value_id: bytes) -> bool:
+    def _answer_from_shelf(self, received: Received, question: k.Fetch) -> bool:
+        value_id, is_near = question.tag.value_id, received.peer.connection.shares_memory()
         try:
             value, buffers = self.shelf.read(value_id)
         except KeyError:
@@ -151,7 +162,12 @@ class Values:
         except OSError as error:
             received.answer(k.Fetched(None, f"its worker cannot open it just now: {error.strerror}", True))
             return True
-        received.answer(k.Fetched(value), buffers, owned=not received.peer.connection.shares_memory())
+        slot = self.shelf.items[value_id].slot
+        if is_near and question.may_follow and slot and (way := forwarding.direct_to(slot)):
+            self._lent[way[0].offer] = received.peer, slot, way[1]
+            received.answer(k.Fetched(value, directions=way[0]))
+        else:
+            received.answer(k.Fetched(value), buffers, owned=not is_near)
         return True
 
     # Pulling
@@ -180,14 +196,14 @@ class Values:
                 await asyncio.sleep(min(_ASK_AGAIN_SECONDS + (time.monotonic() - began) / 20, 1.0))
                 continue
             with contextlib.suppress(NotConnectedError):
-                fetched, received = await self._others.fetch(source.place, k.Fetch(tag, may_pull=False))
+                fetched, buffers = await self._others.fetch(source.place, k.Fetch(tag, may_pull=False))
                 if fetched.value:
-                    if not (refusal := await self._add(fetched.value, received.buffers)):
+                    if not (refusal := await self._add(fetched.value, buffers)):
                         return None
                     self._uplink.send(k.Mislaid(tag.value_id))
-                    if type(received.buffers) is NoRoom:
+                    if type(buffers) is NoRoom:
                         return k.Fetched(None, refusal, may_pass=True), ()
-                    return fetched, [memoryview(each) for each in received.buffers]  # it only passes through
+                    return fetched, [memoryview(each) for each in buffers]  # it only passes through
             excluded += (source.place.worker_id,)
 
     async def _settle_forever(self) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 from asyncluster import sync
 from asyncluster._caller import session
 from asyncluster._caller.options import FunctionOptions
+from asyncluster._caller.pool import Limits
 from asyncluster._runtime import io_thread
 from asyncluster._wire import messages as m
 
@@ -53,10 +54,14 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
 
     def configure(self, n_jobs: int | None = -1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
-        self._executor = sync.Executor(
-            None if n_jobs in (None, -1) else self.effective_n_jobs(n_jobs), **self._options
-        )
+        self._executor = sync.Executor(**self._options)
+        if n_jobs not in (None, -1):  # one loop after another uses the same processes
+            self._executor._limits = Limits(self.effective_n_jobs(n_jobs), owner="joblib")
         return self.effective_n_jobs(n_jobs)
+
+    def compute_batch_size(self) -> int:
+        """A timeout, and a count of calls, are meant for each task."""
+        return 1 if self._needs.timeout or self._needs.max_calls else int(super().compute_batch_size())
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Any:
         assert self._executor

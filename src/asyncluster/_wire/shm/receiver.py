@@ -31,12 +31,21 @@ _leases: set[mmap.mmap] = set()  # a forked child keeps these, as it keeps the v
 _receivers: weakref.WeakSet["ShmReceiver"] = weakref.WeakSet()
 
 
+class InSlot(list[Any]):
+    """A frame's buffers that are a mapping of the sender's slot, which is held for as long as they live."""
+
+    file: io.FileIO
+    arena: bytes
+    offset: int
+    capacity: int
+
+
 class ShmReceiver:
     """One connection's view of its peer's arena."""
 
     def __init__(self) -> None:
         self._file: io.FileIO | None = None
-        self._first_ticket = 0
+        self._first_ticket, self._arena = 0, b""
         self._to_copy = 0
         self._spare: dict[int, mmap.mmap] = {}  # by offset, the least recently used first
 
@@ -58,6 +67,7 @@ class ShmReceiver:
                     track(os.open(f"/proc/self/fd/{found}", os.O_RDONLY)),
                     first_ticket,
                 )
+                self._arena = name
                 _receivers.add(self)
                 set_lock(self._file, fcntl.F_RDLCK, first_ticket, TICKETS)
 
@@ -70,7 +80,11 @@ class ShmReceiver:
             raise ProtocolError("a frame points outside the shared memory")
         try:
             if (memory := self._map(file, offset, capacity)) is not None:
-                return [memory[start : start + each] for start, each in zip(starts, sizes, strict=True)]
+                found = InSlot(
+                    memory[start : start + each] for start, each in zip(starts, sizes, strict=True)
+                )
+                found.file, found.arena, found.offset, found.capacity = file, self._arena, offset, capacity
+                return found
             return [_copy(file, offset + start, each) for start, each in zip(starts, sizes, strict=True)]
         finally:
             set_lock(file, fcntl.F_UNLCK, self._first_ticket, ticket + 1 - self._first_ticket)
