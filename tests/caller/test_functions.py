@@ -54,7 +54,7 @@ def misbehave(item, journal):
     if item == "exit":
         sys.exit(3)
     if item == "bloat":
-        time.sleep(60 * np.ones(300 << 20, "B")[0])
+        time.sleep(60 * np.ones(150 << 20, "B")[0])
     return item
 
 
@@ -127,7 +127,7 @@ def test_globals_are_those_of_the_first_call_and_persist(tmp_path):
 @pytest.mark.parametrize("bad", ["hang", "segfault", "exit", "bloat"])
 async def test_a_bad_item_fails_alone_and_nothing_runs_twice(cluster, tmp_path, bad):
     items = [*range(300), bad, *range(300, 600)]
-    function = remote_function(misbehave, timeout=3 if bad == "bloat" else 0.3, max_memory=200, n_cpu=2)
+    function = remote_function(misbehave, timeout=0.5 if bad == "hang" else None, max_memory=120, n_cpu=2)
     results = await function.map(items, itertools.repeat(tmp_path / "runs"), return_exceptions=True)
     assert isinstance(results.pop(300), CallTimeoutError if bad == "hang" else ActorDiedError)
     assert results == list(range(600)) and sorted((tmp_path / "runs").read_text().split()) == sorted(

@@ -90,6 +90,11 @@ class Request(msgspec.Struct, Generic[C]):
     held: Sequence[object] = ()
 
     @property
+    def title(self) -> str:
+        """Its name, without the number that sets a function apart from another of that name."""
+        return self.name.partition(" (")[0]
+
+    @property
     def blocked(self) -> tuple[str, ...]:
         return self.extras.get(calls.BLOCKED, ()) if self.extras else ()
 

@@ -396,7 +396,7 @@ class Host:
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
             return
-        caller, origin = request.caller, f"{self._prefix}{request.name} {self.place} (pid {self._pid})"
+        caller, origin = request.caller, f"{self._prefix}{request.title} {self.place} (pid {self._pid})"
         _, payload, buffers = refs.prepare_reply(
             request, calls.RAISED, *failures.encode_failure(error, origin)
         )

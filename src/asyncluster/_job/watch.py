@@ -173,4 +173,4 @@ def _describe(frames: Any) -> str:
 
 def _timeout_error(request: Request, seconds: float, stack: str) -> CallTimeoutError:
     where = f". It stood at:\n{stack.rstrip()}" if stack else ""
-    return CallTimeoutError(f"`{request.name}` ran past its timeout of {seconds:g} s{where}")
+    return CallTimeoutError(f"`{request.title}` ran past its timeout of {seconds:g} s{where}")
