@@ -54,7 +54,8 @@ def misbehave(item, journal):
     if item == "exit":
         sys.exit(3)
     if item == "bloat":
-        time.sleep(60 * np.ones(150 << 20, "B")[0])
+        held = np.ones(150 << 20, "B")  # for as long as it takes the worker to look
+        time.sleep(60 * int(held[0]))
     return item
 
 
