@@ -200,5 +200,5 @@ def decorate(function: object, face: str, given: Mapping[str, Any]) -> Any:
 
 def start_afresh() -> None:
     """Have later calls run in new processes."""
-    if (current := session.active()) and Pools in current.parts:
-        current.part(Pools).start_afresh()
+    if pools := session.existing(Pools):
+        pools.start_afresh()

@@ -113,8 +113,8 @@ def once_noted(callback: Callable[[], object]) -> None:
 
     @locked
     def add() -> None:
-        if (session := sessions.active()) and Reports in session.parts:
-            session.part(Reports).callbacks.append(callback)
+        if reports := sessions.existing(Reports):
+            reports.callbacks.append(callback)
             _note_change(b"")
         else:
             callback()
@@ -124,9 +124,7 @@ def once_noted(callback: Callable[[], object]) -> None:
 
 def is_reporting() -> bool:
     """Whether something waits for the master's word on this process's holdings."""
-    return bool(
-        (session := sessions.active()) and Reports in session.parts and session.part(Reports).has_work()
-    )
+    return bool((reports := sessions.existing(Reports)) and reports.has_work())
 
 
 def _note_change(value_id: bytes) -> None:
@@ -142,8 +140,8 @@ def _report() -> None:
     global _is_report_due
     _is_report_due = False
     changed = {_changed.popleft() for _ in range(len(_changed))} - {b""}
-    if (session := sessions.active()) and Reports in session.parts:
-        session.part(Reports).send(changed)
+    if reports := sessions.existing(Reports):
+        reports.send(changed)
 
 
 class Reports(sessions.Part):

@@ -275,7 +275,7 @@ def current() -> Keeper:
 
 def is_giving() -> bool:
     """Whether any value is on its way to the keeper."""
-    return bool((session := sessions.active()) and Keeper in session.parts and current().uploads)
+    return bool((keeper := sessions.existing(Keeper)) and keeper.uploads)
 
 
 async def fetch(holding: Holding) -> Outcome:
@@ -295,9 +295,9 @@ def keep_and_wait(payload: Any, buffers: Sequence[memoryview]) -> Holding:
 
 def wait_for_room() -> None:
     """Hold a thread up while the keeper is behind, unless that would stop a loop."""
-    if (session := sessions.active()) and Keeper in session.parts and current().is_behind and _may_wait():
+    if (keeper := sessions.existing(Keeper)) and keeper.is_behind and _may_wait():
         deadline = time.monotonic() + WAIT_SECONDS
-        while session.part(Keeper).is_behind and time.monotonic() < deadline:
+        while keeper.is_behind and time.monotonic() < deadline:
             time.sleep(0.001)
 
 

@@ -22,8 +22,6 @@ from asyncluster._wire import calls
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 
-_GOOD = calls.PLAIN, calls.PICKLED, calls.STORED
-
 
 def _needs(payload: object) -> Sequence[tuple[int | str, Ref]]:
     return payload.needs if type(payload) is Parcel else ()
@@ -34,16 +32,13 @@ def first_unfinished(payload: object) -> Ref | None:
     for _, ref in _needs(payload):
         if ref._outcome is None:
             return ref
-        if ref._outcome[0] not in _GOOD:
+        if ref._has_failed:
             break
     return None
 
 
 def first_failure(payload: object) -> Outcome | None:
-    return next(
-        (ref._own_outcome() for _, ref in _needs(payload) if ref._outcome and ref._outcome[0] not in _GOOD),
-        None,
-    )
+    return next((ref._own_outcome() for _, ref in _needs(payload) if ref._has_failed), None)
 
 
 def check_may_block(payload: object) -> None:

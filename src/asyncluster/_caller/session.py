@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -454,6 +454,11 @@ on_start: list[Callable[[Session], object]] = []  # called under the lock
 
 def active() -> Session | None:
     return _session
+
+
+def existing(kind: type[P]) -> P | None:
+    """Return that part of this process's session, without making either."""
+    return cast("P | None", session.parts.get(kind)) if (session := _session) else None
 
 
 @locked
