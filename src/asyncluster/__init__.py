@@ -58,7 +58,8 @@ from asyncluster.function import Executor, remote_function
 from asyncluster.group import Group
 from asyncluster.master import Master
 from asyncluster.ref import Ref, put
-from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, WorkerInfo
+from asyncluster.placement import Slot, Slots, context, gang, reserve
+from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, Context, GangInfo, WorkerInfo
 from asyncluster.worker import Worker
 
 __version__ = "0.1.0"
@@ -82,6 +83,13 @@ __all__ = [
     "CorruptObjectError",
     "Executor",
     "Group",
+    "Context",
+    "GangInfo",
+    "Slot",
+    "Slots",
+    "context",
+    "gang",
+    "reserve",
     "LocalCluster",
     "Master",
     "NotConnectedError",

@@ -15,6 +15,7 @@ from asyncluster._caller import deadlock, handles, options, refs, session
 from asyncluster._caller.classes import RemoteClass, decorate, plain_class
 from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.futures import CallFuture
+from asyncluster._caller.gang_calls import is_gang
 from asyncluster._caller.handles import ActorHandle, Handle
 from asyncluster._caller.link import Link
 from asyncluster._caller.outcomes import died
@@ -24,7 +25,7 @@ from asyncluster._runtime import checks, io_thread
 from asyncluster._wire import calls as operations
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, because
-from asyncluster.group import Group, call_all, members_of
+from asyncluster.group import Group, call_all, members_of, with_members
 from asyncluster.status import ActorInfo
 
 C = TypeVar("C")
@@ -45,6 +46,7 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``n_cpu=1``, ``n_gpu=0``, ``resources``: what the actor holds while it lives. Fractions will do.
     - ``max_memory``: MiB, or a string such as ``"2GiB"``. Past it the actor is killed.
     - ``env``: environment variables.
+    - ``on``: a slot from `reserve`, a worker's id, or a handle for that actor's machine.
     - ``timeout``: the seconds for which a method may run. ``actor.method.options(timeout=)`` overrides it.
     - ``max_concurrency=1000``: how many ``async def`` calls may be in progress at once.
     - ``prefetch=1``: how many items a generator method may run ahead of its reader.
@@ -89,15 +91,14 @@ async def stop(actor: Handle | Group) -> None:
     An exception from its ``__exit__`` is raised here, and so is the failure of a named actor's last
     checkpoint. Cancelling this stops only the waiting. An actor that has already ended is no error.
     """
-    links = _links_of(actor)
-    for link in links:
-        deadlock.check_stopping(link.ref.job_id)
-    await handles.await_endings(link.end(None) for link in links)
+    for member in handles.whole(members_of(actor)):
+        deadlock.check_stopping(handles.link_of(member).ref.job_id)
+    await handles.await_endings(handles.end(members_of(actor), None))
 
 
 async def kill(actor: Handle | Group) -> None:
     """End the actor, or a group's, at once, failing pending calls. Returns when the resources are free."""
-    await handles.await_endings(link.end(because(Code.KILLED), graceful=False) for link in _links_of(actor))
+    await handles.await_endings(handles.end(members_of(actor), because(Code.KILLED), graceful=False))
 
 
 async def restart(actor: Handle | Group) -> None:
@@ -105,40 +106,52 @@ async def restart(actor: Handle | Group) -> None:
 
     It does not count against the limit. Pending calls fail, or with ``retry_calls`` are sent again.
     """
-    links = _links_of(actor)
+    links = [handles.link_of(member) for member in handles.whole(members_of(actor))]
     for link in links:
         if not link.ref.max_restarts:
             raise ValueError(f"{link.ref} cannot restart; create it with max_restarts=1 or more")
         deadlock.check_stopping(link.ref.job_id)
-    await asyncio.gather(*(io_thread.run(_restart(link)) for link in links))
+    leaders = [link for link in links if not (link.ref.gang and link.ref.gang.rank)]
+    await asyncio.gather(*(io_thread.run(_restart(link)) for link in leaders))
 
 
 async def _restart(link: Link) -> None:
-    current, question = session.current(), m.ActorQuery(link.ref.job_id, link.sought_name)
+    current, ref = session.current(), link.ref
 
-    async def wait_until(is_reached: Callable[[ActorInfo], bool]) -> ActorInfo:
+    async def wait_until_alive(question: m.ActorQuery, restarts: int) -> ActorInfo:
         while (known := (await current.find_actor(question)).info) and known.state != "dead":
-            if is_reached(known):
+            if known.state == "alive" and known.restarts >= restarts:
                 return known
             await asyncio.sleep(_RESTART_POLL_SECONDS)
-        raise died(link.ref, known.cause if known else link.death or "is unknown to this cluster")
+        raise died(ref, known.cause if known else link.death or "is unknown to this cluster")
 
-    before = await wait_until(lambda known: known.state == "alive")
+    before = await wait_until_alive(m.ActorQuery(ref.job_id, link.sought_name), 0)
     await current.ask(m.Restart(before.job_id), m.ActorReport)
-    await wait_until(lambda known: known.state == "alive" and known.restarts > before.restarts)
+    for job_id in map(ref.gang.member_id, range(ref.gang.size)) if ref.gang else [before.job_id]:
+        await wait_until_alive(m.ActorQuery(job_id, None), before.restarts + 1)
 
 
-async def checkpoint(actor: Handle) -> str:
-    """Save the actor's state in the cluster's store, after the calls made so far, and return its SHA-1."""
-    sha1: str = await handles.send_call(
-        handles.link_of(actor).handle(ASYNC), operations.CHECKPOINT, "checkpoint", (), {}
-    )
-    return sha1
+async def checkpoint(actor: Handle | Group) -> str:
+    """Save the state of an actor or a gang in the cluster's store, after the calls made so far.
+
+    Returns its SHA-1.
+    """
+    members = with_members(members_to_save(actor), ASYNC)
+    sha1s: list[str] = await call_all(members, operations.CHECKPOINT, "checkpoint", (), {})
+    return sha1s[0]
+
+
+def members_to_save(actor: Handle | Group) -> list[Handle]:
+    members = handles.whole(members_of(actor))
+    if isinstance(actor, Group) and not is_gang(members):
+        raise TypeError("only a gang has one checkpoint for all its members; call checkpoint for each of these")
+    return members
 
 
 def checkpoint_here() -> None:
     """Inside a method, such as a training loop: copy the actor's state now, and save it meanwhile.
 
+    In a gang, every member's nth call makes one checkpoint.
     A state that cannot be copied raises here. If saving fails, the actor's users get a warning.
     """
     if deadlock.hosted is None:
@@ -168,12 +181,13 @@ async def info(actor: Handle) -> ActorInfo:
 
 
 async def get_actor(name: str) -> Any:
-    """Return a handle to the actor that has ``name``. Raises `LookupError` if none has."""
+    """Return a handle to the actor that has ``name``, or the gang's group. Raises `LookupError` if none has."""
     question = m.ActorQuery(None, options.check_name("name", name))
     report = await io_thread.run(session.current().find_actor(question))
     if report.ref is None:
         raise LookupError(f"no actor is named {name!r}; create it with Cls.options(name={name!r})(...)")
-    return handles.handle_for(report.ref, report.ref.face)
+    handle = handles.handle_for(report.ref, report.ref.face)
+    return with_members(handles.whole([handle]), report.ref.face) if report.ref.gang else handle
 
 
 async def wait(

@@ -7,12 +7,15 @@ from typing import Any, NoReturn, Self, overload
 
 from asyncluster._caller import handles, mapping, refs
 from asyncluster._caller.fanout import Gathering
+from asyncluster._caller.gang_calls import GangCall, is_gang
 from asyncluster._caller.handles import Handle
+from asyncluster._caller.link import Link
 from asyncluster._caller.outcomes import IS_METHOD
-from asyncluster._caller.waiters import ASYNC, BLOCKING
+from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._runtime import checks, io_thread
 from asyncluster._serialization import values
 from asyncluster._wire import calls
+from asyncluster.errors import ActorDiedError
 
 
 class Group:
@@ -102,7 +105,7 @@ class Group:
             raise
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await handles.await_endings(handles.leave_block(each, error) for each in self)
+        await handles.await_endings(handles.leave_block(self, error))
 
     def __enter__(self) -> Self:
         if self._asyncluster_face is ASYNC and len(self):
@@ -110,7 +113,7 @@ class Group:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        handles.wait_for_endings(handles.leave_block(each, error) for each in self)
+        handles.wait_for_endings(handles.leave_block(self, error))
 
 
 class _Method:
@@ -149,6 +152,10 @@ class _Method:
 
     def ref(self, /, *args: Any, **kwargs: Any) -> list[refs.Ref]:
         """Call every member with the same arguments, and return a `Ref` for each result at once."""
+        if is_gang(members := self._group._asyncluster_members):
+            made = (call := GangCall(self._group, FUTURES, members, self._extras)).by_ref()
+            call.call_all(calls.CALL, self._name, (args, kwargs))
+            return made
         peers = [handles.link_of(member).channel.peers[0] for member in self._group]
         encode = functools.cache(lambda: values.encode_arguments(args, kwargs, peers))
         return [handles.send_for_ref(member, self._name, encode, self._extras) for member in self._group]
@@ -243,7 +250,8 @@ def _fill(group: Group, members: tuple[Handle, ...], face: str) -> None:
 def _gathering(group: Group, extras: calls.Extras = None) -> Gathering:
     if group._asyncluster_face is BLOCKING:
         io_thread.check_may_block()
-    return Gathering(group, group._asyncluster_face, group._asyncluster_members, extras)
+    members = group._asyncluster_members
+    return (GangCall if is_gang(members) else Gathering)(group, group._asyncluster_face, members, extras)
 
 
 def _wait_for(call: Any) -> Any:

@@ -41,7 +41,7 @@ class ActorInfo:
     returned), ``"alive"``, ``"restarting"`` or ``"dead"``. ``worker`` is a `WorkerInfo.worker_id`.
     ``log_path`` is the file on that worker that takes the actor's output; ``log_url`` gives its last
     lines and ``download_url`` all of it. ``cause`` says why it is dead, and ``restart_cause`` why it
-    was last restarted.
+    was last restarted. A gang's member has its `GangInfo.gang_id`, and its ``rank``.
     """
 
     job_id: str
@@ -61,14 +61,55 @@ class ActorInfo:
     log_url: str | None = None
     download_url: str | None = None
     kind: str = "actor"
+    gang_id: str | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GangInfo:
+    """A gang; or, if ``kind`` is ``"reservation"``, the slots from one `reserve`.
+
+    ``state`` is as for an actor. ``workers`` are by rank, and ``waiting_for`` says why it has none.
+    """
+
+    gang_id: str
+    kind: str
+    class_name: str
+    name: str | None
+    client_id: str
+    size: int
+    placement: str
+    state: str
+    workers: tuple[str | None, ...]
+    n_cpu: float
+    n_gpu: float
+    restarts: int
+    waiting_for: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """Where an actor or a function is running. Other machines reach this one as ``host``.
+
+    ``gpus`` are the devices that it holds. Outside a gang, ``rank`` is 0 and ``world_size`` 1.
+    """
+
+    job_id: str
+    worker: str
+    host: str
+    gpus: tuple[str, ...]
+    restarts: int
+    rank: int
+    world_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterStatus:
-    """The cluster at one moment. ``actors`` holds those that have not ended."""
+    """The cluster at one moment. ``actors`` holds those that have not ended, but no waiting gang's."""
 
     workers: tuple[WorkerInfo, ...]
     clients: tuple[ClientInfo, ...]
     actors: tuple[ActorInfo, ...]
     total_cpus: float
     vacant_cpus: float
+    gangs: tuple[GangInfo, ...] = ()

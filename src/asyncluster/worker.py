@@ -247,6 +247,8 @@ class Worker(Service):
                 self._hosting.start(message)
             case m.End():
                 self._hosting.end(message)
+            case m.Moving(job_id):
+                self._hosting.move_with_gang(job_id)
             case m.Forget(job_id):
                 self._hosting.forget(job_id)
             case m.CallersGone(job_id) | keeping.CatchUp(job_id):
@@ -269,7 +271,7 @@ class Worker(Service):
         master, timeout = str(self._master_address), self._uplink.timeout
         here = str(self._own_address)
         return m.Assignment(
-            start, self.worker_id, master, self._credentials, cwd, paths, log_path, stem, timeout, here
+            start, self.worker_id, master, self._credentials, cwd, paths, log_path, stem, timeout, here, self._hello.host
         )
 
     async def _fetch_bundle(self, digest: str) -> bytes:
@@ -301,8 +303,8 @@ class Worker(Service):
                 sock, self._hear, lambda _: self._forget(caller), max_buffer_bytes=MAX_BUFFER_BYTES
             )
             self._callers.add(caller)
-        elif self.worker_id and (job := self._hosting.job_at_route(route)):
-            await job.hand_over(sock)
+        elif self.worker_id:
+            await self._hosting.hand_over(sock, route)
         else:
             raise handshake.no_such_job()
 

@@ -3,9 +3,11 @@
 import functools
 import inspect
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Generic, TypeVar, cast
+
+from msgspec.structs import replace
 
 from asyncluster._caller import deadlock, handles, preamble, refs, session
 from asyncluster._caller.link import living_by_name
@@ -51,80 +53,21 @@ class RemoteClass(Generic[H]):
         return RemoteClass(self.__asyncluster_original__, merged, self._asyncluster_face)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> H:
-        cls, options, face = self.__asyncluster_original__, self._asyncluster_options, self._asyncluster_face
+        options, face = self._asyncluster_options, self._asyncluster_face
         options.check_together()
-        membership = session.current().membership
-        if options.get_if_exists and (known := living_by_name(options.name)):
+        session.current()
+        if options.get_if_exists and (known := living_by_name(options.name)) and not known.gang:
             return cast(H, known.handle(face))
-        job_id = secrets.token_hex(16)
-        extras: calls.Extras = None
-        if face == BLOCKING:
-            io_thread.check_may_block()
-            extras = {calls.BLOCKED: deadlock.check_blocking(job_id)}
-        args, kwargs = (
-            tuple(map(refs.as_argument, args)),
-            {key: refs.as_argument(kwargs[key]) for key in kwargs},
-        )
-        needs = [each for each in (*args, *kwargs.values()) if type(each) is refs.Ref and not each.done()]
-        if face == BLOCKING:
-            deadlock.check_needs(needs)
-        constructor = values.dumps((preamble.make(membership), cls, args, kwargs), (), _name_parts)
-        limits = options.max_pending_calls, options.max_pending_bytes
-        ref = m.ActorRef(
-            job_id,
-            cls.__name__,
-            _method_names(cls),
-            face,
-            *limits,
-            options.prefetch,
-            options.max_restarts,
-            options.retry_calls,
-            options.name,
-        )
-        kept, held, every = None, unwrap(constructor[0])[1], options.checkpoint_every
-        if options.max_restarts:
-            kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
-        spec = m.JobSpec(
-            options.n_cpu,
-            options.max_memory,
-            options.max_concurrency,
-            options.env,
-            local_code(),
-            membership.shipped,
-            constructor=kept,
-            checkpoint_calls=every if isinstance(every, int) else None,
-            checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
-            restore=options.restore,
-            keep_checkpoints=options.keep_checkpoints,
-            timeout=options.timeout,
-        )
-        request = m.Create(
-            ref,
-            spec,
-            options.n_gpu,
-            options.resources,
-            options.detached,
-            options.placement_timeout,
-            options.get_if_exists,
-            bool(needs),
-        )
-        handle: H = handles.handle_for(ref, face)
-        link = handles.link_of(handle)
-        if deadlock.hosted and deadlock.hosted.children is not None and not options.detached:
-            deadlock.hosted.children.append(link)
+        link = handles.link_of(handle := create(self.__asyncluster_original__, options, face, args, kwargs)[0])
         try:
-            constructed = link.create(request, constructor, extras)
-            if needs:
-                refs.once_done(needs, functools.partial(session.current().order, m.ArgumentsDone(job_id)))
-            if kept and held:
-                session.current().pin(job_id, held)
             if face == BLOCKING:
-                constructed.result()
+                assert link.constructed
+                link.constructed.result()
         except KeyboardInterrupt:  # a REPL would keep the handle in its last traceback
-            if link.constructed and not options.get_if_exists:  # it may be another's
+            if not options.get_if_exists:  # it may be another's
                 link.end(because(Code.INTERRUPTED), graceful=False)
             raise
-        return handle
+        return cast(H, handle)
 
     def __repr__(self) -> str:
         return f"<remote class {values.type_name(self.__asyncluster_original__)}>"
@@ -165,6 +108,98 @@ class RemoteClass(Generic[H]):
 
     def __ror__(self, other: Any) -> Any:
         return other | self.__asyncluster_original__
+
+
+def create(
+    cls: type,
+    options: Options,
+    face: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    gang: tuple[int, str] | None = None,
+) -> list[handles.Handle]:
+    """Ask for one actor; or for a gang, of this size and placement."""
+    current, job_id = session.current(), secrets.token_hex(16)
+    extras: calls.Extras = None
+    args, kwargs = tuple(map(refs.as_argument, args)), {key: refs.as_argument(kwargs[key]) for key in kwargs}
+    needs = [each for each in (*args, *kwargs.values()) if type(each) is refs.Ref and not each.done()]
+    if face == BLOCKING:
+        io_thread.check_may_block()
+        deadlock.check_needs(needs)
+        extras = {calls.BLOCKED: deadlock.check_blocking(job_id)}
+    constructor = values.dumps((preamble.make(current.membership), cls, args, kwargs), (), _name_parts)
+    kept, held = None, unwrap(constructor[0])[1]
+    if options.max_restarts:
+        kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
+    request = _request(cls, options, face, job_id, kept, gang, lacks_arguments=bool(needs))
+    members = [request.ref.member(rank) for rank in range(gang[0])] if gang else [request.ref]
+    created = [handles.handle_for(ref, face) for ref in members]
+    links = [handles.link_of(handle) for handle in created]
+    try:
+        for link in links:
+            if deadlock.hosted and deadlock.hosted.children is not None and not options.detached:
+                deadlock.hosted.children.append(link)
+            link.create(replace(request, ref=link.ref), constructor, extras)
+            if needs:
+                refs.once_done(needs, functools.partial(current.order, m.ArgumentsDone(link.ref.job_id)))
+        if kept and held:
+            current.pin(job_id, held)
+    except KeyboardInterrupt:
+        if links[0].constructed and not options.get_if_exists:
+            links[0].end(because(Code.INTERRUPTED), graceful=False)
+        raise
+    return created
+
+
+def _request(
+    cls: type,
+    options: Options,
+    face: str,
+    job_id: str,
+    constructor: bytes | None,
+    gang: tuple[int, str] | None,
+    *,
+    lacks_arguments: bool,
+) -> m.Create:
+    every = options.checkpoint_every
+    intervals = every if isinstance(every, int) else None, every.total_seconds() if isinstance(every, timedelta) else None
+    ref = m.ActorRef(
+        job_id,
+        cls.__name__,
+        _method_names(cls),
+        face,
+        options.max_pending_calls,
+        options.max_pending_bytes,
+        options.prefetch,
+        options.max_restarts,
+        options.retry_calls,
+        options.name,
+        gang=m.GangRef(job_id, 0, *gang, options.name, *intervals) if gang else None,
+    )
+    spec = m.JobSpec(
+        options.n_cpu,
+        options.max_memory,
+        options.max_concurrency,
+        options.env,
+        local_code(),
+        session.current().membership.shipped,
+        constructor,
+        *intervals,
+        restore=options.restore,
+        keep_checkpoints=options.keep_checkpoints,
+        timeout=options.timeout,
+    )
+    return m.Create(
+        ref,
+        spec,
+        options.n_gpu,
+        options.resources,
+        options.detached,
+        options.placement_timeout,
+        options.get_if_exists and not gang,
+        lacks_arguments,
+        options.on,
+    )
 
 
 def _name_parts(constructor: tuple[Any, ...]) -> dict[str, object]:

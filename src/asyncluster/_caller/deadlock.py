@@ -12,6 +12,7 @@ from typing import Any
 
 from asyncluster._runtime import forks
 from asyncluster._wire.messages import LeaseTerms
+from asyncluster.status import Context
 
 _CONFIRM_SECONDS = 0.25
 
@@ -24,6 +25,7 @@ class HostedActor:
     max_concurrency: int
     client_id: str
     lease: LeaseTerms | None = None  # if it runs functions
+    context: Context | None = None
     checkpoint: Callable[[], None] | None = None  # `checkpoint_here`, while there is a state to save
     blocked_callers: tuple[str, ...] | None = None  # None unless a plain method is running
     tasks: dict[asyncio.Task[Any], tuple[str, ...]] = field(default_factory=dict)

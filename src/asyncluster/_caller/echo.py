@@ -40,6 +40,8 @@ def is_wanted(given: bool | None) -> bool:
 
 def label(request: m.Create) -> str:
     title = request.name or request.ref.class_name
+    if gang := request.ref.gang:
+        title = f"{gang.name or title}[{gang.rank}]"
     return f"{title if title.isprintable() else ascii(title)} {request.ref.job_id[:8]}"
 
 

@@ -34,7 +34,7 @@ class Gathering:
         self._links = [member._asyncluster_link for member in members]
         self.refs: Sequence[ActorRef] = [link.ref for link in self._links]
         self._call: Any = new_call(self, face, None)
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         self._outcomes: list[Any] = [None] * len(members)
         self._missing = len(members)
 
@@ -69,8 +69,8 @@ class Gathering:
                 else:
                     self._send((operation, name, payload, buffers, self._extras), count)
         except SerializationError as error:
-            self.cancel()
             call._settle(FAILED, error, (), asyncio._get_running_loop())
+            self.cancel()
         except BaseException:
             self.cancel()
             raise
@@ -81,7 +81,7 @@ class Gathering:
     def _send(self, request: calls.Outgoing, count: int) -> None:
         for index in range(len(self._parts), len(self._parts) + count):
             if (call := self._call) is not None:
-                self._parts.append(part := _Part(self, index, self._members[index], call._home))
+                self._parts.append(part := Part(self, index, self._members[index], call._home))
                 self._links[index].channel.submit(part, request)
 
     def _broadcast(self, operation: int, name: str, payload: object, buffers: RelayedBuffers) -> None:
@@ -120,7 +120,7 @@ class Gathering:
             self._links[part.index].channel.withdraw(part)
 
 
-class _Part:
+class Part:
     """The waiter for one member's call."""
 
     __slots__ = ("_call_id", "_gathering", "_handle", "_home", "_size", "index")

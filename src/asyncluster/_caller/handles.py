@@ -8,11 +8,11 @@ import functools
 import gc
 import itertools
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from multiprocessing import popen_fork
 from types import MethodType
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 from asyncluster._caller import deadlock, link, refs
 from asyncluster._caller.futures import CallFuture, new_call
@@ -23,7 +23,7 @@ from asyncluster._runtime import checks, forks, io_thread, steps
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
-from asyncluster._wire.causes import Code, because
+from asyncluster._wire.causes import Cause, Code, because
 from asyncluster.errors import SerializationError
 
 _MAX_SEARCHED = 10_000
@@ -54,6 +54,17 @@ def link_of(actor: object) -> link.Link:
     if not isinstance(actor, Handle):
         raise TypeError(f"expected an actor's handle, such as `Cls()` returns, not {type(actor).__name__}")
     return actor._asyncluster_link
+
+
+def whole(actors: Iterable[object]) -> list["Handle"]:
+    """Return the handles; and for a member of a gang, those of all its members."""
+    found: dict[link.Link, Handle] = {}
+    for actor in actors:
+        if (origin := link_of(actor)) not in found:
+            ref, face = origin.ref, cast(Handle, actor)._asyncluster_face
+            members = [handle_for(ref.member(rank), face) for rank in range(ref.gang.size)] if ref.gang else [actor]
+            found.update({link_of(each): each for each in members})
+    return list(found.values())
 
 
 def send_call(
@@ -129,9 +140,14 @@ def make_call(
         del error, payload  # or this frame and the exception would keep each other, and the handle
 
 
-def leave_block(handle: "Handle", error: BaseException | None) -> CallFuture:
-    """End an actor as ``with`` does. After an exception it does not wait for calls, which may hang."""
-    return link_of(handle).end(None if error is None else because(Code.BLOCK_FAILED))
+def end(actors: Iterable[object], cause: Cause | None, *, graceful: bool = True) -> Iterator[CallFuture]:
+    """End them as `Link.end` does, once this is iterated."""
+    yield from [link_of(each).end(cause, graceful=graceful) for each in whole(actors)]
+
+
+def leave_block(actors: Iterable[object], error: BaseException | None) -> Iterator[CallFuture]:
+    """End actors as ``with`` does. After an exception it does not wait for calls, which may hang."""
+    return end(actors, None if error is None else because(Code.BLOCK_FAILED))
 
 
 async def await_endings(endings: Iterable[CallFuture]) -> None:
@@ -228,7 +244,7 @@ class ActorHandle(Handle):
         return await self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await await_endings([leave_block(self, error)])
+        await await_endings(leave_block([self], error))
 
 
 class _Member:
@@ -285,7 +301,7 @@ class BlockingHandle(Handle):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        wait_for_endings(leave_block(each, error) for each in [self])
+        wait_for_endings(leave_block([self], error))
 
 
 class FutureHandle(BlockingHandle):

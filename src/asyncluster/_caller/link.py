@@ -14,6 +14,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from asyncluster._caller import gangs
 from asyncluster._caller import session as sessions
 from asyncluster._caller.channel import Channel
 from asyncluster._caller.futures import CallFuture
@@ -49,6 +52,7 @@ _HEARD_SECONDS = 1.5  # a worker that the master has heard this lately would hav
 _ERRORS: dict[Code, type[Exception]] = {
     Code.UNPLACED: ResourceError,
     Code.UNPLACEABLE: ResourceError,
+    Code.NO_SITE: ResourceError,
     Code.NAME_TAKEN: ValueError,
     Code.NO_STORE: StoreError,
 }
@@ -99,6 +103,7 @@ class Link:
 
     def _start_afresh(self) -> None:
         self.channel = Channel(self.ref, self)
+        self.gang = gangs.join(self, self.ref.gang) if self.ref.gang else None
         self.constructed: CallFuture | None = None
         self.kept = True
         self.death: Cause | None = None
@@ -137,11 +142,23 @@ class Link:
         with contextlib.suppress(Exception):
             io_thread.call_soon(self._let_go_if_unused)
 
+    @property
+    def _with_siblings(self) -> list["Link"]:
+        """Itself, and then this process's links to the rest of its gang."""
+        return [self, *(each for each in list(self.gang.links) if each is not self)] if self.gang else [self]
+
     @locked
     def _let_go_if_unused(self) -> None:
+        """A handle to one of a gang's members keeps them all."""
+        links = self._with_siblings
+        if not any(link._endings or any(known() is not None for known in list(link._handles.values())) for link in links):
+            is_kept = any(link.kept for link in links)
+            for link in links:
+                link.kept = is_kept
+                link._let_go()
+
+    def _let_go(self) -> None:
         job_id, session, constructed = self.ref.job_id, self._creator, self.constructed
-        if self._endings or any(known() is not None for known in list(self._handles.values())):
-            return
         if _links.get(self._key) is not self:
             if constructed and constructed._unseen:
                 constructed._unseen.log()
@@ -207,15 +224,18 @@ class Link:
             self._key, _links[ref.job_id] = ref.job_id, self
         self.ref, self.refs, self.goes_by_name, self._creator = ref, (ref,), False, None
         self.channel.redirect(ref)
+        self.gang = gangs.join(self, ref.gang) if ref.gang else None
         if self.constructed:
             self.constructed._mark_seen()  # how its constructor goes is its creator's business
 
     @locked
-    def placed(self, address: Address, incarnation: m.Incarnation) -> None:
+    def placed(self, address: Address, news: m.Placed) -> None:
         self.goes_by_name = False
-        known = self.channel.pending.incarnation
-        if known and incarnation.epoch > known.epoch:
-            self.restarting(m.Restarting(self.ref.job_id, incarnation, None))  # that news was lost
+        known, incarnation = self.channel.pending.incarnation, news.incarnation
+        if known and incarnation.epoch > known.epoch:  # the news of that was lost
+            self.restarting(m.Restarting(self.ref.job_id, replace(incarnation, epoch=incarnation.epoch - 1), None))
+        if self.gang and incarnation.epoch <= self.gang.over:
+            return
         if (session := self._session) and self.channel.pending.placed(incarnation):
             self.worker_address = address
             session.workers.watch(address)
@@ -312,11 +332,26 @@ class Link:
 
     @locked
     def moving(self) -> None:
-        self.channel.pause()
+        for link in self._with_siblings:  # so that all get the same calls
+            link.channel.pause()
 
     @locked
     def restarting(self, news: m.Restarting) -> None:
-        """The incarnation has ended. From here on, nothing that it sends is read."""
+        """The incarnation has ended, and so have those of its gang. Nothing more that they send is read."""
+        if self.gang is None:
+            self._restart(news)
+        elif (epoch := news.incarnation.epoch) > self.gang.over:
+            self.gang.over = epoch
+            links = [link for link in self._with_siblings if link._session]
+            links = [each for each in links if not (known := each.channel.pending.incarnation) or known.epoch <= epoch]
+            for link in links:
+                link.channel.read_last_replies()
+            for link in links:
+                link._restart(news if link is self else replace(news, culprit=None))
+            for call in list(self.gang.calls):
+                call.restart()
+
+    def _restart(self, news: m.Restarting) -> None:
         self._cancel_task()
         self.worker_address, self._away_since = None, self._away_since or time.monotonic()
         self.channel.read_last_replies()
@@ -399,7 +434,7 @@ class Link:
         if not self.worker_address and self.channel.pending.has_only_constructor:
             self._is_ending_it = True
             session.order(m.Withdraw(job_id))
-        if self.ref.max_restarts or self.ref.name:
+        if self.ref.max_restarts or self.ref.name or self.gang:
             session.order(m.Retire(job_id))
         self.channel.send_now(OnOutcome(self._exit_failed), (calls.STOP, "__exit__", (), (), None))
 

@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, ClassVar, Self
 
+from asyncluster._caller.handles import Handle, link_of
+from asyncluster._caller.slots import Slot
 from asyncluster._runtime import checks
 from asyncluster._runtime.sizes import parse_size
+from asyncluster._wire import messages as m
 
 MAX_NAME_LENGTH = 256
 
@@ -29,6 +32,7 @@ class _Common:
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     placement_timeout: float | None = 300.0
     timeout: float | None = None
+    on: tuple[str, str] | None = None  # as in `m.Create`
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(self)]
@@ -141,6 +145,18 @@ def _reference(name: str, value: Any) -> str | bool | None:
     return value
 
 
+def _site(name: str, value: Any) -> tuple[str, str] | None:
+    if isinstance(value, Slot):
+        return m.SLOT, value.slot_id
+    if isinstance(value, Handle):
+        return m.BESIDE, link_of(value).ref.job_id
+    if isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH:
+        return m.WORKER, str(value)
+    if value is not None:
+        raise TypeError(f"{name} takes one slot, a worker's id or an actor's handle, not {value!r:.200}")
+    return None
+
+
 def _exception_types(name: str, value: Any) -> tuple[type[BaseException], ...]:
     kinds = tuple(value) if isinstance(value, tuple | list | set) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
@@ -173,7 +189,8 @@ _FOR_RAYS = {  # what to use in place of Ray's options
     "namespace": "all of a cluster's actors share one, so put it into name",
     "runtime_env": "use env for variables, and connect(files=, setup=) for the rest",
     "accelerator_type": "use resources, and give the workers those with --resources",
-    "scheduling_strategy": "to choose workers, use resources",
+    "scheduling_strategy": "use on=, with a slot from reserve(), a worker's id or an actor",
+    "placement_group": "use on=, with a slot from reserve()",
     "concurrency_groups": "`async def` methods run together, up to max_concurrency",
     "num_returns": "return a tuple, or yield the items",
 }
@@ -187,6 +204,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_concurrency": checks.count,
     "placement_timeout": checks.seconds,
     "timeout": checks.timeout,
+    "on": _site,
     "retries": _restarts,
     "retry_on": _exception_types,
     "max_calls": lambda name, value: None if value is None else checks.count(name, value),

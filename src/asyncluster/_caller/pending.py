@@ -14,7 +14,7 @@ Invariants, after every method:
 - A call that waits for its arguments is *held back*, and so are all later ones. They have no frames yet.
 - Every other pending call has been sent on the present connection, or is kept, or both. It is both only
   if it may be sent again: with ``retry_calls``, or because it changes nothing.
-- A waiter leaves exactly once: through `answer`, `cancel`, `restart` or `reset`.
+- A waiter leaves exactly once, though a bound one may be answered before that: through `answer`, `cancel`, `restart` or `reset`.
 - A receipt never lets the actor forget the reply to a call that is still pending.
 """
 
@@ -82,6 +82,8 @@ class PendingCalls(Generic[W]):
         self.incarnation: m.Incarnation | None = None  # the one being dialled or called
         self.waiters: OrderedDict[int, W] = OrderedDict()  # a dict is slow to find its oldest
         self.held_back: OrderedDict[int, calls.Outgoing] = OrderedDict()
+        self.bound: set[int] = set()  # calls to a gang: see `answer`
+        self.is_unlimited = False  # while a gang's call, which its first member has taken, is added
         self.last_id = 0
         self.size = 0
         self.resends = ref.resends
@@ -155,7 +157,7 @@ class PendingCalls(Generic[W]):
 
     def _admit(self, operation: int, size: int, unsent: int) -> int:
         """Decide on a call that is near the limits. Returns how many bytes to count for it."""
-        if operation in _HARMLESS:
+        if operation in _HARMLESS or self.is_unlimited:
             return 0
         ref, limit = self._ref, self._ref.max_pending_bytes
         is_over = self.size + size > limit
@@ -185,7 +187,12 @@ class PendingCalls(Generic[W]):
         self._kept[call_id] = _Kept(frame, operation)
 
     def answer(self, call_id: int) -> W | None:
-        """The call has ended. Returns its waiter, unless that has left already."""
+        """The call has ended. Returns its waiter, unless that has left already.
+
+        One that is ``bound`` stays pending, and so is sent again or fails with those to the other members.
+        """
+        if self.bound and call_id in self.bound:
+            return self.waiters[call_id]
         if self._kept and self._kept.pop(call_id, None) is not None and self.resends:
             self._ended.append(call_id)
         if (waiter := self.waiters.pop(call_id, None)) is not None:
@@ -196,6 +203,7 @@ class PendingCalls(Generic[W]):
         """Returns the frame that tells the actor, if the call has been sent to it."""
         was_sent = self.was_sent(call_id)
         self.held_back.pop(call_id, None)
+        self.bound.discard(call_id)
         if self.answer(call_id) is None or not was_sent:
             return None
         return encode((calls.CANCEL, call_id, "", None, None))
@@ -286,6 +294,7 @@ class PendingCalls(Generic[W]):
                 if kept.suspicion >= MAX_UNEXPLAINED_DEATHS:
                     losses[call_id] = Loss.KILLS_THE_ACTOR
         self.phase, self.incarnation, self._last_sent = Phase.WAITING, None, 0
+        self.bound -= losses.keys()
         return [(waiter, loss) for key, loss in losses.items() if (waiter := self.answer(key)) is not None]
 
     def _blame(self, call_id: int, culprit: Sequence[int] | None) -> int:
@@ -299,6 +308,7 @@ class PendingCalls(Generic[W]):
 
     def reset(self, *, has_ended: bool) -> tuple[list[W], bytes]:
         """Give up every call. Returns their waiters, and a last receipt for the connection."""
+        self.bound.clear()
         waiters = list(self.waiters.values())
         self.waiters.clear()
         self.held_back.clear()

@@ -343,7 +343,7 @@ class Pool:
         terms = m.LeaseTerms(self.name, self._root, self._depth, is_extra)
         spec = m.JobSpec(options.n_cpu, options.max_memory, 1, options.env, *self._code, lease=terms)
         patience = None if is_extra else options.placement_timeout
-        request = m.Create(ref, spec, options.n_gpu, options.resources, False, patience)
+        request = m.Create(ref, spec, options.n_gpu, options.resources, False, patience, on=options.on)
         self._requested.add(Lease(self, request, self._constructor, options.max_calls or _UNLIMITED))
         if self._depth:  # after the request, so that the CPUs go to that
             steps.postpone(self._pools.session.part(Lending).lend)

@@ -51,7 +51,7 @@ class Watcher(Protocol):
     worker_address: Address | None
 
     def check(self) -> int: ...
-    def placed(self, address: Address, incarnation: m.Incarnation) -> None: ...
+    def placed(self, address: Address, news: m.Placed) -> None: ...
     def redirected(self, ref: m.ActorRef) -> None: ...
     def moving(self) -> None: ...
     def restarting(self, news: m.Restarting) -> None: ...
@@ -192,7 +192,7 @@ class Session:
         interest = self._interests.setdefault(job_id, _Interest(request, name))
         if watcher not in interest.watchers:
             interest.watchers.append(watcher)
-        self.send(request or m.Watch(job_id, interest.lowest_epoch, interest.name))
+        self.send(request if request and request.is_sent else m.Watch(job_id, interest.lowest_epoch, interest.name))
 
     @locked
     def unwatch(self, job_id: str, watcher: Watcher) -> None:
@@ -354,7 +354,7 @@ class Session:
         hello = m.ClientHello(m.PYTHON_VERSION, info, digest, previous_master, is_job_beside_master)
         welcome = master.ask(hello, m.Welcome)
         for job_id, interest in list(self._interests.items()):
-            if interest.request:
+            if interest.request and interest.request.is_sent:
                 master.send(m.Claim(interest.request, interest.incarnation, interest.address is None))
             for message in (m.Watch(job_id, interest.lowest_epoch, interest.name), *interest.orders):
                 master.send(message)
@@ -395,13 +395,13 @@ class Session:
         match news:
             case m.Placed(job_id, host, port, incarnation) if incarnation.epoch >= interest.lowest_epoch:
                 address = Address(host or self.membership.address.host, port)
-                if interest.request and incarnation != interest.incarnation:
+                if interest.request and interest.request.ref.kind != "slot" and incarnation != interest.incarnation:
                     self.workers.follow_output(address, job_id, echo.label(interest.request))
                 interest.incarnation, interest.address, interest.name = incarnation, address, None
                 for order in interest.orders:  # it may have come before this master knew the actor
                     self.send(order)
                 for watcher in watchers:
-                    watcher.placed(address, incarnation)
+                    watcher.placed(address, news)
             case m.Moving():
                 for watcher in watchers:
                     watcher.moving()

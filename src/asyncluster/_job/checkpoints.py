@@ -57,7 +57,7 @@ class Retries:
         self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
 
 
-class _Promise(NamedTuple):
+class Promise(NamedTuple):
     future: concurrent.futures.Future[str]
     is_patient: bool  # it waits for a store that is full or away
 
@@ -81,7 +81,7 @@ class Checkpoints:
         self.latest: concurrent.futures.Future[str] | None = None
         # These belong to the I/O thread.
         self._next: tuple[Any, bytes] | None = None
-        self._promised: list[_Promise] = []
+        self._promised: list[Promise] = []
         self._committing: asyncio.Task[None] | None = None
         self._has_reported = start.incarnation.has_checkpoint
 
@@ -111,19 +111,27 @@ class Checkpoints:
         store, captured = self.store(), state.capture(instance)
         with state.standing_for(instance, self.relations):
             copy = store._snapshot(captured)
-        note = msgpack.packb((self.start.job_id, self.replies.dump(time.monotonic())))
-        if len(note) > MAX_SAVED_REPLY_BYTES:
+        if len(note := self._note()) > MAX_SAVED_REPLY_BYTES:
             raise StoreError(
                 f"with retry_calls, results that are on their way are saved too, and may take "
                 f"{MAX_SAVED_REPLY_BYTES >> 20} MiB; return less, or have fewer calls in flight"
             )
         future = self.latest = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
-        promises = [_Promise(future, is_patient), *([_Promise(asker, False)] if asker else [])]
-        io_thread.call_soon(self._offer, copy, note, promises)
+        promises = [Promise(future, is_patient), *([Promise(asker, False)] if asker else [])]
+        self._hand_over(copy, note, promises)
         return future
 
-    def _offer(self, copy: Any, note: bytes, promises: list[_Promise]) -> None:
+    def seal(self) -> None:
+        """It will take no more."""
+
+    def _note(self) -> bytes:
+        return msgpack.packb((self.start.job_id, self.replies.dump(time.monotonic())))  # type: ignore[no-any-return]
+
+    def _hand_over(self, copy: Any, note: bytes, promises: list[Promise]) -> None:
+        io_thread.call_soon(self._offer, copy, note, promises)
+
+    def _offer(self, copy: Any, note: bytes, promises: list[Promise]) -> None:
         self._next = copy, note
         self._promised += promises
         self._committing = self._committing or asyncio.create_task(self._commit_all())
@@ -153,7 +161,7 @@ class Checkpoints:
         )
         self.warn(f"could not save a checkpoint: {error}. It keeps trying, and meanwhile {meanwhile}")
 
-    def _fail_impatient(self, promised: list[_Promise], error: Exception) -> list[_Promise]:
+    def _fail_impatient(self, promised: list[Promise], error: Exception) -> list[Promise]:
         """Return the others."""
         may_wait = may_pass(error) and time.monotonic() < self.patient_until
         waiting = []

@@ -9,7 +9,9 @@ import time
 from asyncluster._caller import deadlock, echo, holdings
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script, signals
+from asyncluster._job.circle import Circle
 from asyncluster._job.durability import Durability
+from asyncluster._job.gang_durability import GangDurability
 from asyncluster._job.host import Ending, Host
 from asyncluster._job.watch import Watch
 from asyncluster._runtime import forks, io_thread, processes
@@ -17,11 +19,13 @@ from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import Tasks
 from asyncluster._wire import handshake, keeping, observing, sockets
 from asyncluster._wire import messages as m
-from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.addresses import is_loopback, parse_address
 from asyncluster._wire.buffers import NoRoom
 from asyncluster._wire.causes import Code, because
+from asyncluster._wire.forking import MEMBER
 from asyncluster._wire.frames import MAX_BUFFER_BYTES
 from asyncluster._wire.peer import Peer, Received
+from asyncluster.status import Context
 
 EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is made to end
 FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
@@ -35,6 +39,7 @@ class WorkerControl:
     def __init__(self, loop: asyncio.AbstractEventLoop, tag: int, control: int, handover: int) -> None:
         self.host: asyncio.Future[Host] = loop.create_future()
         self.is_told_to_end = False
+        self.circle: Circle | None = None
         self._loop = loop
         self._tag = tag
         self._handover = forks.adopt(handover)
@@ -98,8 +103,13 @@ class WorkerControl:
                 assignment.worker_id, *parse_address(assignment.worker_address)
             )
         client_id = m.client_id_of(start.job_id, start.incarnation.epoch)
-        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id, spec.lease)
-        durability = Durability(start, membership, self._worker.send)
+        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id, spec.lease, _context(assignment))
+        if start.seat:
+            self.circle = Circle(assignment, lambda cause: self._worker.send(m.Exiting(cause, 0)))
+            durability: Durability = GangDurability(start, membership, self._worker.send, self.circle)
+            self.circle.begin()
+        else:
+            durability = Durability(start, membership, self._worker.send)
         watch = Watch(spec.timeout, lambda seconds: self._worker.send(m.ShortestTimeout(seconds)))
         host = Host(start, assignment.worker_id, deadlock.hosted, durability, watch)
         host.activity = inspection.expose(assignment.stem)
@@ -123,9 +133,15 @@ class WorkerControl:
             self._loop.remove_reader(self._handover.fileno())
             return
         with contextlib.suppress(BlockingIOError):
-            for descriptor in socket.recv_fds(self._handover, 1, 1)[1]:
-                sock = forks.adopt(descriptor)
-                self._tasks.spawn(sockets.admit(sock, self._greet(sock, host, assignment)))
+            whose, descriptors, _, _ = socket.recv_fds(self._handover, 1, 1)
+            for sock in map(forks.adopt, descriptors):
+                greeting = self._greet_member(sock) if whose == MEMBER else self._greet(sock, host, assignment)
+                self._tasks.spawn(sockets.admit(sock, greeting))
+
+    async def _greet_member(self, sock: socket.socket) -> None:
+        assert self.circle
+        await sockets.authenticate(sock, self._credentials, self.circle.route)
+        self.circle.admit(sock)
 
     async def _greet(self, sock: socket.socket, host: Host, assignment: m.Assignment) -> None:
         name = await sockets.authenticate(
@@ -133,3 +149,17 @@ class WorkerControl:
         )
         sockets.keep_alive(sock, sockets.DATA_SILENCE_SECONDS)
         host.add_caller(name, sock)
+
+
+def _context(assignment: m.Assignment) -> Context:
+    start, gang = assignment.start, assignment.start.request.ref.gang
+    masters = parse_address(assignment.master).host
+    return Context(
+        job_id=start.job_id,
+        worker=assignment.worker_id,
+        host=assignment.host or (socket.gethostname() if is_loopback(masters) else masters),
+        gpus=start.gpus,
+        restarts=start.incarnation.restarts,
+        rank=gang.rank if gang else 0,
+        world_size=gang.size if gang else 1,
+    )

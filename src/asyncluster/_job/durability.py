@@ -68,6 +68,9 @@ class Durability:
         self._first_sha1 = Restorer(self.checkpoints).restore(instance)
         self._ask_about_callers()
 
+    def before_failing(self) -> None:
+        """An exception is about to be told to its caller."""
+
     def start_clock(self) -> None:
         def ring() -> None:
             self.replies.is_due = True
@@ -196,7 +199,7 @@ class Durability:
         finally:
             self._copy_error = None  # the method has heard of it
 
-    def checkpoint_on_request(self, instance: object) -> Coroutine[Any, Any, str]:
+    def checkpoint_on_request(self, instance: object, request: Request) -> Coroutine[Any, Any, str]:
         """Copy the state now, and return a coroutine for the rest."""
         commit: concurrent.futures.Future[str] = concurrent.futures.Future()
         commit.set_running_or_notify_cancel()
@@ -213,7 +216,7 @@ class Durability:
         if is_moving:  # it waits for the store until its worker kills it
             self.replies.is_due |= self.checkpoints.has_store
         else:
-            is_wanted = self._request.name or self.replies.holds_replies
+            is_wanted = self._request.has_lasting_checkpoints or self.replies.holds_replies
             self.checkpoints.patient_until = time.monotonic() + (LAST_CHECKPOINT_SECONDS if is_wanted else 0)
             if self._request.saves_last and (self.replies.changes or self._latest_error()):
                 self.replies.is_due = True
@@ -221,9 +224,10 @@ class Durability:
             return None
         self._is_failing &= not self.replies.is_due  # that the last one fails is news
         self.between_calls(instance, may_wait=False)
+        self.checkpoints.seal()
         if error := self._latest_error():
             self._failed(error)
-        if error and (self._request.saves_last or (self._request.name and self._has_saved_here)):
+        if error and (self._request.saves_last or (self._request.has_lasting_checkpoints and self._has_saved_here)):
             return StoreError(f"the actor has ended, but {_describe(error)}; all since its last one is lost")
         return None
 

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 
-from asyncluster._wire.forking import THREAD_VARIABLES
+from asyncluster._wire.forking import GPU_VARIABLES, THREAD_VARIABLES
 from asyncluster._wire.messages import Assignment
 
 
@@ -27,7 +27,9 @@ def prepare(assignment: Assignment) -> None:
     counts = [spec.env.get(name, "") for name in THREAD_VARIABLES]
     threads = next(filter(str.isdecimal, counts), str(max(1, math.floor(spec.n_cpu))))
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, threads))
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.gpus)
+    given = next((spec.env[name] for name in GPU_VARIABLES if name in spec.env), None)
+    visible = ",".join(start.seat.visible_gpus if start.seat else start.gpus)
+    os.environ.update(dict.fromkeys(GPU_VARIABLES, visible if given is None else given))
     os.environ["PWD"] = assignment.cwd
     os.environ.update(spec.env)
     os.chdir(assignment.cwd)

@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 from asyncluster._job import lifecycle, signals
@@ -28,7 +29,8 @@ def main(descriptor: int) -> None:
     worker.setblocking(True)
     worker.set_inheritable(False)
     del sys.argv[1:]
-    _preload(["numpy", *settings["preload"]], settings["import_paths"])
+    with _without_starting_cuda():
+        _preload(["numpy", *settings["preload"]], settings["import_paths"])
     signals.reset()
     lifecycle.warm_up()
     gc.freeze()  # or each job's collector would write to, and so copy, all the pages that it shares
@@ -39,6 +41,20 @@ def main(descriptor: int) -> None:
         _clean_up(children, range(*settings["tags"]), settings["scratch"])
     worker.close()
     lifecycle.run_job(tag, control, handover)
+
+
+@contextlib.contextmanager
+def _without_starting_cuda() -> Iterator[None]:
+    """`torch.cuda.is_available` would start it, without devices, for all the jobs that are to come."""
+    variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    before, os.environ[variable] = os.environ.get(variable), "1"
+    yield
+    if before is None:
+        del os.environ[variable]
+    else:
+        os.environ[variable] = before
+    if forget := getattr(getattr(sys.modules.get("torch.cuda"), "device_count", None), "cache_clear", None):
+        forget()  # torch 2.3 and earlier
 
 
 def _preload(modules: list[str], import_paths: list[str]) -> None:

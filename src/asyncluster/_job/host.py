@@ -68,7 +68,7 @@ class Host:
         self.context = contextvars.Context()  # one for all calls, as for a local object
         self._is_lease = bool(start.request.spec.lease)  # where every call is as if `ALONE`
         self._watches_all = bool(self._is_lease or durability.is_active or start.request.spec.timeout)
-        self._prefix = "" if self._is_lease else f"{start.request.ref.class_name}."
+        self._prefix = "" if self._is_lease else f"{start.request.ref.title}."
         self._pid = os.getpid()
         self._task_starts: dict[asyncio.Task[None], tuple[Request, float]] = {}  # oldest first
         self._purge_timer: asyncio.TimerHandle | None = None
@@ -271,7 +271,7 @@ class Host:
             if request.operation == _CALL and type(request.payload) is tuple and not is_watched:
                 result = getattr(self.instance, name)(*request.payload)  # the commonest, made short
             elif request.operation == calls.CHECKPOINT:
-                result = self.durability.checkpoint_on_request(self.instance)
+                result = self.durability.checkpoint_on_request(self.instance, request)
             elif is_watched:
                 if not (self._is_lease and request.operation != _CALL):  # which only defines a function
                     self.watch.name(request)
@@ -396,6 +396,8 @@ class Host:
         if isinstance(error, SystemExit) or os.getpid() != self._pid:
             self.exit_for(error)
             return
+        self.watch.cells[DEADLINE] = 0.0
+        self.durability.before_failing()
         caller, origin = request.caller, f"{self._prefix}{request.title} {self.place} (pid {self._pid})"
         _, payload, buffers = refs.prepare_reply(
             request, calls.RAISED, *failures.encode_failure(error, origin)

@@ -12,6 +12,7 @@ import gc
 import inspect
 import io
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -82,6 +83,9 @@ class _Life:
         host = self._host
         if self._worker.start.incarnation.waits_for_creator:
             self._run_until(host.creation, host.ending)
+        if circle := self._worker.circle:
+            self._run_until(met := asyncio.wrap_future(circle.met, loop=self._loop), host.ending)
+            os.environ.update(met.result() | self._worker.start.request.spec.env if met.done() else {})
         if not host.ending.done():
             self._construct()
         self._run_until(host.ending)
@@ -150,6 +154,8 @@ class _Life:
             if not host.ending.done():
                 if request:
                     host.fail(request, error)
+                else:
+                    host.durability.before_failing()
                 if may_pass(error) and not (incarnation := self._worker.start.incarnation).waits_for_creator:
                     if not (incarnation.cause and incarnation.cause.first_code is Code.STORE_AWAY):
                         host.durability.warn(f"cannot restart yet: {error}. It keeps trying")

@@ -7,6 +7,7 @@ of the master's time however many ask.
 
 import asyncio
 import contextlib
+import itertools
 import json
 import struct
 import time
@@ -34,6 +35,7 @@ FRESH_SECONDS = 0.25
 _REST_FACTOR = 4  # after building an answer, the master rests this many times as long
 _SLICE_SECONDS = 0.005
 _MAX_EXPLAINED_DEMANDS = 20
+_MAX_GANGS = 100
 _SAMPLE = struct.Struct("d3f")  # the time, then cpu, memory and call rate
 
 
@@ -93,6 +95,7 @@ class Observer:
                 actor
                 async for part in _slices([*scheduler.ended.values(), *scheduler.actors.values()])
                 for actor in part
+                if not actor.is_slot
                 if actor.creator.info.client_id == question.client_id
                 or (job and (_is_named(actor, job) or actor.job_id.startswith(job.lower())))
             ]
@@ -129,10 +132,11 @@ class Observer:
                 states[state] += 1
                 if not actor.ended:
                     owned[actor.creator.info.client_id] += 1
-                    if not actor.worker:
+                    if not (actor.worker or actor.gang):
                         waiting.setdefault(actor.demand, []).append(actor)
                 if not words or _matches(actor, state, words):
                     (urgent if actor.restarts or state == "failed" else others).append(actor)
+        waiting |= {gang: gang.living for gang in scheduler.waiting.gangs}
         listed = (urgent + others)[:MAX_LISTED_ACTORS]
         workers = list(scheduler.workers.values())
         infos = [worker.info() async for part in _slices(workers) for worker in part]
@@ -153,6 +157,10 @@ class Observer:
             "waiting": await _json_array(
                 list(waiting.values())[:_MAX_EXPLAINED_DEMANDS], self._describe_waiting, step=1
             ),
+            "gangs": await _json_array(
+                [scheduler.describe_gang(gang) for gang in itertools.islice(scheduler.gangs.values(), _MAX_GANGS)],
+                vars,
+            ),
             "actors": await _json_array(listed, self._describe_actor),
         }
         return (_dumps(summary)[:-1] + "".join(f',"{k}":{text}' for k, text in lists.items()) + "}").encode()
@@ -167,7 +175,7 @@ class Observer:
         return {
             **vars(worker.info()),
             **self._figures(worker).usage._asdict(),
-            "actors": len(worker.actors),
+            "actors": sum(not actor.is_slot for actor in worker.actors.values()),
             "silent_seconds": round(self._clock() - worker.last_heard, 1),
         }
 
@@ -212,7 +220,7 @@ def _is_named(actor: ActorRecord, name: str) -> bool:
 
 def _matches(actor: ActorRecord, state: str, words: list[str]) -> bool:
     request, worker = actor.request, actor.worker.worker_id if actor.worker else ""
-    ids = f"{actor.job_id} {actor.creator.info.client_id}"
+    ids = f"{actor.job_id} {actor.creator.info.client_id} {actor.gang.terms.leader_id if actor.gang else ''}"
     text = f"{request.ref.class_name} {request.name or ''} {state} {worker} {ids}".lower()
     return all(word in text for word in words)
 

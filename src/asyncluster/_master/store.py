@@ -46,7 +46,7 @@ class MasterStore:
         return 0 if self.is_temporary else await (await self._open()).store._highest_epoch()
 
     def note_end(self, actor: ActorRecord) -> None:
-        if self._server and actor.epoch:
+        if self._server and actor.epoch and not actor.is_slot:
             self._ended[actor.request.ref.checkpoint_owner] = actor
 
     def adopt(self, sock: socket.socket) -> None:
@@ -97,7 +97,10 @@ class MasterStore:
         try:
             fences = await server.store._open_fences() if ended else {}
             for actor in ended if fences else ():
-                name = actor.request.ref.checkpoint_name
+                ref = actor.request.ref
+                name = ref.checkpoint_name
+                if ref.gang and ref.part_name in fences:
+                    await server.store._close_fence(ref.part_name, actor.epoch, discarding=ref.checkpoint_owner)
                 if name in fences and actor.has_fence(*fences[name]):
                     if not actor.request.name:
                         self._kept.add(actor)

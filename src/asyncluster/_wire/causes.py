@@ -38,6 +38,7 @@ class Code(enum.Enum):
     CREATOR_LOST = Kind.ASKED, "was ended because its creator exited or was lost"
     CLUSTER_STOPPED = Kind.ASKED, "was ended because the cluster was stopped"
     GIVEN_UP = Kind.ASKED, "was killed because the call that it was running had been cancelled"
+    RELEASED = Kind.ASKED, "was ended because its slot was released"
     DESTROYED = Kind.ASKED, "was ended by destroy()"
 
     CONSTRUCTOR_FAILED = Kind.FATAL, "failed in its constructor:\n{}"
@@ -52,6 +53,7 @@ class Code(enum.Enum):
     NO_STORE = Kind.FATAL, "needs a store for checkpoint_every or restore; start the master with --store DIR"
     UNPLACEABLE = Kind.FATAL, "can never be placed: {}"
     UNPLACED = Kind.FATAL, "found no worker within {} s: {}"
+    NO_SITE = Kind.FATAL, "cannot run where on= says: {}"
     XPARL_FAILURE = Kind.FATAL, "{}"
 
     EXITED = Kind.CRASHED, "{}"  # with what `processes.describe_exit` says
@@ -66,15 +68,18 @@ class Code(enum.Enum):
         "was killed because a call ran past its timeout of {} s, and did not end. It stood at:\n{}",
     )
     NOT_SAVED = Kind.CRASHED, "could not save a checkpoint: {}"
+    CUT_OFF_FROM_GANG = Kind.CRASHED, "lost touch with rank {} of its gang: {}"
 
     WORKER_LOST = Kind.LOST, "was lost with its worker, {}: {}"
     WORKER_STOPPED = Kind.LOST, "was ended with its worker, {}"
     REPLACED = Kind.LOST, "was killed because the master had given it up, or replaced it"
     MISSING = Kind.LOST, "was lost while the master was away: no worker has reported it since"
+    INCOMPLETE = Kind.LOST, "was ended because not all of its gang or reservation had started"
 
     DRAINED = Kind.MOVED, "was moved off its worker, {}, which is stopping"
     DRAINED_UNSTARTED = Kind.MOVED, "was ended with its worker, {}"
     TERMINATED = Kind.MOVED, "was sent SIGTERM"
+    GANG_MOVED = Kind.MOVED, "was moved with its gang"
     RESTARTED = Kind.MOVED, "was replaced by restart()"
 
     NOT_STARTED = Kind.UNSTARTED, "could not start on worker {}: {}"
@@ -82,6 +87,7 @@ class Code(enum.Enum):
     STORE_AWAY = Kind.UNSTARTED, "could not use the cluster's store in its constructor: {}"
 
     WITH_OUTPUT = None, "{0}{1}\nIts last output:\n{2}"
+    WITH_GANG = None, "went with its gang, whose rank {2} {0}{1}"
     TOO_SLOW = None, "{0}, and was killed when its time for that was up{1}"
     EXIT_FAILED = None, "{0}, and failed on the way out:\n{2}{1}"
     NO_RESTARTS_LEFT = None, "{0}, and has used up its max_restarts={2}{1}"

@@ -19,3 +19,6 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+
+CALLER, MEMBER = b".", b"g"  # sent with a socket that is handed over to a job: whose it is
+GPU_VARIABLES = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"  # on ROCm, the first overrides the second

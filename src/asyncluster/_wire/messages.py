@@ -17,6 +17,7 @@ from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
+SLOT, WORKER, BESIDE = "slot", "worker", "beside"
 
 
 def client_id_of(job_id: str, epoch: int) -> str:
@@ -35,6 +36,25 @@ class AboutJob(Message):
 # Parts of other messages
 
 
+class GangRef(Message):
+    """An actor's place in a gang, or a slot's in a reservation. The rest is the same for all members."""
+
+    leader_id: str  # the job id of rank 0, which stands for the whole
+    rank: int
+    size: int
+    placement: str
+    name: str | None = None
+    checkpoint_calls: int | None = None
+    checkpoint_seconds: float | None = None
+
+    def member_id(self, rank: int) -> str:
+        return hashlib.sha256(f"{self.leader_id}/{rank}".encode()).hexdigest()[:32] if rank else self.leader_id
+
+    def meeting_id(self, epoch: int) -> str:
+        """Return what the others dial in place of the leader's job id."""
+        return f"{self.leader_id} {epoch}"
+
+
 class ActorRef(Message):
     """All that is needed to make a handle."""
 
@@ -48,10 +68,21 @@ class ActorRef(Message):
     max_restarts: int = 0  # -1 for no limit
     retry_calls: bool = False
     name: str | None = None
-    kind: str = "actor"  # or "function", for a lease
+    kind: str = "actor"  # or "function", for a lease; or "slot", which has no process
+    gang: GangRef | None = None
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.class_name}" + (f" ({self.job_id[:8]})" if self.job_id else "")
+        return f"{self.kind} {self.title}" + (f" ({self.job_id[:8]})" if self.job_id else "")
+
+    @property
+    def title(self) -> str:
+        return f"{self.class_name}[{self.gang.rank}]" if self.gang else self.class_name
+
+    def member(self, rank: int) -> "ActorRef":
+        """Return another of its gang. Only the leader has the name."""
+        assert self.gang
+        name, gang = None if rank else self.gang.name, replace(self.gang, rank=rank)
+        return replace(self, job_id=gang.member_id(rank), name=name, gang=gang)
 
     @property
     def resends(self) -> bool:
@@ -60,6 +91,11 @@ class ActorRef(Message):
     @property
     def checkpoint_name(self) -> str:
         return self.name or CHECKPOINT_PREFIX + self.job_id
+
+    @property
+    def part_name(self) -> str:
+        """Where a gang's member puts its own state, from which the leader makes the checkpoint."""
+        return f"{CHECKPOINT_PREFIX}{self.job_id}/part"
 
     @property
     def checkpoint_owner(self) -> int:
@@ -225,15 +261,29 @@ class Create(Message):
     placement_timeout: float | None
     get_if_exists: bool = False
     lacks_arguments: bool = False  # until `ArgumentsDone`, as the calls that make them may need its place
+    on: tuple[str, str] | None = None  # `SLOT`, `WORKER` or `BESIDE`, and the id of that or of an actor
 
     @property
     def name(self) -> str | None:
         return self.ref.name
 
     @property
+    def has_lasting_checkpoints(self) -> bool:
+        return bool(self.ref.gang.name if self.ref.gang else self.name)
+
+    @property
+    def is_sent(self) -> bool:
+        """The master makes the requests of a gang's other members from that of its leader."""
+        return not (self.ref.gang and self.ref.gang.rank and self.ref.kind == "actor")
+
+    @property
+    def slot_id(self) -> str | None:
+        return self.on[1] if self.on and self.on[0] == SLOT else None
+
+    @property
     def saves_last(self) -> bool:
         """Whether a graceful end takes a last checkpoint."""
-        return bool(self.name and (self.spec.checkpoint_calls or self.spec.checkpoint_seconds))
+        return self.has_lasting_checkpoints and bool(self.spec.checkpoint_calls or self.spec.checkpoint_seconds)
 
     def without_constructor(self) -> "Create":
         if self.spec.constructor is None:
@@ -342,10 +392,14 @@ class Placed(AboutJob):
     host: str
     port: int
     incarnation: Incarnation
+    worker_id: str = ""
 
 
 class Moving(AboutJob):
-    """From worker to master to watchers: keep new calls back for the next incarnation."""
+    """From worker to master to watchers: keep new calls back for the next incarnation.
+
+    From the master to a worker: move this actor too, as its gang is moving.
+    """
 
 
 class Restarting(AboutJob):
@@ -396,6 +450,17 @@ class Heartbeat(Message):
     usage: bytes = b""
 
 
+class Seat(Message):
+    """Where a gang's member finds its leader, and its place on its machine. An empty host is the master's."""
+
+    leader_host: str
+    leader_port: int
+    local_rank: int
+    local_size: int
+    machine_rank: int
+    visible_gpus: tuple[str, ...]
+
+
 class Start(Message):
     """It has all that a new master needs to know."""
 
@@ -404,6 +469,7 @@ class Start(Message):
     incarnation: Incarnation
     gpus: tuple[str, ...]
     has_store: bool
+    seat: Seat | None = None
 
     @property
     def job_id(self) -> str:
@@ -475,6 +541,7 @@ class Assignment(Message):
     stem: str
     master_timeout: float = 0.0
     worker_address: str = ""  # from its own machine
+    host: str = ""  # the worker's, from other machines; empty if it is the master's
 
 
 class Accepted(Answer):

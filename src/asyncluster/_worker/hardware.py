@@ -6,6 +6,9 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+from asyncluster._wire.forking import GPU_VARIABLES
 
 
 def count_cpus(root: Path = Path("/")) -> int:
@@ -39,11 +42,11 @@ def _cgroup_quotas(root: Path) -> Iterator[float]:
 
 
 def find_gpus(named: str | Iterable[int | str] | None) -> tuple[str, ...]:
-    """Return ids as CUDA takes them: those named, else $CUDA_VISIBLE_DEVICES, else all that NVML sees."""
+    """Return ids as CUDA takes them: those named, else the visible ones, else all that NVML sees."""
     if named is None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = next((os.environ[name] for name in GPU_VARIABLES if name in os.environ), None)
         if visible is None:
-            return tuple(map(str, range(_count_with_nvml())))
+            return _list_with_nvml()
         # CUDA stops at the first id that is not valid, which is how "-1" and "NoDevFiles" hide all.
         ids = [part.strip() for part in visible.split(",")] + [""]
         return tuple(dict.fromkeys(ids[: next(i for i, gpu in enumerate(ids) if not _is_gpu_id(gpu))]))
@@ -62,18 +65,34 @@ def _is_gpu_id(text: str) -> bool:
     return text.isdecimal() or text.startswith(("GPU-", "MIG-"))
 
 
-def _count_with_nvml() -> int:
+def _list_with_nvml() -> tuple[str, ...]:
     try:
         ctypes.CDLL("libnvidia-ml.so.1")  # far quicker than importing the bindings to find it missing
     except OSError:
-        return 0
+        return ()
     import pynvml
 
     try:
         pynvml.nvmlInit()
         try:
-            return int(pynvml.nvmlDeviceGetCount())
+            return tuple(gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _parts_of(pynvml, index))
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:  # the library without a driver
-        return 0
+        return ()
+
+
+def _parts_of(nvml: Any, index: int) -> list[str]:
+    """A card in MIG mode can be used only through its instances."""
+    try:
+        card = nvml.nvmlDeviceGetHandleByIndex(index)
+        is_split = nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE
+    except nvml.NVMLError:  # it has no such mode
+        is_split = False
+    if not is_split:
+        return [str(index)]
+    found = []
+    for number in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        with contextlib.suppress(nvml.NVMLError):  # there is none with that number
+            found.append(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, number)))
+    return found

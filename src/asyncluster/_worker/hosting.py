@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from msgspec.structs import replace
 from asyncluster._code.cache import CodeCache, CodeMissing
 from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import Tasks, logger, one_round
-from asyncluster._wire import activity
+from asyncluster._wire import activity, handshake
 from asyncluster._wire import messages as m
 from asyncluster._wire.buffers import Broadcast, NoRoom
 from asyncluster._wire.causes import Cause, Code, because
+from asyncluster._wire.forking import CALLER, MEMBER
 from asyncluster._wire.handshake import route_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
 from asyncluster._worker import deadlines, memory
@@ -44,6 +46,12 @@ class _Hosted:
     def holding(self, *, has_ended: bool) -> m.Holding:
         ended = self.ended if has_ended else None
         return m.Holding(self.start, self.started, self.constructed, ended, self.progress)
+
+
+def _routes_to(start: m.Start) -> list[str]:
+    gang = start.request.ref.gang
+    is_leader = gang and start.seat and not gang.rank
+    return [*map(route_of, [start.job_id, *([gang.meeting_id(start.incarnation.epoch)] if gang and is_leader else [])])]
 
 
 class Hosting:
@@ -74,8 +82,11 @@ class Hosting:
         hosted = self._hosted.get(job_id)
         return hosted.job if hosted else None
 
-    def job_at_route(self, route: str) -> Job | None:
-        return self.job(self._routes.get(route, ""))
+    async def hand_over(self, sock: socket.socket, route: str) -> None:
+        """Give the job a caller's socket; or, by its second route, that of a member of its gang."""
+        if (job := self.job(job_id := self._routes.get(route, ""))) is None:
+            raise handshake.no_such_job()
+        await job.hand_over(sock, CALLER if route == route_of(job_id) else MEMBER)
 
     def holdings(self) -> list[m.Holding]:
         """Return what a new master must be told."""
@@ -96,13 +107,19 @@ class Hosting:
     def start(self, start: m.Start) -> None:
         job_id = start.job_id
         self.forget(job_id)
-        task = self._tasks.spawn(self._host(job_id))
+        task = self._tasks.spawn((self._hold_slot if start.request.ref.kind == "slot" else self._host)(job_id))
         cause = because(Code.DRAINED_UNSTARTED, self.worker_id)
         self._hosted[job_id] = _Hosted(start, task, m.Ended(job_id, cause))
-        self._routes[route_of(job_id)] = job_id
+        self._routes.update(dict.fromkeys(_routes_to(start), job_id))
         task.add_done_callback(lambda _: self._retire(self._hosted.pop(job_id)))
         if self._is_draining:  # the master had not heard yet
             task.cancel()
+        elif start.request.slot_id and start.request.slot_id not in self._hosted:
+            self.end(m.End(job_id, because(Code.RELEASED), graceful=False))
+
+    def move_with_gang(self, job_id: str) -> None:
+        if job := self.job(job_id):
+            self._move(job_id, job, because(Code.GANG_MOVED))
 
     def end(self, order: m.End) -> None:
         hosted = self._hosted.get(order.job_id)
@@ -110,7 +127,8 @@ class Hosting:
             hosted.job.end(order)
         elif hosted:
             hosted.ended = m.Ended(order.job_id, order.cause)
-            hosted.task.cancel()
+            if not hosted.task.cancelling():
+                hosted.task.cancel()
 
     def relay(self, message: m.Relay, buffers: Sequence[Any]) -> None:
         """Pass one broadcast on to several jobs."""
@@ -127,7 +145,7 @@ class Hosting:
         self._is_draining = True
         for job_id, hosted in self._hosted.items():
             if not hosted.job:
-                hosted.task.cancel()
+                self.end(m.End(job_id, hosted.ended.cause, graceful=True))
             elif self.drain_seconds and (
                 hosted.start.request.ref.max_restarts or hosted.start.request.spec.lease
             ):
@@ -137,6 +155,20 @@ class Hosting:
         while self._hosted:
             await asyncio.wait([hosted.task for hosted in self._hosted.values()])
         await self._tasks.close()
+
+    async def _hold_slot(self, slot_id: str) -> None:
+        """A slot is only a record here, for a new master to hear of. It lasts until its actors have gone."""
+        hosted = self._hosted[slot_id]
+        hosted.started, hosted.constructed = m.Started(slot_id, 0, ""), True
+        self._report(hosted.started)
+        self._report(m.Constructed(slot_id))
+        try:
+            await asyncio.Future()
+        finally:
+            while tenants := [each for each in self._hosted.values() if each.start.request.slot_id == slot_id]:
+                for each in () if self._is_draining else tenants:
+                    self.end(m.End(each.start.job_id, because(Code.RELEASED), graceful=True))
+                await asyncio.wait([each.task for each in tenants])
 
     async def _host(self, job_id: str) -> None:
         """See an actor from its start to its end, and leave the news of that in its record."""
@@ -213,7 +245,8 @@ class Hosting:
         job.move(m.Move(cause, time.monotonic() + self.drain_seconds))
 
     def _retire(self, hosted: _Hosted) -> None:
-        del self._routes[route_of(hosted.start.job_id)]
+        for route in _routes_to(hosted.start):
+            del self._routes[route]
         if not self._report(hosted.ended) or hosted.start.request.ref.max_restarts:
             self._remembered[hosted.start.job_id] = hosted.holding(has_ended=True)
 

@@ -46,11 +46,11 @@ class Job:
         self._move_deadline: FairTimer | None = None
         self._deadline: FairTimer | None = None
 
-    async def hand_over(self, sock: socket.socket) -> None:
+    async def hand_over(self, sock: socket.socket, whose: bytes) -> None:
         """Give the job a caller's socket, and close our copy."""
         while True:
             try:
-                socket.send_fds(self._handover, [b"."], [sock.fileno()])
+                socket.send_fds(self._handover, [whose], [sock.fileno()])
             except BlockingIOError:  # hundreds of callers are waiting for one method to end
                 await asyncio.sleep(_HANDOVER_RETRY_SECONDS)
             else:

@@ -190,7 +190,7 @@ class Pool:
         return {
             **os.environ,
             **dict.fromkeys(forking.THREAD_VARIABLES, "1"),
-            "CUDA_VISIBLE_DEVICES": "",
+            **dict.fromkeys(forking.GPU_VARIABLES, ""),
             forking.SETTINGS_VARIABLE: json.dumps(settings),
         }
 

@@ -43,7 +43,7 @@ def snapshot_tables(address: str, snapshot: ClusterStatus) -> RenderableType:
     actors = (
         {
             "job": actor.job_id[:8],
-            "class": actor.class_name + ("()" if actor.kind == "function" else ""),
+            "class": _title(vars(actor)),
             "name": actor.name,
             "state": actor.state,
             "worker": actor.worker,
@@ -59,6 +59,7 @@ def snapshot_tables(address: str, snapshot: ClusterStatus) -> RenderableType:
         _headline(address, snapshot.vacant_cpus, snapshot.total_cpus),
         _table("Workers", workers),
         _table("Clients", clients),
+        *_gang_table([vars(gang) for gang in snapshot.gangs]),
         _table("Actors", actors),
     )
 
@@ -73,7 +74,8 @@ def live_tables(address: str, overview: dict[str, Any], height: int | None) -> R
     ]
     actors.sort(key=lambda actor: _URGENCY.index(_state(actor)))
     waits = [printable(f"{wait['count']} waiting: {wait['reason']}") for wait in overview["waiting"][:3]]
-    room = height and max(1, height - len(workers) - 2 * len(waits) - 8)
+    gangs = overview["gangs"][: height and 3]
+    room = height and max(1, height - len(workers) - 2 * len(waits) - 8 - (len(gangs) + 3) * bool(gangs))
     worker_rows = (
         {
             "worker": worker["worker_id"],
@@ -87,7 +89,7 @@ def live_tables(address: str, overview: dict[str, Any], height: int | None) -> R
     actor_rows = (
         {
             "job": actor["job_id"][:8],
-            "actor": _shortened(actor["name"] or actor["class_name"], 24),
+            "actor": _shortened(actor["name"] or _title(actor), 24),
             "state": _state(actor) + (f" ({actor['restarts']} restarts)" if actor["restarts"] else ""),
             "queue": actor["queued"],
             "errors": actor["errors"],
@@ -100,8 +102,32 @@ def live_tables(address: str, overview: dict[str, Any], height: int | None) -> R
         _headline(address, overview["vacant_cpus"], overview["total_cpus"]),
         *waits,
         _table("Workers", worker_rows, len(overview["workers"])),
+        *_gang_table(gangs, is_brief=True),
         _table("Actors", actor_rows, len(actors) + overview["unlisted_actors"]),
     )
+
+
+def _gang_table(gangs: list[dict[str, Any]], *, is_brief: bool = False) -> list[RenderableType]:
+    rows = (
+        {
+            "gang": gang["gang_id"][:8],
+            "of": f"{gang['size']} x {gang['class_name']}",
+            "name": gang["name"],
+            "state": gang["state"],
+            "workers": _shortened(", ".join(dict.fromkeys(filter(None, gang["workers"]))), 30 if is_brief else 200),
+            "CPUs": f"{gang['n_cpu']:g}",
+            "GPUs": f"{gang['n_gpu']:g}",
+            "restarts": gang["restarts"],
+            **({} if is_brief else {"why it waits": gang["waiting_for"]}),
+        }
+        for gang in gangs
+    )
+    return [_table("Gangs and reservations", rows)] if gangs else []
+
+
+def _title(actor: dict[str, Any]) -> str:
+    rank = "" if actor["rank"] is None else f"[{actor['rank']}]"
+    return f"{actor['class_name']}{'()' if actor['kind'] == 'function' else rank}"
 
 
 def _headline(address: str, vacant: float, total: float) -> str:

@@ -47,6 +47,7 @@ _TABLE = {
         "_wire.definitions _fill_function",
     ),
     "future handle": ("asyncluster._caller.handles:FutureHandle", "_caller.handles FutureHandle"),
+    "gang ref": ("asyncluster._wire.messages:GangRef",),
     "group": ("asyncluster.group:with_members", "group with_members"),
     "group method": ("asyncluster.group:_Method", "group _Method"),
     "handle": ("asyncluster._caller.handles:handle_for", "_caller.handles handle_for"),

@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import builtins
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from asyncluster._runtime import checks
-from asyncluster.errors import CorruptObjectError, StoreError, UnknownObjectError
-from asyncluster.store import threads, values
+from asyncluster.errors import CorruptObjectError, StoreError, UnknownObjectError, passing
+from asyncluster.store import parts, threads, values
 from asyncluster.store.backend import Backend
 from asyncluster.store.records import (
     PAGE_ROWS,
@@ -239,6 +239,22 @@ class SHA1Store:
         """
         copy = value if isinstance(value, values.ValueToAdd) else self._snapshot(value)
         return self._add_value(copy, Terms(check_name(name), checkpoint), True)
+
+    async def _commit_part(self, copy: values.ValueToAdd, name: str, checkpoint: Checkpoint) -> Record:
+        """As `_commit`, for one member of a gang."""
+        return Record(*(await self._call("find", await self._commit(copy, name, checkpoint)))[0])
+
+    async def _commit_parts(self, records: Sequence[Record], name: str, checkpoint: Checkpoint) -> str:
+        session, terms = await self._backend.session(), Terms(check_name(name), checkpoint)
+        if sha1 := await parts.join(session, records, terms):
+            return sha1
+        raise passing(StoreError("a member's state was deleted from the store before the others were there"))
+
+    async def _check_parts(self, ref: str, size: int) -> None:
+        await self._read(ref, lambda download: values.find_parts(download, size))
+
+    async def _get_part(self, ref: str, rank: int, size: int) -> Any:
+        return await self._read(ref, lambda download: values.load_part(download, rank, size))
 
     # For the layers above
 

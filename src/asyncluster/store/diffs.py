@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from asyncluster.store import files, threads, transfers, values
+from asyncluster.store import files, parts, threads, transfers, values
 from asyncluster.store.decoding import Manifest
 from asyncluster.store.encoding import SPARSE_PARTS, Encoder, pack
 from asyncluster.store.records import BLOCK_BYTES, VALUE, digest_of
@@ -19,6 +19,9 @@ Leaves = dict[tuple[str, ...], bytes]  # what is at each path, as something to c
 async def leaves(download: Download, allow_pickle: bool) -> Leaves:
     if download.record.kind == VALUE:
         manifest, base = await values.read_manifest(download)
+        if found := parts.split(download, manifest, base):
+            by_rank = enumerate([await leaves(part, allow_pickle) for part in found])
+            return {(str(rank), *path): leaf for rank, each in by_rank for path, leaf in each.items()}
         return await threads.cpu.run(_leaves, manifest, [digest for digest, _ in download.rows[base:]])
     if not download.record.form:
         return {(): download.record.sha1.encode()}

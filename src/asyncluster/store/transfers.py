@@ -150,6 +150,9 @@ class Download:
         self.starts = [0, *itertools.accumulate(size for _, size in self.rows)]
         self.size = self.starts[-1]
 
+    def of(self, record: Record) -> "Download":
+        return Download(self._session, record, self._progress)
+
     async def fill(self, targets: Iterable[tuple[int, Any]]) -> None:
         """Fill each target with the whole blocks from the one whose number is given."""
         async with threads.Window() as window:

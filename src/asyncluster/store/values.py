@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncluster.errors import CorruptObjectError, StoreError
-from asyncluster.store import codec, threads, transfers
+from asyncluster.store import codec, parts, threads, transfers
 from asyncluster.store.backend import Session
 from asyncluster.store.decoding import Manifest
 from asyncluster.store.encoding import Encoder, TakesLong, spell
@@ -98,8 +98,30 @@ async def read_manifest(download: Download) -> tuple[Manifest, int]:
 
 async def load(download: Download, keys: Sequence[Any] | None, allow_pickle: bool) -> Any:
     manifest, base = await read_manifest(download)
+    if keys is None and (found := parts.split(download, manifest, base)):
+        return [await load(part, None, allow_pickle) for part in found]
     targets = await threads.cpu.run(manifest.plan, keys, allow_pickle)
     await download.fill((base + first, memory) for first, memory in targets)
     del targets
     # Not a thread for hashing: this one may import torch, or run a pickle's code, for long.
     return await threads.disk.run(manifest.build)
+
+
+async def find_parts(download: Download, size: int) -> list[Download] | None:
+    """Return those of a gang's checkpoint, or None for any other list of that size. Else it raises."""
+    count = None
+    if download.record.kind == VALUE:
+        manifest, base = await read_manifest(download)
+        found, root = parts.split(download, manifest, base), manifest.entry_of(manifest.root)
+        if (count := len(found) if found else len(root[1]) if root and root[0] == "list" else None) == size:
+            return found
+    raise StoreError(
+        f"this gang has {size} members, but {download.record.sha1} "
+        f"{'is no list of states' if count is None else f'has the states of {count}'}; "
+        "give it a list with a state for each member, which client.store.add can make"
+    )
+
+
+async def load_part(download: Download, rank: int, size: int) -> Any:
+    found = await find_parts(download, size)
+    return await load(found[rank], None, True) if found else (await load(download, None, True))[rank]

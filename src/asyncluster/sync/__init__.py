@@ -50,8 +50,10 @@ from asyncluster.errors import (
 )
 from asyncluster.function import Executor
 from asyncluster.group import Group, members_of, with_members
+from asyncluster.placement import Slot, context
 from asyncluster.ref import Ref, put
 from asyncluster.status import ActorInfo, ClusterStatus
+from asyncluster.sync.placement import Slots, gang, reserve
 
 if TYPE_CHECKING:
     from asyncluster.sync.store import SHA1Store
@@ -68,6 +70,11 @@ __all__ = [
     "CorruptObjectError",
     "Executor",
     "Group",
+    "Slot",
+    "Slots",
+    "context",
+    "gang",
+    "reserve",
     "LocalCluster",
     "Master",
     "NotConnectedError",
@@ -249,15 +256,14 @@ def set_attr(actor: Handle | Group, name: str, value: object) -> None:
 
 def stop(actor: Handle | Group) -> None:
     """See `asyncluster.stop`."""
-    for member in members_of(actor):
+    for member in handles.whole(members_of(actor)):
         deadlock.check_blocking(handles.link_of(member).ref.job_id)
-    handles.wait_for_endings(handles.link_of(each).end(None) for each in members_of(actor))
+    handles.wait_for_endings(handles.end(members_of(actor), None))
 
 
 def kill(actor: Handle | Group) -> None:
     """See `asyncluster.kill`."""
-    links = [handles.link_of(member) for member in members_of(actor)]
-    handles.wait_for_endings(link.end(because(Code.KILLED), graceful=False) for link in links)
+    handles.wait_for_endings(handles.end(members_of(actor), because(Code.KILLED), graceful=False))
 
 
 def restart(actor: Handle | Group) -> None:
@@ -267,9 +273,13 @@ def restart(actor: Handle | Group) -> None:
     io_thread.block(_actor.restart(actor))
 
 
-def checkpoint(actor: Handle) -> str:
+def checkpoint(actor: Handle | Group) -> str:
     """See `asyncluster.checkpoint`."""
-    sha1: str = handles.make_call(actor, operations.CHECKPOINT, "checkpoint", (), {})
+    if handles.link_of((members := _actor.members_to_save(actor))[0]).gang:
+        for member in members:
+            deadlock.check_blocking(handles.link_of(member).ref.job_id)
+        return io_thread.block(_actor.checkpoint(actor))
+    sha1: str = handles.make_call(members[0], operations.CHECKPOINT, "checkpoint", (), {})
     return sha1
 
 

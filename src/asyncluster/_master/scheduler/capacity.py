@@ -1,5 +1,6 @@
 """What an actor asks for and what a worker has left. Amounts are integers, so that sums are exact."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,11 @@ LEASED = "cpu"  # which limits them to the cores, even where CPUs are not ration
 EXTRA = "Cpu"  # never lent, so that a map whose calls all wait does not start processes without end
 INTERNAL = (LEASED, EXTRA)
 _EXTRA_PER_CORE = 8
+
+# What a slot holds becomes resources of its worker, named "CPU\0<slot id>" and so on. A *mark* is a resource
+# that only one worker, machine or slot has, without limit, and its name begins with the same character.
+_JOINT = "\0"
+_PLENTY = 1 << 50
 
 Demand = tuple[tuple[str, int], ...]  # sorted by resource; no zero amounts, but a lease always has `LEASED`
 
@@ -36,22 +42,66 @@ def for_lease(demand: Demand, *, is_extra: bool) -> Demand:
     return (*demand, (LEASED, cpus), *([(EXTRA, cpus)] if is_extra and cpus else ()))
 
 
+def mark(kind: str, name: str) -> tuple[str, int]:
+    """Return the part of a demand that only that worker, machine or slot meets."""
+    return f"{_JOINT}{kind} {name}", 1
+
+
+def in_slot(demand: Demand, slot_id: str) -> Demand:
+    return (*((name + _JOINT + slot_id, amount) for name, amount in demand), mark("slot", slot_id))
+
+
+def plain(name: str) -> str:
+    """Return the name that users know a resource by, or nothing if they know none."""
+    return "" if name in INTERNAL else name.partition(_JOINT)[0]
+
+
 def describe_demand(demand: Demand) -> str:
-    amounts = [f"{amount / UNIT:g} {name}" for name, amount in demand if name not in INTERNAL]
-    return ", ".join(amounts) or "no resources"
+    amounts = [f"{amount / UNIT:g} {plain(name)}" for name, amount in demand if plain(name)]
+    marks = [f" on {name[1:48]}" for name, _ in demand if name.startswith(_JOINT)]
+    return (", ".join(amounts) or "no resources") + "".join(marks)
 
 
 class Capacity:
     """One worker's books. A demand for less than one GPU shares a device; any other takes whole ones."""
 
     def __init__(
-        self, cpus: float, gpus: Sequence[str], resources: Mapping[str, float], *, ration_cpus: bool
+        self,
+        cpus: float,
+        gpus: Sequence[str],
+        resources: Mapping[str, float],
+        marks: Demand = (),
+        *,
+        ration_cpus: bool,
     ):
         self.total = dict(make_demand(cpus, len(gpus), resources))
+        self.offered = set(self.total)  # the resources that users know
         self.total |= {LEASED: to_units(cpus), EXTRA: _EXTRA_PER_CORE * to_units(cpus)}
+        self.total |= {name: _PLENTY for name, _ in marks}
         self.free = dict(self.total)
-        self.free_by_gpu = dict.fromkeys(gpus, UNIT)
+        self.devices = {GPU: dict.fromkeys(gpus, UNIT)}  # what is free of each, by the resource that it is in
         self._unrationed = () if ration_cpus else (CPU,)
+
+    def copy(self, *, empty: bool = False) -> "Capacity":
+        """Return books to try things out in; if ``empty``, as if nothing had been booked."""
+        trial = copy.copy(self)
+        trial.free = dict(self.total if empty else self.free)
+        trial.devices = {
+            name: dict.fromkeys(free, UNIT) if empty else dict(free) for name, free in self.devices.items()
+        }
+        return trial
+
+    def open_slot(self, slot_id: str, demand: Demand, gpus: Sequence[str]) -> None:
+        """Offer what a slot has booked to those that run in it."""
+        *amounts, (own_mark, _) = in_slot(demand, slot_id)
+        for books in self.total, self.free:
+            books.update([*amounts, (own_mark, _PLENTY)])
+        self.devices[GPU + _JOINT + slot_id] = {gpu: min(dict(demand)[GPU], UNIT) for gpu in gpus}
+
+    def close_slot(self, slot_id: str, demand: Demand) -> None:
+        for name, _ in in_slot(demand, slot_id):
+            del self.total[name], self.free[name]
+        del self.devices[GPU + _JOINT + slot_id]
 
     def could_hold(self, demand: Demand) -> bool:
         return all(amount <= self.total.get(name, 0) for name, amount in self.binding(demand))
@@ -69,7 +119,7 @@ class Capacity:
         return {
             name
             for name, amount in self.binding(demand)
-            if amount > self.free.get(name, 0) or (name == GPU and not self._pick_gpus(amount))
+            if amount > self.free.get(name, 0) or (name in self.devices and not self._pick_gpus(name, amount))
         }
 
     @property
@@ -79,8 +129,9 @@ class Capacity:
 
     def book(self, demand: Demand, gpus: tuple[str, ...] = ()) -> tuple[str, ...]:
         """Take ``demand``, which must fit, and return the GPUs that it got, unless it has them already."""
-        if self.free_by_gpu and not gpus:
-            gpus = self._pick_gpus(dict(demand).get(GPU, 0))
+        for name, amount in demand:
+            if name in self.devices and not gpus:
+                gpus = self._pick_gpus(name, amount)
         self._adjust(demand, gpus, -1)
         return gpus
 
@@ -89,13 +140,14 @@ class Capacity:
 
     def _adjust(self, demand: Demand, gpus: Sequence[str], sign: int) -> None:
         for name, amount in demand:
-            self.free[name] = self.free.get(name, 0) + sign * amount
-        for gpu in gpus:
-            self.free_by_gpu[gpu] += sign * min(dict(demand)[GPU], UNIT)
+            if name in self.free or _JOINT not in name:  # else its slot has gone first
+                self.free[name] = self.free.get(name, 0) + sign * amount
+            for gpu in gpus if name in self.devices else ():
+                self.devices[name][gpu] += sign * min(amount, UNIT)
 
-    def _pick_gpus(self, amount: int) -> tuple[str, ...]:
+    def _pick_gpus(self, name: str, amount: int) -> tuple[str, ...]:
         # Fullest first, so that fractions gather on few devices and leave the others whole.
-        fitting = [gpu for gpu, free in self.free_by_gpu.items() if free >= min(amount, UNIT)]
-        fitting.sort(key=self.free_by_gpu.__getitem__)
+        devices = self.devices[name]
+        fitting = sorted((gpu for gpu, free in devices.items() if free >= min(amount, UNIT)), key=devices.__getitem__)
         count = -(-amount // UNIT)
         return tuple(fitting[:count]) if len(fitting) >= count else ()

@@ -10,9 +10,9 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from asyncluster._master.scheduler.capacity import Capacity, Demand
-from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord
-from asyncluster._master.scheduler.recovery import Recovery
+from asyncluster._master.scheduler.capacity import Capacity, mark
+from asyncluster._master.scheduler.gangs import Gangs
+from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord, machine_of
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, because
 from asyncluster._wire.frames import ProtocolError
@@ -41,8 +41,8 @@ Event = m.Message | Tick | Disconnected
 _FROM_ANYONE = frozenset({Tick, Disconnected, m.StatusQuery, m.Shutdown})
 
 
-class Scheduler(Recovery):
-    """Peers are numbers that the caller chooses. ``fixed`` says that no more workers will come."""
+class Scheduler(Gangs):
+    """Peers are numbers that the caller chooses."""
 
     def __init__(
         self,
@@ -54,7 +54,6 @@ class Scheduler(Recovery):
         patience: float = math.inf,
     ) -> None:
         super().__init__(master_id, first_epoch, has_store=has_store, patience=patience)
-        self.fixed = False
         self.is_store_temporary = False
         self._python = python
         self._worker_numbers = itertools.count(1)
@@ -85,6 +84,7 @@ class Scheduler(Recovery):
                 self._join(peer, event)
             case _:
                 raise ProtocolError(f"{type(event).__name__} came before a hello")
+        self._align_gangs()
         if self.waiting.has_news:
             self._place()
             if len(self.actors) <= _FEW_ACTORS:
@@ -97,6 +97,7 @@ class Scheduler(Recovery):
             workers=workers,
             clients=tuple(client.info for client in self.clients.values()),
             actors=tuple(actor.info() for actor in self.actors.values() if not actor.is_hidden),
+            gangs=tuple(map(self.describe_gang, self.gangs.values())),
             total_cpus=round(sum((worker.total_cpus for worker in workers), 0.0), 4),
             vacant_cpus=round(sum((worker.vacant_cpus for worker in workers), 0.0), 4),
         )
@@ -135,7 +136,8 @@ class Scheduler(Recovery):
             self._dismiss(holder, "it lost its connection to the master", may_return=True)
         while not worker_id or worker_id in self._worker_ids:
             worker_id = f"{hello.hostname}-{next(self._worker_numbers)}"
-        capacity = Capacity(hello.cpus, hello.gpus, hello.resources, ration_cpus=hello.ration_cpus)
+        marks = mark(m.WORKER, worker_id), mark("machine", machine_of(hello))
+        capacity = Capacity(hello.cpus, hello.gpus, hello.resources, marks, ration_cpus=hello.ration_cpus)
         worker = WorkerRecord(peer, worker_id, hello, capacity, self._now, unreported=hello.holdings)
         worker.leaving = hello.leaving
         self.workers[peer] = self._worker_ids[worker_id] = worker
@@ -194,6 +196,7 @@ class Scheduler(Recovery):
                     self._send(worker.peer, m.CallersGone(job_id, gone))
             case m.Moving():
                 self._tell_watchers(actor, message)
+                self._move_gang(actor)
             case m.Trouble(_, text):
                 self._tell_watchers(
                     actor, m.Notice(f"{actor.request.ref.class_name} ({actor.job_id[:8]}) {text}")
@@ -289,7 +292,11 @@ class Scheduler(Recovery):
             self._finish(actor, because(Code.TOO_LATE))
         elif request.spec.needs_store and not self.has_store:
             self._finish(actor, because(Code.NO_STORE))
-        elif self.fixed and not any(w.capacity.could_hold(actor.demand) for w in self.workers.values()):
+        elif (
+            self.fixed
+            and not (request.slot_id or actor.gang)
+            and not any(w.capacity.could_hold(actor.demand) for w in self.workers.values())
+        ):
             self._finish(actor, because(Code.UNPLACEABLE, self.explain(actor)))
         elif not self._must_wait_for_name(actor):
             self._enqueue(actor)
@@ -319,23 +326,28 @@ class Scheduler(Recovery):
                 self.waiting.reconsider(worker)
         self._release_held()
         self._give_up_on_latecomers()
+        self._align_gangs()
         self._place()
         self._ask_leases_back()
-        reasons: dict[Demand, str] = {}
+        reasons: dict[object, str] = {}
 
         def reason(actor: ActorRecord) -> str:
-            return reasons.get(actor.demand) or reasons.setdefault(actor.demand, self.explain(actor))
+            key = actor.gang or actor.demand
+            return reasons.get(key) or reasons.setdefault(key, self.explain(actor))
 
-        for actor in self.waiting:
-            if actor.is_hidden:
+        for actor in [*self.waiting, *(gang.living[0] for gang in self.waiting.gangs)]:
+            if actor.ended or (actor.is_hidden and not actor.gang):
                 continue
             waited, limit = self._now - actor.created, actor.request.placement_timeout
             if limit is not None and waited >= limit and not self.is_recovering:
                 details = f"{limit:g}", reason(actor)
+                cause = because(Code.UNPLACED, *details)
                 if actor.restart_cause:
-                    self._finish(actor, actor.restart_cause.then(Code.RESTART_UNPLACED, *details))
-                else:
-                    self._finish(actor, because(Code.UNPLACED, *details))
+                    cause = actor.restart_cause.then(Code.RESTART_UNPLACED, *details)
+                for each in actor.gang.living if actor.gang else [actor]:
+                    self._finish(each, cause)
             elif waited >= EXPLAIN_AFTER and self._may_tell(actor.creator, actor.demand, EXPLAIN_EVERY):
-                text = f"{actor.request.ref.class_name} has waited {waited:.0f} s for a worker"
+                who = "a reservation" if actor.is_slot else actor.request.ref.class_name
+                who = f"a gang of {who}" if actor.gang and not actor.is_slot else who
+                text = f"{who} has waited {waited:.0f} s for {'room' if actor.gang else 'a worker'}"
                 self._send(actor.creator.peer, m.Notice(f"{text}: {reason(actor)}"))

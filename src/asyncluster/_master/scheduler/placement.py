@@ -7,16 +7,19 @@ those that need none.
 
 Leases come after all actors, in the order of `ActorRecord.rank`. An actor's claim keeps them out only
 where `sharing` can make room for it.
+
+A gang takes its turn among the actors, and is placed whole or not at all. It claims nothing from actors,
+as its members might need others to be placed; but while it is restarting, the workers that it had are kept.
 """
 
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from asyncluster._master.scheduler import sharing
-from asyncluster._master.scheduler.capacity import CPU, INTERNAL, UNIT, Demand, describe_demand
-from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
+from asyncluster._master.scheduler import packing, sharing
+from asyncluster._master.scheduler.capacity import CPU, UNIT, Capacity, Demand, describe_demand, plain
+from asyncluster._master.scheduler.records import ActorRecord, Gang, WorkerRecord
 
 _MAX_LISTED = 5
 _SPARE_RANKINGS = 16  # kept for demands that nobody is waiting with
@@ -31,13 +34,20 @@ class Waiting:
         self._workers = workers
         self._queues: dict[Demand, OrderedDict[ActorRecord, None]] = {}
         self._rankings: OrderedDict[Demand, _Ranking] = OrderedDict()  # least recently used first
+        self.gangs: dict[Gang, list[ActorRecord]] = {}  # with the leases that are in their way
+        self.kept: dict[Gang, set[WorkerRecord]] = {}  # for those that have yet to come to a stop
         self.has_news = False  # since `place` last ran
 
     def __iter__(self) -> Iterator[ActorRecord]:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
     def reclaim(self) -> sharing.Reclaimed:
-        return sharing.reclaim(self._queues.values(), self._workers.values()) if self._queues else {}
+        reclaimed = sharing.reclaim(self._queues.values(), self._workers.values()) if self._queues else {}
+        for lease in itertools.chain.from_iterable(self.gangs.values()):
+            if lease.share and lease in lease.share.held:
+                leases = reclaimed.get(lease.share, (0, set()))[1] | {lease}
+                reclaimed[lease.share] = len(leases), leases
+        return reclaimed
 
     def add(self, actor: ActorRecord) -> None:
         queue = self._queues.setdefault(actor.demand, OrderedDict())
@@ -68,16 +78,27 @@ class Waiting:
             if len(ranking.changed) > 2 * len(self._workers):  # it is not in use, and would keep lost workers
                 ranking.reset()
 
-    def place(self) -> Iterator[tuple[ActorRecord, WorkerRecord]]:
-        """Book each actor that can be placed now on a worker, and yield the two."""
+    def place(self) -> Iterator[list[ActorRecord]]:
+        """Book each actor or gang that can be placed now, and yield it."""
         if not self.has_news:
             return
         from_actors: _Claims = {}
-        from_leases: _Claims = {}
+        for gang, workers in self.kept.items():
+            _add_claims(from_actors, workers, gang.demands)
+        from_leases = {worker: set(names) for worker, names in from_actors.items()}
         blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
-        firsts = sorted((self._first(demand).rank, demand) for demand in self._queues)
+        firsts: list[tuple[tuple[int, ...], Demand | Gang]] = [
+            *((self._first(demand).rank, demand) for demand in self._queues),
+            *((gang.living[0].rank, gang) for gang in self.gangs),
+        ]
+        heapq.heapify(firsts)
         while firsts:
-            demand = heapq.heappop(firsts)[1]
+            if isinstance(demand := heapq.heappop(firsts)[1], Gang):
+                while blocked:
+                    self._claim(blocked.pop(), from_actors, from_leases)
+                if members := self._place_gang(demand, from_actors, from_leases):
+                    yield members
+                continue
             ranking, actor = self._ranking(demand), self._first(demand)
             claimed = from_leases if actor.share else from_actors
             worker = ranking.best(claimed)
@@ -90,10 +111,34 @@ class Waiting:
                 continue
             self.remove(actor)
             actor.settle_on(worker)
-            yield actor, worker
+            yield [actor]
             if demand in self._queues:
                 heapq.heappush(firsts, (self._first(demand).rank, demand))
         self.has_news = False
+
+    def _place_gang(self, gang: Gang, from_actors: _Claims, from_leases: _Claims) -> list[ActorRecord]:
+        members, demands, placement = gang.living, gang.demands, gang.terms.placement
+        names = {name for demand in demands for name, _ in demand}
+        workers = [
+            worker
+            for worker in self._workers.values()
+            if worker.is_open and (members[0].restarts or names.isdisjoint(from_actors.get(worker, ())))
+        ]
+        if plan := packing.plan(demands, placement, workers, lambda worker: worker.capacity.copy()):
+            del self.gangs[gang]
+            if not gang.is_reservation:  # its members are all alike, and neighbours get consecutive ranks
+                machines = list(dict.fromkeys(worker.machine for worker in plan.values()))
+                plan = dict(enumerate(sorted(plan.values(), key=lambda each: machines.index(each.machine))))
+            for index, worker in plan.items():
+                members[index].settle_on(worker)
+            return members
+        has_leases = any(worker.leases for worker in workers)
+        wanted = set(((has_leases and packing.plan(demands, placement, workers, _without_leases)) or {}).values())
+        _add_claims(from_leases, wanted, demands)
+        self.gangs[gang] = [
+            lease for worker in wanted for lease in worker.leases if not names.isdisjoint(dict(lease.booked))
+        ]
+        return []
 
     def _first(self, demand: Demand) -> ActorRecord:
         first = next(iter(self._queues[demand]))
@@ -119,6 +164,19 @@ class Waiting:
             closest = min(able, key=distance)
             for claimed in (from_actors,) if distance(closest)[0] else (from_actors, from_leases):
                 claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
+
+
+def _add_claims(claims: _Claims, workers: Iterable[WorkerRecord], demands: Iterable[Demand]) -> None:
+    for worker in workers:
+        binding = {name for demand in set(demands) for name, _ in worker.capacity.binding(demand)}
+        claims.setdefault(worker, set()).update(binding)
+
+
+def _without_leases(worker: WorkerRecord) -> Capacity:
+    books = worker.capacity.copy()
+    for lease in worker.leases:
+        books.release(lease.booked, lease.gpus)
+    return books
 
 
 class _Ranking:
@@ -171,7 +229,7 @@ class _Ranking:
 
     def _entry(self, worker: WorkerRecord) -> tuple[int, ...]:
         """Spare the workers that have something special, and otherwise spread the load."""
-        unused = worker.capacity.total.keys() - self._names - {CPU, *INTERNAL}
+        unused = worker.capacity.offered - self._names - {CPU}
         return len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors), worker.peer
 
 
@@ -188,9 +246,7 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
     able = [worker for worker in workers if worker.capacity.could_hold(demand)]
     if not able:
         most = {name: max(worker.capacity.total.get(name, 0) for worker in workers) for name, _ in demand}
-        offers = ", ".join(
-            f"{amount / UNIT:g} {name}" for name, amount in most.items() if name not in INTERNAL
-        )
+        offers = ", ".join(f"{amount / UNIT:g} {plain(name)}" for name, amount in most.items() if plain(name))
         return (
             f"{needs}, and no worker has that (the most on any one: {offers}); ask for less or add a worker"
         )
@@ -199,6 +255,32 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
     lacking = {worker: worker.capacity.lacks(demand) for worker in able if not worker.unfit}
     if not all(lacking.values()):
         return f"{needs}, and an earlier actor is waiting for the same resources"
+    return f"{needs}, {_describe_holders(lacking)}"
+
+
+def explain_gang(gang: Gang, workers: Collection[WorkerRecord]) -> str:
+    demands, placement = gang.demands, gang.terms.placement
+    counts = Counter(demands).most_common(_MAX_LISTED)
+    needs = f"it needs {' and '.join(f'{n} x ({describe_demand(demand)})' for demand, n in counts)}"
+    needs += "" if placement in ("pack", "spread") else f", with placement={placement!r}"
+    if not workers:
+        return f"{needs}, and no worker has joined; start one with `asyncluster worker`"
+    names = {name for demand in demands for name, _ in demand}
+    if could_hold(gang, workers):
+        return f"{needs}, {_describe_holders(dict.fromkeys(workers, names))}"
+    totals = [(name, sum(w.capacity.total.get(name, 0) for w in workers)) for name in sorted(names) if plain(name)]
+    machines = len({worker.machine for worker in workers})
+    return (
+        f"{needs}, which the cluster could not hold even if it were empty: it has {describe_demand(tuple(totals))} "
+        f"on {machines} machine{'s' * (machines > 1)}; ask for less or add a worker"
+    )
+
+
+def could_hold(gang: Gang, workers: Iterable[WorkerRecord]) -> bool:
+    return bool(packing.plan(gang.demands, gang.terms.placement, workers, lambda w: w.capacity.copy(empty=True)))
+
+
+def _describe_holders(lacking: Mapping[WorkerRecord, Collection[str]]) -> str:
     holders = Counter(
         (actor.request.ref.class_name, actor.creator.info.pid, actor.creator.info.hostname)
         for worker, names in lacking.items()
@@ -209,4 +291,6 @@ def explain(demand: Demand, workers: Collection[WorkerRecord]) -> str:
         f"{n} x {cls} (of pid {pid} on {host})" for (cls, pid, host), n in holders.most_common(_MAX_LISTED)
     ]
     others = " and others" if len(holders) > _MAX_LISTED else ""
-    return f"{needs}, held by {', '.join(listed)}{others}; stop some actors, ask for less or add a worker"
+    if not listed:
+        return "and no worker takes actors just now"
+    return f"held by {', '.join(listed)}{others}; stop some actors, ask for less or add a worker"

@@ -8,20 +8,26 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from asyncluster._master.scheduler.capacity import CPU, GPU, INTERNAL, LEASED, UNIT, Capacity, Demand
+from asyncluster._master.scheduler.capacity import CPU, GPU, LEASED, UNIT, Capacity, Demand, plain
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.causes import Cause, Code, Kind
 from asyncluster._wire.messages import (
     Create,
     End,
     Ended,
+    GangRef,
     Incarnation,
     Placed,
     Restarting,
     Started,
     WorkerHello,
 )
-from asyncluster.status import ActorInfo, ClientInfo, WorkerInfo
+from asyncluster.status import ActorInfo, ClientInfo, GangInfo, WorkerInfo
+
+
+def machine_of(hello: WorkerHello) -> str:
+    """Two machines may have one name, and those beside the master have no address of their own."""
+    return f"{hello.hostname} {hello.host}".rstrip()
 
 
 @dataclass(eq=False)
@@ -44,8 +50,12 @@ class WorkerRecord:
         """Whether it takes new actors."""
         return not (self.leaving or self.unreported or self.evicting or self.unfit)
 
+    @property
+    def machine(self) -> str:
+        return machine_of(self.hello)
+
     def info(self) -> WorkerInfo:
-        total = {name: amount / UNIT for name, amount in self.capacity.total.items() if name not in INTERNAL}
+        total = {name: amount / UNIT for name, amount in self.capacity.total.items() if plain(name) == name}
         free = {name: max(self.capacity.free[name], 0) / UNIT for name in total}
         return WorkerInfo(
             worker_id=self.worker_id,
@@ -98,6 +108,51 @@ class Share:
     held: set[ActorRecord] = field(default_factory=set)  # placed, and not on their way out
 
 
+@dataclass(eq=False)
+class Gang:
+    """Actors that are placed and restarted as one; or the slots of a reservation, which are only placed so."""
+
+    terms: GangRef
+    is_reservation: bool
+    members: dict[int, ActorRecord] = field(default_factory=dict)  # by rank; those that have ended too
+    parked: set[ActorRecord] = field(default_factory=set)  # held back only for the others
+    known: set[ActorRecord] = field(default_factory=set)  # this master has seen them run, or end
+    cause: Cause | None = None  # the first, for the end of the incarnations up to `over`
+    over: int = -1
+    told: dict[ActorRecord, int] = field(default_factory=dict)  # to go with it, by epoch
+    is_moving: bool = False
+
+    @property
+    def living(self) -> list[ActorRecord]:
+        return [member for _, member in sorted(self.members.items()) if not member.ended]
+
+    @property
+    def demands(self) -> list[Demand]:
+        return [member.demand for member in self.living]
+
+    def info(self, waiting_for: str | None) -> GangInfo:
+        members = self.living
+        states = {member.state for member in members}
+        return GangInfo(
+            gang_id=self.terms.leader_id,
+            kind="reservation" if self.is_reservation else "gang",
+            class_name=members[0].request.ref.class_name,
+            name=self.terms.name,
+            client_id=members[0].creator.info.client_id,
+            size=self.terms.size,
+            placement=self.terms.placement,
+            state=next(each for each in ("restarting", "pending", "starting", "alive") if each in states),
+            workers=tuple(
+                member.worker.worker_id if member.worker and not member.ended else None
+                for _, member in sorted(self.members.items())
+            ),
+            n_cpu=round(sum(member.request.spec.n_cpu for member in members), 4),
+            n_gpu=round(sum(member.request.n_gpu for member in members), 4),
+            restarts=max(member.restarts for member in members),
+            waiting_for=waiting_for,
+        )
+
+
 class Silence(NamedTuple):
     """How an actor's worker was lost, at a time when the master itself may have been cut off."""
 
@@ -141,6 +196,7 @@ class ActorRecord:
     share: Share | None = None  # if it is a lease
     is_lending: bool = False
     has_arguments: bool = False  # although its request says otherwise
+    gang: Gang | None = None
 
     @property
     def booked(self) -> Demand:
@@ -152,11 +208,17 @@ class ActorRecord:
     @property
     def lent(self) -> Demand:
         """What it does without while it lends."""
-        return tuple((name, amount) for name, amount in self.demand if name in (CPU, LEASED))
+        return tuple((name, amount) for name, amount in self.demand if name == LEASED or plain(name) == CPU)
+
+    @property
+    def is_slot(self) -> bool:
+        return self.request.ref.kind == "slot"
 
     @property
     def is_hidden(self) -> bool:
-        """Whether it is a lease without a process that nobody is waiting for."""
+        """Whether it is a lease without a process that nobody is waiting for, or its gang stands for it."""
+        if self.gang:
+            return self.is_slot or not (self.epoch or self.ended)
         terms = self.request.spec.lease
         return bool(terms and (terms.is_extra or self.ended) and not self.worker)
 
@@ -170,6 +232,10 @@ class ActorRecord:
     def settle_on(self, worker: WorkerRecord, gpus: tuple[str, ...] = ()) -> None:
         self.worker, self.gpus = worker, worker.capacity.book(self.demand, gpus)
         worker.actors[self.job_id] = self
+        if self.is_slot:
+            worker.capacity.open_slot(self.job_id, self.demand, self.gpus)
+        if self.gang:
+            self.gang.known.add(self)
         if self.share:
             worker.leases[self], self.share.root.turn = None, self.serial
             self.count_in_share()
@@ -237,7 +303,8 @@ class ActorRecord:
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):
             return None
-        return Placed(self.job_id, self.worker.hello.host, self.worker.hello.port, self.incarnation())
+        hello = self.worker.hello
+        return Placed(self.job_id, hello.host, hello.port, self.incarnation(), self.worker.worker_id)
 
     def restarting(self) -> Restarting | None:
         """For a watcher that has missed the news. An incarnation that is just starting is not over."""
@@ -247,6 +314,7 @@ class ActorRecord:
         return Restarting(self.job_id, over, None)
 
     def info(self) -> ActorInfo:
+        gang = self.request.ref.gang
         logs = self.worker.hello.log_server_url if self.worker and self.started else None
         return ActorInfo(
             job_id=self.job_id,
@@ -266,4 +334,6 @@ class ActorRecord:
             log_url=logs and f"{logs}/get-log?job_id={self.job_id}",
             download_url=logs and f"{logs}/download-log?job_id={self.job_id}",
             kind=self.request.ref.kind,
+            gang_id=gang.leader_id if gang else None,
+            rank=gang.rank if gang else None,
         )

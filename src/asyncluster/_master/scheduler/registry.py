@@ -15,10 +15,10 @@ import itertools
 import math
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from asyncluster._master.scheduler import placement
-from asyncluster._master.scheduler.capacity import CPU, UNIT, for_lease, make_demand
+from asyncluster._master.scheduler.capacity import CPU, UNIT, for_lease, in_slot, make_demand
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, Root, Share, WorkerRecord
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, Kind, because
@@ -76,6 +76,8 @@ class Registry:
     def _register(self, request: m.Create, creator: ClientRecord) -> ActorRecord:
         """Return a new record, which is held back until the caller does something else with it."""
         demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
+        if request.slot_id:
+            demand = in_slot(demand, request.slot_id)
         actor = ActorRecord(request, creator, demand, next(self._serials), self._now)
         if terms := request.spec.lease:
             root = self._roots.setdefault(terms.root, Root())
@@ -103,25 +105,30 @@ class Registry:
         elif actor.request.lacks_arguments and not (actor.has_arguments or actor.epoch):
             self.held[actor] = math.inf
         else:
-            del self.held[actor]
-            self.waiting.add(actor)
+            self._admit(actor)
+
+    def _admit(self, actor: ActorRecord) -> None:
+        """It has its name and its arguments."""
+        del self.held[actor]
+        self.waiting.add(actor)
 
     def _place(self) -> None:
-        for actor, worker in self.waiting.place():
-            self.go_on_from(actor.epoch)
-            actor.epoch = self._epoch
-            start = m.Start(
-                actor.request, actor.creator.info, actor.incarnation(), actor.gpus, self.has_store
-            )
-            self._send(worker.peer, start)
-            is_crowded = worker.capacity.is_crowded and not actor.share
-            if is_crowded and self._may_tell(actor.creator, "crowded", float("inf")):
+        for actors in self.waiting.place():
+            self.go_on_from(max(actor.epoch for actor in actors))
+            self._start(actors)
+
+    def _start(self, actors: list[ActorRecord], seats: Sequence[m.Seat] = ()) -> None:
+        for actor, seat in itertools.zip_longest(actors, seats):
+            actor.epoch, worker = self._epoch, actor.worker
+            incarnation, creator = actor.incarnation(), actor.creator
+            self._send(worker.peer, m.Start(actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat))
+            if worker.capacity.is_crowded and not actor.share and self._may_tell(creator, "crowded", math.inf):
                 cores = worker.capacity.total.get(CPU, 0) / UNIT
                 text = (
                     f"the actors now ask for more CPUs than the {cores:g} here, and will share them; "
                     "pass cpu_num= to connect() to have further actors wait instead"
                 )
-                self._send(actor.creator.peer, m.Notice(text))
+                self._send(creator.peer, m.Notice(text))
 
     def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
         actor.started = started
@@ -197,6 +204,8 @@ class Registry:
         """Remove the actor from wherever it is."""
         if worker := actor.worker:
             worker.capacity.release(actor.booked, actor.gpus)
+            if actor.is_slot:
+                worker.capacity.close_slot(actor.job_id, actor.demand)
             del worker.actors[actor.job_id]
             worker.leases.pop(actor, None)
             actor.is_lending = False
@@ -214,7 +223,7 @@ class Registry:
         if self._names.get(name := actor.request.name or "") is actor:
             del self._names[name]
         self.ended[job_id] = self.actors.pop(job_id)
-        if actor.share:
+        if actor.share or actor.is_slot:
             self._thin_ended_leases(actor, cause)
         if len(self.ended) > MAX_ENDED_ACTORS:
             self.ended.popitem(last=False)
@@ -224,7 +233,7 @@ class Registry:
         self._disconnect_if_done(actor.creator)
 
     def _thin_ended_leases(self, latest: ActorRecord, cause: Cause) -> None:
-        """Leases come and go so often that they would leave no actor in the history."""
+        """Leases and slots come and go so often that they would leave no actor in the history."""
         (alike := self._ended_leases[bool(latest.epoch), cause.is_failure]).append(latest.job_id)
         if len(alike) > MAX_ENDED_LEASES:
             self.ended.pop(alike.popleft(), None)

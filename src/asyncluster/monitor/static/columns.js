@@ -9,7 +9,7 @@ const SILENT_SECONDS = 3;
 
 export const STATES = ["failed", "restarting", "pending", "starting", "alive", "dead"];
 export const stateOf = (actor) => (actor.failed ? "failed" : actor.state);
-export const titleOf = (actor) => actor.name ?? actor.class_name;
+export const titleOf = (actor) => (actor.name ?? actor.class_name) + (actor.gang_id ? `[${actor.rank}]` : "");
 export const withoutOutput = (cause) => cause.split("\nIts last output:")[0].trimEnd();
 
 /** A traceback's last line says the most. */
@@ -127,6 +127,17 @@ export const workerColumns = [
   figure("Calls/s", "call_rate", amount),
   figure("CPU", "cpu", percent),
   figure("Memory", "memory", bytes, { width: 92, hint: "Resident memory of its actors" }),
+];
+
+export const gangColumns = [
+  text("Of", "class_name", { cell: (gang) => `${exact(gang.size)} × ${gang.class_name}` }),
+  text("Name", "name"),
+  text("State", "state", { width: 110 }),
+  text("Workers", "workers", { cell: (gang) => [...new Set(gang.workers.filter(Boolean))].join(", ") }),
+  text("Placement", "placement", { width: 150 }),
+  figure("CPUs", "n_cpu", exact),
+  figure("GPUs", "n_gpu", exact),
+  figure("Restarts", "restarts", exact),
 ];
 
 export const clientColumns = [

@@ -6,6 +6,7 @@ import {
   actorColumns,
   clientColumns,
   conditionOf,
+  gangColumns,
   stateOf,
   titleOf,
   withoutOutput,
@@ -43,6 +44,7 @@ const tables = {
     sortedBy: 1,
     onOpen: choose,
   }),
+  gangs: filteringTable("gangs", "Gangs and reservations", gangColumns, (gang) => gang.gang_id.slice(0, 8)),
   workers: filteringTable("workers", "Workers", workerColumns, (worker) => worker.worker_id),
   clients: filteringTable("clients", "Clients", clientColumns, (client) => client.client_id.slice(0, 8)),
 };
@@ -148,6 +150,8 @@ function showSummary() {
 
   $("waiting").hidden = !cluster.waiting.length;
   fill($("waiting").querySelector("ul"), ...cluster.waiting.map(describeWait));
+  $("gangs").parentElement.hidden = !cluster.gangs.length;
+  tables.gangs.show(cluster.gangs, "");
   tables.workers.show(workers, "No worker has joined. Start one with ", code("asyncluster worker"), ".");
   tables.clients.show(clients, "No client is connected.");
 }
@@ -180,7 +184,7 @@ function showActors() {
   const matches = (a) => {
     const text = [a.class_name, a.name, stateOf(a), a.worker, a.method, a.cause].join(" ").toLowerCase();
     return words.every(
-      (word) => text.includes(word) || a.job_id.startsWith(word) || a.client_id.startsWith(word),
+      (word) => text.includes(word) || [a.job_id, a.client_id, a.gang_id].some((id) => id?.startsWith(word)),
     );
   };
   const shown = cluster.actors.filter(

@@ -1,0 +1,90 @@
+"""Actors that have to run in a slot, on one worker, or beside another actor."""
+
+from asyncluster._master.scheduler.capacity import Demand, describe_demand, make_demand, mark
+from asyncluster._master.scheduler.records import ActorRecord
+from asyncluster._master.scheduler.recovery import UNKNOWN_ACTOR_SECONDS, Recovery
+from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Cause, Code, because
+
+_MAX_LISTED = 8
+
+
+class _Unfit(Exception):
+    """The actor can never run where it should."""
+
+
+class Sites(Recovery):
+    def _is_located(self, actor: ActorRecord) -> bool:
+        """Whether its demand now says where it has to run. If not, it has ended, or is tried again soon."""
+        if actor.request.on is None:
+            return True
+        kind, target = actor.request.on
+        try:
+            find = {m.SLOT: self._in_slot, m.WORKER: self._on_worker, m.BESIDE: self._beside}[kind]
+            is_located = find(actor, target)
+        except _Unfit as problem:
+            self._finish(actor, because(Code.NO_SITE, problem))
+            return False
+        self.held[actor] = self._now
+        return is_located
+
+    def _in_slot(self, actor: ActorRecord, slot_id: str) -> bool:
+        if (slot := self._find(slot_id)) is None and self.is_recovering:
+            return False
+        if slot is None or slot.ended or slot.is_final:
+            raise _Unfit(_describe_end(slot.ended.cause if slot and slot.ended else None))
+        request, held = actor.request, dict(slot.demand)
+        demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
+        if any(amount > held.get(name, 0) for name, amount in demand):
+            raise _Unfit(
+                f"it needs {describe_demand(demand)}, and its slot has only {describe_demand(slot.demand)}; "
+                "ask for less, or reserve more"
+            )
+        return True
+
+    def _on_worker(self, actor: ActorRecord, worker_id: str) -> bool:
+        worker = self._worker_ids.get(worker_id)
+        if worker is None and self.is_recovering:
+            return False
+        if worker is None and not actor.restarts:  # else it may come back
+            known = ", ".join(list(self._worker_ids)[:_MAX_LISTED]) or "none"
+            raise _Unfit(f"there is no worker {worker_id!r}; the cluster has {known}")
+        actor.demand = _marked(actor.demand, mark(m.WORKER, worker_id))
+        if worker and not worker.capacity.could_hold(actor.demand):
+            raise _Unfit(f"it needs {describe_demand(actor.demand)}, which is more than that has; ask for less")
+        return True
+
+    def _beside(self, actor: ActorRecord, job_id: str) -> bool:
+        other = self._find(job_id)
+        if other is None and (self.is_recovering or self._now - actor.created < UNKNOWN_ACTOR_SECONDS):
+            return False
+        if other is None or (other.ended and not (other.worker and actor.restarts)):
+            raise _Unfit("the actor beside which it was to run has ended")
+        if other.worker:
+            actor.demand = _marked(actor.demand, mark("machine", other.worker.machine))
+        return bool(other.worker)
+
+    def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
+        super()._end(actor, cause, graceful=graceful)
+        self._turn_away_from(actor, cause)
+
+    def _finish(self, actor: ActorRecord, cause: Cause, culprit: tuple[int, ...] | None = None) -> None:
+        super()._finish(actor, cause, culprit)
+        self._turn_away_from(actor, cause)
+
+    def _turn_away_from(self, slot: ActorRecord, cause: Cause) -> None:
+        """Those that are running in a slot are its worker's to end."""
+        if slot.is_slot:
+            for actor in [*self.waiting, *(gang.living[0] for gang in self.waiting.gangs if gang.living)]:
+                if actor.request.slot_id == slot.job_id and not actor.ended:
+                    self._finish(actor, because(Code.NO_SITE, _describe_end(cause)))
+
+
+def _marked(demand: Demand, own: tuple[str, int]) -> Demand:
+    kind = own[0].partition(" ")[0]
+    return (*(each for each in demand if not each[0].startswith(kind)), own)
+
+
+def _describe_end(cause: Cause | None) -> str:
+    what = str(cause) if cause and cause.code is not Code.RELEASED else "has been released"
+    return f"its slot {what}; reserve another"

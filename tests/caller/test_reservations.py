@@ -1,0 +1,111 @@
+import asyncio
+import os
+import sys
+
+import pytest
+from actors import Probe
+from support import eventually, read_until, started, vacant_cpus_reach, write
+
+import asyncluster
+from asyncluster import ActorDiedError, Master, ResourceError, Worker, context, reserve
+
+
+async def test_slots_hold_resources_for_those_that_are_given_them():
+    async with asyncluster.LocalCluster(cpu_num=3, gpus=[0, 1, 2]) as cluster:
+        async with await reserve([{"n_gpu": 1}, {"n_cpu": 2, "n_gpu": 1}]) as slots:
+            assert (await cluster.client.status()).vacant_cpus == 0
+            actors = [Probe.options(on=slots[n], n_gpu=0.5)() for n in (0, 1, 1)]
+            gpus = [(await actor.run(context)).gpus for actor in actors]
+            assert gpus[0] != gpus[1] == gpus[2] and (await actors[0].run(context)).worker == slots[0].worker
+            waiting = asyncluster.remote_function(context, on=slots[0])()
+            outsider = Probe()
+            await asyncluster.stop(actors[0])
+            assert (await waiting).worker == slots[0].worker
+            assert (await asyncluster.info(outsider)).state == "pending"
+            pid, queued = await actors[1].run(os.getpid), Probe.options(on=slots[1])()
+        assert not os.path.exists(f"/proc/{pid}") and await outsider.add_one(1) == 2
+        with pytest.raises(ActorDiedError, match="its slot was released"):
+            await actors[1].add_one(1)
+        for late in queued, Probe.options(on=slots[0])(), asyncluster.remote_function(abs, on=slots[0])(1):
+            with pytest.raises(ResourceError, match="its slot has been released"):
+                await late
+        await slots.release()
+        assert not (await cluster.client.status()).gangs
+
+
+async def test_it_is_all_or_nothing(cluster):
+    holder = await Probe.options(n_cpu=2)()
+    with pytest.raises(ResourceError, match=r"within 0.1 s: it needs 3 x \(1 CPU\), held by 1 x Probe"):
+        await reserve([{}] * 3, timeout=0.1)
+    cancelled, patient = (asyncio.ensure_future(reserve([{}] * 3)) for _ in range(2))
+    while len((status := await cluster.client.status()).gangs) < 2:
+        await asyncio.sleep(0)
+    assert status.vacant_cpus == 2 and [each.kind for each in status.gangs] == ["reservation"] * 2
+    cancelled.cancel()
+    await asyncluster.stop(holder)
+    await (await patient).release()
+    await vacant_cpus_reach(cluster.client, 4)
+
+
+async def test_an_actor_goes_to_a_named_worker_or_beside_another():
+    async with (
+        Master(0) as master,
+        Worker(master.address, 8) as large,
+        Worker(master.address, 3, host="127.0.0.2") as small,
+        asyncluster.connect(master.address),
+    ):
+        first = Probe.options(on=small.worker_id, max_restarts=1)()
+        second = Probe.options(on=first)()
+        await asyncluster.restart(first)
+        places = [await each.run(context) for each in (first, second, Probe())]
+        assert [each.worker for each in places] == [small.worker_id, small.worker_id, large.worker_id]
+        assert (await asyncluster.remote_function(context, on=second)()).host == "127.0.0.2"
+        with pytest.raises(ResourceError, match=f"no worker 'nowhere'; the cluster has {large.worker_id}"):
+            await Probe.options(on="nowhere")()
+        with pytest.raises(ResourceError, match=r"4 CPU on worker .* more than that has"):
+            await Probe.options(on=small.worker_id, n_cpu=4)()
+        await asyncluster.stop(first)
+        with pytest.raises(ResourceError, match="beside which it was to run has ended"):
+            await Probe.options(on=first)()
+
+
+async def test_a_slot_goes_with_its_worker_and_leaves_the_others():
+    async with Master(0) as master, Worker(master.address, 1) as staying, asyncluster.connect(master.address):
+        async with Worker(master.address, 1):
+            slots = sorted(await reserve([{}, {}]), key=lambda slot: slot.worker != staying.worker_id)
+        with pytest.raises(ResourceError, match="its slot was ended with its worker"):
+            await Probe.options(on=slots[1])()
+        assert await Probe.options(on=slots[0])().add_one(1) == 2
+
+
+async def test_bad_input(cluster):
+    for needs, error, message in [
+        ([{"n_cpu": 5}], ResourceError, "could not hold even if it were empty"),
+        ([{"CPU": 1}], TypeError, "n_cpu, n_gpu and resources"),
+        ({"n_cpu": 1}, TypeError, "a list of needs"),
+        ([], ValueError, "the number of needs"),
+        (iter(dict, None), ValueError, "at most"),
+    ]:
+        with pytest.raises(error, match=message):
+            await reserve(needs)
+    async with await reserve([{"n_cpu": 1}]) as slots:
+        with pytest.raises(ResourceError, match="it needs 2 CPU, and its slot has only 1 CPU"):
+            await Probe.options(n_cpu=2, on=slots[0])()
+        with pytest.raises(TypeError, match="one slot"):
+            Probe.options(on=slots)
+    assert (await cluster.client.status()).vacant_cpus == 4
+
+
+def test_a_reservation_ends_with_its_creator(blocking_cluster, tmp_path):
+    script = """
+        import sys
+        from asyncluster import sync
+
+        with sync.connect(sys.argv[1]), sync.reserve([{"n_cpu": 2}] * 2):
+            input("reserved\\n")
+    """
+    with started([sys.executable, write(tmp_path / "script.py", script), blocking_cluster.address]) as creator:
+        read_until(creator, "reserved")
+        assert blocking_cluster.client.status().vacant_cpus == 0
+        creator.kill()
+        eventually(lambda: blocking_cluster.client.status().vacant_cpus == 4)
