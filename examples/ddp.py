@@ -1,4 +1,4 @@
-"""Data-parallel training on a gang. Kill any rank, or this script, and it goes on from its last checkpoint."""
+"""Data-parallel training on a gang. Kill any rank, or this script: it goes on from its last checkpoint."""
 
 import torch
 import torch.distributed as dist
@@ -33,7 +33,11 @@ class Trainer:
         return self.steps
 
     def state_dict(self):
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "steps": self.steps}
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "steps": self.steps,
+        }
 
     def load_state_dict(self, state):
         self.model.load_state_dict(state["model"])

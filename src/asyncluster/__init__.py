@@ -57,8 +57,8 @@ from asyncluster.errors import (
 from asyncluster.function import Executor, remote_function
 from asyncluster.group import Group
 from asyncluster.master import Master
-from asyncluster.ref import Ref, put
 from asyncluster.placement import Slot, Slots, context, gang, reserve
+from asyncluster.ref import Ref, put
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, Context, GangInfo, WorkerInfo
 from asyncluster.worker import Worker
 
@@ -80,16 +80,11 @@ __all__ = [
     "ClientInfo",
     "ClusterError",
     "ClusterStatus",
+    "Context",
     "CorruptObjectError",
     "Executor",
-    "Group",
-    "Context",
     "GangInfo",
-    "Slot",
-    "Slots",
-    "context",
-    "gang",
-    "reserve",
+    "Group",
     "LocalCluster",
     "Master",
     "NotConnectedError",
@@ -98,6 +93,8 @@ __all__ = [
     "ResourceError",
     "SHA1Store",
     "SerializationError",
+    "Slot",
+    "Slots",
     "StoreError",
     "UnknownObjectError",
     "ValueLostError",
@@ -106,7 +103,9 @@ __all__ = [
     "checkpoint",
     "checkpoint_here",
     "connect",
+    "context",
     "disconnect",
+    "gang",
     "get_actor",
     "info",
     "kill",
@@ -114,6 +113,7 @@ __all__ = [
     "put",
     "remote_class",
     "remote_function",
+    "reserve",
     "restart",
     "run",
     "set_attr",

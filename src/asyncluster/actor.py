@@ -144,7 +144,7 @@ async def checkpoint(actor: Handle | Group) -> str:
 def members_to_save(actor: Handle | Group) -> list[Handle]:
     members = handles.whole(members_of(actor))
     if isinstance(actor, Group) and not is_gang(members):
-        raise TypeError("only a gang has one checkpoint for all its members; call checkpoint for each of these")
+        raise TypeError("only a gang has one checkpoint for all; call checkpoint for each of these actors")
     return members
 
 

@@ -9,13 +9,11 @@ from asyncluster._caller import handles, mapping, refs
 from asyncluster._caller.fanout import Gathering
 from asyncluster._caller.gang_calls import GangCall, is_gang
 from asyncluster._caller.handles import Handle
-from asyncluster._caller.link import Link
 from asyncluster._caller.outcomes import IS_METHOD
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._runtime import checks, io_thread
 from asyncluster._serialization import values
 from asyncluster._wire import calls
-from asyncluster.errors import ActorDiedError
 
 
 class Group:

@@ -55,7 +55,7 @@ class Slots(SlotSequence):
 async def reserve(
     needs: Iterable[Mapping[str, Any]], *, placement: str = "pack", timeout: float | None = 300
 ) -> Slots:
-    """Hold resources for later actors and functions, all or nothing, until they are released or this process ends.
+    """Hold resources for actors and functions, all or nothing, until their release or this process's end.
 
     Each need is a dict of ``n_cpu=1``, ``n_gpu=0`` and ``resources``. ``placement`` is ``"pack"`` (on few
     machines), ``"spread"`` (on many), ``"one_machine"`` or ``"one_per_machine"``. Raises `ResourceError` if
@@ -103,7 +103,9 @@ async def existing(cls: RemoteClass[Any]) -> Group | None:
     with contextlib.suppress(LookupError):
         if options.get_if_exists and options.name:
             if not isinstance(found := await get_actor(options.name), Group):
-                raise TypeError(f"{options.name!r} is the name of {found!r}, which is no gang; choose another")
+                raise TypeError(
+                    f"{options.name!r} is the name of {found!r}, which is no gang; choose another"
+                )
             return found
     return None
 
@@ -114,7 +116,9 @@ def starting(
 ) -> Iterator[Group]:
     """Create the members, for the block to wait for. It ends quietly if another has just taken the name."""
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
-        raise TypeError("args is a tuple and kwargs a dict of the constructor's arguments, as in args=(config,)")
+        raise TypeError(
+            "args is a tuple and kwargs a dict of the constructor's arguments, as in args=(config,)"
+        )
     shape = _check_size("a gang's size", size), _check_placement(placement)
     options, face = cls._asyncluster_options, cls._asyncluster_face
     members = classes.create(classes.plain_class(cls), options, face, args, kwargs or {}, shape)

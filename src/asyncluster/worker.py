@@ -271,7 +271,17 @@ class Worker(Service):
         master, timeout = str(self._master_address), self._uplink.timeout
         here = str(self._own_address)
         return m.Assignment(
-            start, self.worker_id, master, self._credentials, cwd, paths, log_path, stem, timeout, here, self._hello.host
+            start,
+            self.worker_id,
+            master,
+            self._credentials,
+            cwd,
+            paths,
+            log_path,
+            stem,
+            timeout,
+            here,
+            self._hello.host,
         )
 
     async def _fetch_bundle(self, digest: str) -> bytes:

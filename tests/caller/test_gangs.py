@@ -82,18 +82,25 @@ async def test_members_have_torchruns_variables_and_see_their_machines_gpus():
         asyncluster.connect(master.address) as client,
     ):
         members = await gang(Member.options(n_gpu=2), 3)
-        names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES"
+        names = (
+            "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES"
+        )
         assert [[each[name] for name in names.split()] for each in await members.run(environment)] == [
             ["0", "3", "0", "2", "0", "4,6,5,7", "4,6,5,7"],
             ["1", "3", "1", "2", "0", "4,6,5,7", "4,6,5,7"],
             ["2", "3", "0", "1", "1", "0,1", "0,1"],
         ]
         places = await members.run(context)
-        assert [(each.rank, each.world_size, each.gpus) for each in places[:2]] == [(0, 3, ("4", "5")), (1, 3, ("6", "7"))]
+        assert [(each.rank, each.world_size, each.gpus) for each in places[:2]] == [
+            (0, 3, ("4", "5")),
+            (1, 3, ("6", "7")),
+        ]
         status = await client.status()
         assert [(each.size, each.state, each.n_gpu) for each in status.gangs] == [(3, "alive", 6)]
         assert status.gangs[0].workers == tuple(each.worker for each in places)
-        assert [(each.rank, each.job_id) for each in status.actors] == [(each.rank, each.job_id) for each in places]
+        assert [(each.rank, each.job_id) for each in status.actors] == [
+            (each.rank, each.job_id) for each in places
+        ]
 
 
 async def test_the_context_of_others(cluster):
@@ -186,7 +193,9 @@ async def test_a_call_that_is_given_up_still_reaches_all_but_is_not_sent_again(c
 
 
 async def test_a_named_gang_is_found_saved_at_its_end_and_restored(tmp_path):
-    named = Member.options(name="run", restore=True, checkpoint_every=datetime.timedelta(days=1), get_if_exists=True)
+    named = Member.options(
+        name="run", restore=True, checkpoint_every=datetime.timedelta(days=1), get_if_exists=True
+    )
     async with LocalCluster(cpu_num=3, store=tmp_path) as cluster:
         async with await gang(named, 2) as members:
             await members.meet.each(["x", "y"])
@@ -241,7 +250,11 @@ async def test_checkpoints_that_only_one_takes_get_a_warning(cluster, caplog):
 
 
 async def test_draining_one_worker_moves_the_whole_gang_and_loses_no_call(tmp_path):
-    async with Master(0, store=tmp_path) as master, Worker(master.address, 1), asyncluster.connect(master.address):
+    async with (
+        Master(0, store=tmp_path) as master,
+        Worker(master.address, 1),
+        asyncluster.connect(master.address),
+    ):
         async with Worker(master.address, 1):
             members = await gang(Member.options(max_restarts=1), 2)
             calls = [members.meet(n) for n in range(200)]
@@ -277,7 +290,11 @@ def test_the_blocking_face(blocking_cluster):
 @pytest.mark.parametrize(
     ("attempt", "error", "message"),
     [
-        (lambda: gang(Member, 5), ResourceError, r"5 x \(1 CPU\), which the cluster could not hold.* 4 CPU on 1 machine"),
+        (
+            lambda: gang(Member, 5),
+            ResourceError,
+            r"5 x \(1 CPU\), which the cluster could not hold.* 4 CPU on 1 machine",
+        ),
         (lambda: gang(Member, 2, placement="one_per_machine"), ResourceError, "placement='one_per_machine'"),
         (lambda: gang(Member, 2, placement="STRICT_PACK"), ValueError, "'one_machine'"),
         (lambda: gang(Member, 0), ValueError, "size"),

@@ -104,7 +104,9 @@ def test_a_reservation_ends_with_its_creator(blocking_cluster, tmp_path):
         with sync.connect(sys.argv[1]), sync.reserve([{"n_cpu": 2}] * 2):
             input("reserved\\n")
     """
-    with started([sys.executable, write(tmp_path / "script.py", script), blocking_cluster.address]) as creator:
+    with started(
+        [sys.executable, write(tmp_path / "script.py", script), blocking_cluster.address]
+    ) as creator:
         read_until(creator, "reserved")
         assert blocking_cluster.client.status().vacant_cpus == 0
         creator.kill()

@@ -45,7 +45,9 @@ def test_each_placement(count, placement, expected):
 
 def test_machines_with_gpus_are_spared_and_large_members_go_first():
     assert machines_for([(1, 0)] * 2, "pack", [("g", 8, 1), ("a", 2, 0)]) == "aa"
-    assert sorted(machines_for([(1, 0), (1, 0), (3, 0), (3, 0)], "pack", [("a", 4, 0), ("b", 4, 0)])) == [*"aabb"]
+    assert sorted(machines_for([(1, 0), (1, 0), (3, 0), (3, 0)], "pack", [("a", 4, 0), ("b", 4, 0)])) == [
+        *"aabb"
+    ]
     assert machines_for([(1, 0.6)] * 3, "pack", [("a", 4, 2)]) is None
 
 

@@ -58,7 +58,9 @@ class RemoteClass(Generic[H]):
         session.current()
         if options.get_if_exists and (known := living_by_name(options.name)) and not known.gang:
             return cast(H, known.handle(face))
-        link = handles.link_of(handle := create(self.__asyncluster_original__, options, face, args, kwargs)[0])
+        link = handles.link_of(
+            handle := create(self.__asyncluster_original__, options, face, args, kwargs)[0]
+        )
         try:
             if face == BLOCKING:
                 assert link.constructed
@@ -162,7 +164,10 @@ def _request(
     lacks_arguments: bool,
 ) -> m.Create:
     every = options.checkpoint_every
-    intervals = every if isinstance(every, int) else None, every.total_seconds() if isinstance(every, timedelta) else None
+    intervals = (
+        every if isinstance(every, int) else None,
+        every.total_seconds() if isinstance(every, timedelta) else None,
+    )
     ref = m.ActorRef(
         job_id,
         cls.__name__,

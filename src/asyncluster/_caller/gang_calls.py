@@ -30,17 +30,19 @@ def is_gang(members: Sequence[Handle]) -> bool:
 
 
 class GangCall(Gathering):
-    def __init__(self, group: object, face: str, members: Sequence[Handle], extras: calls.Extras = None) -> None:
+    def __init__(
+        self, group: object, face: str, members: Sequence[Handle], extras: calls.Extras = None
+    ) -> None:
         super().__init__(group, face, members, extras)
         self._requests: list[calls.Outgoing] = []
-        assert (gang := self._links[0].gang)
-        self._gang = gang
+        assert self._links[0].gang
+        self._gang = self._links[0].gang
 
     def by_ref(self) -> list[refs.Ref]:
         """Before it is sent: have a ref for each member's result, in place of the future."""
         self._extras = {**(self._extras or {}), calls.BY_REF: True}
-        self._call = _Refs([refs.for_call(self, member) for member in self._members])
-        return self._call.refs
+        self._call = _Refs(made := [refs.for_call(self, member) for member in self._members])
+        return made
 
     def _send(self, request: calls.Outgoing, count: int) -> None:
         if lock.is_held():  # so the step will be postponed

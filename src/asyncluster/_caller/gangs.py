@@ -23,7 +23,7 @@ class GangState:
         self._saved_at = time.monotonic()
 
     def mark_call(self, *, is_changing: bool) -> tuple[str, bool]:
-        """Return the next call's `calls.GANG`. The caller decides on checkpoints, so that all members agree."""
+        """Return the next call's `calls.GANG`. The caller says when to save, so all members agree."""
         terms, now = self._terms, time.monotonic()
         self._made += 1
         self._unsaved += is_changing

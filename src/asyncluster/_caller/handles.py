@@ -62,8 +62,10 @@ def whole(actors: Iterable[object]) -> list["Handle"]:
     for actor in actors:
         if (origin := link_of(actor)) not in found:
             ref, face = origin.ref, cast(Handle, actor)._asyncluster_face
-            members = [handle_for(ref.member(rank), face) for rank in range(ref.gang.size)] if ref.gang else [actor]
-            found.update({link_of(each): each for each in members})
+            members = (
+                [handle_for(ref.member(rank), face) for rank in range(ref.gang.size)] if ref.gang else [actor]
+            )
+            found.update({link_of(each): cast(Handle, each) for each in members})
     return list(found.values())
 
 

@@ -151,7 +151,10 @@ class Link:
     def _let_go_if_unused(self) -> None:
         """A handle to one of a gang's members keeps them all."""
         links = self._with_siblings
-        if not any(link._endings or any(known() is not None for known in list(link._handles.values())) for link in links):
+        if not any(
+            link._endings or any(known() is not None for known in list(link._handles.values()))
+            for link in links
+        ):
             is_kept = any(link.kept for link in links)
             for link in links:
                 link.kept = is_kept
@@ -233,7 +236,9 @@ class Link:
         self.goes_by_name = False
         known, incarnation = self.channel.pending.incarnation, news.incarnation
         if known and incarnation.epoch > known.epoch:  # the news of that was lost
-            self.restarting(m.Restarting(self.ref.job_id, replace(incarnation, epoch=incarnation.epoch - 1), None))
+            self.restarting(
+                m.Restarting(self.ref.job_id, replace(incarnation, epoch=incarnation.epoch - 1), None)
+            )
         if self.gang and incarnation.epoch <= self.gang.over:
             return
         if (session := self._session) and self.channel.pending.placed(incarnation):
@@ -343,7 +348,11 @@ class Link:
         elif (epoch := news.incarnation.epoch) > self.gang.over:
             self.gang.over = epoch
             links = [link for link in self._with_siblings if link._session]
-            links = [each for each in links if not (known := each.channel.pending.incarnation) or known.epoch <= epoch]
+            links = [
+                each
+                for each in links
+                if not (known := each.channel.pending.incarnation) or known.epoch <= epoch
+            ]
             for link in links:
                 link.channel.read_last_replies()
             for link in links:

@@ -14,7 +14,7 @@ Invariants, after every method:
 - A call that waits for its arguments is *held back*, and so are all later ones. They have no frames yet.
 - Every other pending call has been sent on the present connection, or is kept, or both. It is both only
   if it may be sent again: with ``retry_calls``, or because it changes nothing.
-- A waiter leaves exactly once, though a bound one may be answered before that: through `answer`, `cancel`, `restart` or `reset`.
+- A waiter leaves exactly once: through `answer`, `cancel`, `restart` or `reset`.
 - A receipt never lets the actor forget the reply to a call that is still pending.
 """
 

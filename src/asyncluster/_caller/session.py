@@ -192,7 +192,9 @@ class Session:
         interest = self._interests.setdefault(job_id, _Interest(request, name))
         if watcher not in interest.watchers:
             interest.watchers.append(watcher)
-        self.send(request if request and request.is_sent else m.Watch(job_id, interest.lowest_epoch, interest.name))
+        self.send(
+            request if request and request.is_sent else m.Watch(job_id, interest.lowest_epoch, interest.name)
+        )
 
     @locked
     def unwatch(self, job_id: str, watcher: Watcher) -> None:
@@ -395,7 +397,11 @@ class Session:
         match news:
             case m.Placed(job_id, host, port, incarnation) if incarnation.epoch >= interest.lowest_epoch:
                 address = Address(host or self.membership.address.host, port)
-                if interest.request and interest.request.ref.kind != "slot" and incarnation != interest.incarnation:
+                if (
+                    interest.request
+                    and interest.request.ref.kind != "slot"
+                    and incarnation != interest.incarnation
+                ):
                     self.workers.follow_output(address, job_id, echo.label(interest.request))
                 interest.incarnation, interest.address, interest.name = incarnation, address, None
                 for order in interest.orders:  # it may have come before this master knew the actor

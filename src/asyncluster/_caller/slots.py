@@ -61,7 +61,7 @@ class _Watcher:
 
 
 async def reserve(needs: Sequence[Any], placement: str, timeout: float | None) -> list[Slot]:
-    """On the I/O thread. ``needs`` are options. It tries again if a worker or the master is lost meanwhile."""
+    """On the I/O thread. ``needs`` are options. It tries again after a worker or the master is lost."""
     session = sessions.current()
     while True:
         terms = m.GangRef(secrets.token_hex(16), 0, len(needs), placement)
@@ -70,7 +70,11 @@ async def reserve(needs: Sequence[Any], placement: str, timeout: float | None) -
         try:
             for rank, (need, (slot_id, watcher)) in enumerate(zip(needs, watchers.items(), strict=True)):
                 spec = m.JobSpec(need.n_cpu, None, 1, {}, _NO_CODE, None)
-                session.watch(slot_id, watcher, m.Create(first.member(rank), spec, need.n_gpu, need.resources, False, timeout))
+                session.watch(
+                    slot_id,
+                    watcher,
+                    m.Create(first.member(rank), spec, need.n_gpu, need.resources, False, timeout),
+                )
             for watcher in watchers.values():
                 await watcher.changed
         except BaseException:

@@ -12,7 +12,7 @@ import random
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from asyncluster._runtime import io_thread
 from asyncluster._runtime.tasks import Tasks
@@ -42,7 +42,9 @@ class Circle:
         self._terms, self._seat, self._assignment = start.request.ref.gang, start.seat, assignment
         self.rank, self.size = self._terms.rank, self._terms.size
         self.route = handshake.route_of(self._terms.meeting_id(start.incarnation.epoch))
-        self.met: concurrent.futures.Future[dict[str, str]] = concurrent.futures.Future()  # torchrun's variables
+        self.met: concurrent.futures.Future[dict[str, str]] = (
+            concurrent.futures.Future()
+        )  # torchrun's variables
         self.tasks = Tasks()
         self._give_up = give_up
         self._peers: dict[int, Peer] = {}
@@ -63,14 +65,16 @@ class Circle:
         answered_at = time.monotonic()
         for attempt in itertools.count(1):
             try:
-                sock, _ = await dialling.dial(address, assignment.credentials, dialling.Target(self.route), None)
+                sock, _ = await dialling.dial(
+                    address, assignment.credentials, dialling.Target(self.route), None
+                )
                 break
             except dialling.Refused:  # its worker has yet to start it
                 answered_at = time.monotonic()
             except ClusterError as error:
                 if time.monotonic() - answered_at > UNREACHABLE_SECONDS:
-                    hint = "workers have to reach each other; check the network, and their --host and --advertise"
-                    self._give_up(because(Code.CUT_OFF_FROM_GANG, 0, f"{error}. {hint.capitalize()}"))
+                    hint = "Workers must reach each other; check the network, --host and --advertise"
+                    self._give_up(because(Code.CUT_OFF_FROM_GANG, 0, f"{error}. {hint}"))
                     return
             await asyncio.sleep(min(0.002 * attempt, 0.2))
         self._serve(sock, 0).send(g.Rank(self.rank))
@@ -84,7 +88,7 @@ class Circle:
                 self._peers[rank := received.message.rank] = received.peer
                 self._open_if_complete()
 
-        peer = Peer(sock, receive, lambda goodbye: rank is not None and self._lose(rank, goodbye))
+        peer = Peer(sock, receive, lambda goodbye: None if rank is None else self._lose(rank, goodbye))
         if rank is not None:
             self._peers[rank] = peer
         return peer
@@ -128,8 +132,8 @@ class Circle:
         """None if that member has left. If it has been lost, this process is about to be killed."""
         if rank == self.rank:
             answering = self._act(rank, question)
-            assert answering and isinstance(answer := await answering, kind)
-            return answer
+            assert answering
+            return cast(A, await answering)
         try:
             return await self._peers[rank].ask(question, kind)
         except NotConnectedError:

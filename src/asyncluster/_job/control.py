@@ -103,7 +103,9 @@ class WorkerControl:
                 assignment.worker_id, *parse_address(assignment.worker_address)
             )
         client_id = m.client_id_of(start.job_id, start.incarnation.epoch)
-        deadlock.hosted = deadlock.HostedActor(start.job_id, spec.max_concurrency, client_id, spec.lease, _context(assignment))
+        deadlock.hosted = deadlock.HostedActor(
+            start.job_id, spec.max_concurrency, client_id, spec.lease, _context(assignment)
+        )
         if start.seat:
             self.circle = Circle(assignment, lambda cause: self._worker.send(m.Exiting(cause, 0)))
             durability: Durability = GangDurability(start, membership, self._worker.send, self.circle)
@@ -135,7 +137,9 @@ class WorkerControl:
         with contextlib.suppress(BlockingIOError):
             whose, descriptors, _, _ = socket.recv_fds(self._handover, 1, 1)
             for sock in map(forks.adopt, descriptors):
-                greeting = self._greet_member(sock) if whose == MEMBER else self._greet(sock, host, assignment)
+                greeting = (
+                    self._greet_member(sock) if whose == MEMBER else self._greet(sock, host, assignment)
+                )
                 self._tasks.spawn(sockets.admit(sock, greeting))
 
     async def _greet_member(self, sock: socket.socket) -> None:

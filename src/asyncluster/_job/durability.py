@@ -227,7 +227,9 @@ class Durability:
         self.checkpoints.seal()
         if error := self._latest_error():
             self._failed(error)
-        if error and (self._request.saves_last or (self._request.has_lasting_checkpoints and self._has_saved_here)):
+        if error and (
+            self._request.saves_last or (self._request.has_lasting_checkpoints and self._has_saved_here)
+        ):
             return StoreError(f"the actor has ended, but {_describe(error)}; all since its last one is lost")
         return None
 

@@ -131,7 +131,9 @@ class GangCheckpoints(Checkpoints):
                     promise.future.set_result(news.sha1)
             else:
                 error = StoreError(news.error)
-                copy.promises = self._fail_impatient(copy.promises, passing(error) if news.may_pass else error)
+                copy.promises = self._fail_impatient(
+                    copy.promises, passing(error) if news.may_pass else error
+                )
             if not news.may_pass or not copy.promises:
                 del self._copies[key]
         if self._copies.keys() != set(keys):
@@ -155,7 +157,9 @@ class _Leader:
             self.all_sealed.set_result(None)
         if max(self._unmatched) >= MAX_UNMATCHED and not (min(self._unmatched) or self._has_warned):
             self._has_warned, missing = True, self._unmatched.index(0)
-            self._own.warn(f"saves no checkpoints, as rank {missing} takes none; every member must call checkpoint_here")
+            self._own.warn(
+                f"saves no checkpoints, as rank {missing} takes none; every member must call checkpoint_here"
+            )
         self._committing = self._committing or self._circle.tasks.spawn(self._commit_all())
 
     def _newest_common(self) -> str | None:
@@ -188,7 +192,9 @@ class _Leader:
         own, circle = self._own, self._circle
         parts = [await circle.ask(0, g.SavePart(key), g.Part)]  # first, so that replicas find theirs there
         if parts[0] and parts[0].record:
-            parts += await asyncio.gather(*(circle.ask(n, g.SavePart(key), g.Part) for n in range(1, circle.size)))
+            parts += await asyncio.gather(
+                *(circle.ask(n, g.SavePart(key), g.Part) for n in range(1, circle.size))
+            )
         if failed := next((part for part in parts if part and part.error), None):
             error = NotConnectedError(failed.error) if failed.is_master_away else StoreError(failed.error)
             return passing(error) if failed.may_pass else error
@@ -196,12 +202,16 @@ class _Leader:
             return None
         note = msgpack.packb((own.start.job_id, [part.replies for part in parts if part]))
         try:
-            return await own.store()._commit_parts(records, own.start.request.ref.checkpoint_name, own._terms(note))
+            return await own.store()._commit_parts(
+                records, own.start.request.ref.checkpoint_name, own._terms(note)
+            )
         except Exception as error:
             return error
 
     def _give_up_on_unmatched(self) -> None:
-        for key in dict.fromkeys(key for each in self._copies for key in each.keys if key not in self._concluded):
+        for key in dict.fromkeys(
+            key for each in self._copies for key in each.keys if key not in self._concluded
+        ):
             lacking = [each for each in self._copies if key not in each.keys]
             has_later = any(each.keys[-1] != key for each in self._copies if key in each.keys)
             if any(each.is_sealed for each in lacking) and not has_later:

@@ -1,4 +1,4 @@
-"""`Durability` for a gang's member. Only calls to the whole gang count, and their caller says when to save."""
+"""`Durability` for a gang's member. Only calls to the whole gang count, and they say when to save."""
 
 import itertools
 import time
@@ -38,7 +38,9 @@ class GangDurability(Durability):
         self, start: m.Start, membership: Membership, report: Callable[[m.AboutJob], object], circle: Circle
     ) -> None:
         super().__init__(start, membership, report)
-        self.replies = _GangReplies(start.request.spec.checkpoint_calls, retry_calls=start.request.ref.retry_calls)
+        self.replies = _GangReplies(
+            start.request.spec.checkpoint_calls, retry_calls=start.request.ref.retry_calls
+        )
         self.checkpoints = GangCheckpoints(circle, start, membership, self.replies, report, self.warn)
         self.is_active, self._circle = True, circle
         self._instance: object = None

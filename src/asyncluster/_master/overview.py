@@ -158,7 +158,10 @@ class Observer:
                 list(waiting.values())[:_MAX_EXPLAINED_DEMANDS], self._describe_waiting, step=1
             ),
             "gangs": await _json_array(
-                [scheduler.describe_gang(gang) for gang in itertools.islice(scheduler.gangs.values(), _MAX_GANGS)],
+                [
+                    scheduler.describe_gang(gang)
+                    for gang in itertools.islice(scheduler.gangs.values(), _MAX_GANGS)
+                ],
                 vars,
             ),
             "actors": await _json_array(listed, self._describe_actor),

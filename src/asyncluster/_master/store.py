@@ -100,7 +100,9 @@ class MasterStore:
                 ref = actor.request.ref
                 name = ref.checkpoint_name
                 if ref.gang and ref.part_name in fences:
-                    await server.store._close_fence(ref.part_name, actor.epoch, discarding=ref.checkpoint_owner)
+                    await server.store._close_fence(
+                        ref.part_name, actor.epoch, discarding=ref.checkpoint_owner
+                    )
                 if name in fences and actor.has_fence(*fences[name]):
                     if not actor.request.name:
                         self._kept.add(actor)

@@ -25,7 +25,7 @@ class Present(Answer):
 
 
 class Resumption(Message):
-    """From the leader, after the constructors: the checkpoint to begin with, and that member's saved replies."""
+    """From the leader: the checkpoint to begin with, and that member's saved replies."""
 
     sha1: str | None
     is_from_other_run: bool = False
@@ -34,7 +34,7 @@ class Resumption(Message):
 
 
 class Copies(Message):
-    """To the leader: the member has copied its state for these, oldest first; and will for no more, if sealed."""
+    """To the leader: the member has copies for these, oldest first; and makes no more, if sealed."""
 
     keys: tuple[str, ...]
     is_sealed: bool
@@ -47,7 +47,7 @@ class SavePart(Message):
 
 
 class Part(Answer):
-    """The store's record of the member's state, with its saved replies. With neither, it has dropped that copy."""
+    """The store's record of the member's state, and its saved replies. Empty if that copy has gone."""
 
     record: tuple[str, str, str, int, bytes] | None = None
     replies: bytes = b""

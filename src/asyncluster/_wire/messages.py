@@ -48,7 +48,9 @@ class GangRef(Message):
     checkpoint_seconds: float | None = None
 
     def member_id(self, rank: int) -> str:
-        return hashlib.sha256(f"{self.leader_id}/{rank}".encode()).hexdigest()[:32] if rank else self.leader_id
+        return (
+            hashlib.sha256(f"{self.leader_id}/{rank}".encode()).hexdigest()[:32] if rank else self.leader_id
+        )
 
     def meeting_id(self, epoch: int) -> str:
         """Return what the others dial in place of the leader's job id."""
@@ -283,7 +285,9 @@ class Create(Message):
     @property
     def saves_last(self) -> bool:
         """Whether a graceful end takes a last checkpoint."""
-        return self.has_lasting_checkpoints and bool(self.spec.checkpoint_calls or self.spec.checkpoint_seconds)
+        return self.has_lasting_checkpoints and bool(
+            self.spec.checkpoint_calls or self.spec.checkpoint_seconds
+        )
 
     def without_constructor(self) -> "Create":
         if self.spec.constructor is None:

@@ -75,7 +75,9 @@ def _list_with_nvml() -> tuple[str, ...]:
     try:
         pynvml.nvmlInit()
         try:
-            return tuple(gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _parts_of(pynvml, index))
+            return tuple(
+                gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _parts_of(pynvml, index)
+            )
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:  # the library without a driver

@@ -51,7 +51,12 @@ class _Hosted:
 def _routes_to(start: m.Start) -> list[str]:
     gang = start.request.ref.gang
     is_leader = gang and start.seat and not gang.rank
-    return [*map(route_of, [start.job_id, *([gang.meeting_id(start.incarnation.epoch)] if gang and is_leader else [])])]
+    return [
+        *map(
+            route_of,
+            [start.job_id, *([gang.meeting_id(start.incarnation.epoch)] if gang and is_leader else [])],
+        )
+    ]
 
 
 class Hosting:
@@ -107,7 +112,9 @@ class Hosting:
     def start(self, start: m.Start) -> None:
         job_id = start.job_id
         self.forget(job_id)
-        task = self._tasks.spawn((self._hold_slot if start.request.ref.kind == "slot" else self._host)(job_id))
+        task = self._tasks.spawn(
+            (self._hold_slot if start.request.ref.kind == "slot" else self._host)(job_id)
+        )
         cause = because(Code.DRAINED_UNSTARTED, self.worker_id)
         self._hosted[job_id] = _Hosted(start, task, m.Ended(job_id, cause))
         self._routes.update(dict.fromkeys(_routes_to(start), job_id))
@@ -165,7 +172,9 @@ class Hosting:
         try:
             await asyncio.Future()
         finally:
-            while tenants := [each for each in self._hosted.values() if each.start.request.slot_id == slot_id]:
+            while tenants := [
+                each for each in self._hosted.values() if each.start.request.slot_id == slot_id
+            ]:
                 for each in () if self._is_draining else tenants:
                     self.end(m.End(each.start.job_id, because(Code.RELEASED), graceful=True))
                 await asyncio.wait([each.task for each in tenants])

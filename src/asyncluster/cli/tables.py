@@ -114,7 +114,9 @@ def _gang_table(gangs: list[dict[str, Any]], *, is_brief: bool = False) -> list[
             "of": f"{gang['size']} x {gang['class_name']}",
             "name": gang["name"],
             "state": gang["state"],
-            "workers": _shortened(", ".join(dict.fromkeys(filter(None, gang["workers"]))), 30 if is_brief else 200),
+            "workers": _shortened(
+                ", ".join(dict.fromkeys(filter(None, gang["workers"]))), 30 if is_brief else 200
+            ),
             "CPUs": f"{gang['n_cpu']:g}",
             "GPUs": f"{gang['n_gpu']:g}",
             "restarts": gang["restarts"],

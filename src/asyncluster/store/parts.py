@@ -19,7 +19,9 @@ async def join(session: Session, parts: Sequence[Record], terms: Terms) -> str |
     """Return the SHA-1 of the list, or None if a part has been deleted meanwhile."""
     manifest = pack([["parts", *([part.head, len(part.rows())] for part in parts)], [], None])
     contents = [manifest[start : start + size] for start, size in transfers.cut(len(manifest))]
-    table = pack_table((digest_of(each), len(each)) for each in contents) + b"".join(part.table for part in parts)
+    table = pack_table((digest_of(each), len(each)) for each in contents) + b"".join(
+        part.table for part in parts
+    )
     record = Record(value_sha1(len(manifest), table), VALUE, "", len(manifest), table)
     blocks = codec.encode({digest_of(each): each for each in contents}, True)
     return record.sha1 if (await session.call("commit", None, record, *terms, blocks=blocks)).result else None

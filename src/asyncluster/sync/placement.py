@@ -22,7 +22,9 @@ class Slots(_placement.SlotSequence):
         self.release()
 
 
-def reserve(needs: Iterable[Mapping[str, Any]], *, placement: str = "pack", timeout: float | None = 300) -> Slots:
+def reserve(
+    needs: Iterable[Mapping[str, Any]], *, placement: str = "pack", timeout: float | None = 300
+) -> Slots:
     """See `asyncluster.reserve`."""
     listed = list(needs) if isinstance(needs, Iterator) else needs  # here, as that may run the user's code
     return Slots(io_thread.block(_placement.reserve(listed, placement=placement, timeout=timeout)))

@@ -148,6 +148,8 @@ class Capacity:
     def _pick_gpus(self, name: str, amount: int) -> tuple[str, ...]:
         # Fullest first, so that fractions gather on few devices and leave the others whole.
         devices = self.devices[name]
-        fitting = sorted((gpu for gpu, free in devices.items() if free >= min(amount, UNIT)), key=devices.__getitem__)
+        fitting = sorted(
+            (gpu for gpu, free in devices.items() if free >= min(amount, UNIT)), key=devices.__getitem__
+        )
         count = -(-amount // UNIT)
         return tuple(fitting[:count]) if len(fitting) >= count else ()

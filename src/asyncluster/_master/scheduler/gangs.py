@@ -3,7 +3,7 @@
 Invariants, after every event:
 
 - Members are placed all at once, with one epoch, and only when none has a process left or is missing.
-- When the incarnation of one of a gang's members is over, all the others have been told to go, with its cause.
+- When one member's incarnation is over, all the others of its gang have been told to go, with its cause.
 - When one of a gang's members has ended for good, so have the others, or they have been told to.
 - Any one of a gang's members says all that a new master needs to know of the others.
 
@@ -127,7 +127,8 @@ class Gangs(Sites):
             self._queue(gang)
         if not gang.living:
             self.gangs.pop(gang.terms.leader_id, None)
-        if (gang in self.waiting.gangs or not gang.living) and self.waiting.kept.pop(gang, None):
+        if gang in self.waiting.kept and (gang in self.waiting.gangs or not gang.living):
+            del self.waiting.kept[gang]
             self.waiting.has_news = True
 
     def _await_unreported(self, gang: Gang) -> None:
@@ -163,9 +164,9 @@ class Gangs(Sites):
         if not running:
             return
         newest = max(member.epoch for member in gang.living)
-        if any(member.epoch < newest or not (member.worker or member.is_missing) for member in gang.living):
-            if gang.over < max(member.epoch for member in running):
-                gang.cause, gang.over = because(Code.INCOMPLETE), newest
+        is_partial = any(each.epoch < newest or not (each.worker or each.is_missing) for each in gang.living)
+        if is_partial and gang.over < max(member.epoch for member in running):
+            gang.cause, gang.over = because(Code.INCOMPLETE), newest
         for member in running:
             if member.epoch <= gang.over and gang.told.get(member) != member.epoch and gang.cause:
                 assert member.worker
@@ -196,7 +197,9 @@ def _seats(members: list[ActorRecord]) -> list[m.Seat]:
     assert members[0].worker
     leader = members[0].worker.hello
     return [
-        m.Seat(leader.host, leader.port, local_rank, len(neighbours), machine_rank, _visible(member, neighbours))
+        m.Seat(
+            leader.host, leader.port, local_rank, len(neighbours), machine_rank, _visible(member, neighbours)
+        )
         for machine_rank, neighbours in enumerate(by_machine.values())
         for local_rank, member in enumerate(neighbours)
     ]
@@ -204,6 +207,9 @@ def _seats(members: list[ActorRecord]) -> list[m.Seat]:
 
 def _visible(member: ActorRecord, neighbours: list[ActorRecord]) -> tuple[str, ...]:
     """Each one's first GPU comes at its local rank. CUDA takes no device twice, and only one MIG instance."""
-    gpus = [*(each.gpus[0] for each in neighbours if each.gpus), *(g for each in neighbours for g in each.gpus[1:])]
+    gpus = [
+        *(each.gpus[0] for each in neighbours if each.gpus),
+        *(g for each in neighbours for g in each.gpus[1:]),
+    ]
     is_possible = len(set(gpus)) == len(gpus) and not any(gpu.startswith("MIG-") for gpu in gpus)
     return tuple(gpus) if is_possible else member.gpus

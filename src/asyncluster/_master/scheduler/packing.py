@@ -16,11 +16,15 @@ Books = Callable[[WorkerRecord], Capacity]  # gives a copy to try things out in
 _Machine = dict[WorkerRecord, Capacity]
 
 
-def plan(demands: Sequence[Demand], placement: str, workers: Iterable[WorkerRecord], books: Books) -> Plan | None:
+def plan(
+    demands: Sequence[Demand], placement: str, workers: Iterable[WorkerRecord], books: Books
+) -> Plan | None:
     names = {name for demand in demands for name, _ in demand}
     by_machine: dict[str, _Machine] = defaultdict(dict)
     # As for single actors: spare the workers that have something special, and then take the emptiest.
-    for worker in sorted(workers, key=lambda w: (len(w.capacity.offered - names - {CPU}), -w.capacity.free.get(CPU, 0))):
+    for worker in sorted(
+        workers, key=lambda w: (len(w.capacity.offered - names - {CPU}), -w.capacity.free.get(CPU, 0))
+    ):
         by_machine[worker.machine][worker] = books(worker)
     order = sorted(range(len(demands)), key=lambda index: _size(demands[index]), reverse=True)
     found = _WAYS[placement]({index: demands[index] for index in order}, list(by_machine.values()))
@@ -100,4 +104,9 @@ def _one_per_machine(demands: dict[int, Demand], machines: list[_Machine]) -> Pl
     return {index: able[demands[index]][number] for number, index in taken.items()}
 
 
-_WAYS = {"pack": _pack, "spread": _spread, "one_machine": _on_one_machine, "one_per_machine": _one_per_machine}
+_WAYS = {
+    "pack": _pack,
+    "spread": _spread,
+    "one_machine": _on_one_machine,
+    "one_per_machine": _one_per_machine,
+}

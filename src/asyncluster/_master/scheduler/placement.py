@@ -133,7 +133,9 @@ class Waiting:
                 members[index].settle_on(worker)
             return members
         has_leases = any(worker.leases for worker in workers)
-        wanted = set(((has_leases and packing.plan(demands, placement, workers, _without_leases)) or {}).values())
+        wanted = set(
+            ((has_leases and packing.plan(demands, placement, workers, _without_leases)) or {}).values()
+        )
         _add_claims(from_leases, wanted, demands)
         self.gangs[gang] = [
             lease for worker in wanted for lease in worker.leases if not names.isdisjoint(dict(lease.booked))
@@ -268,16 +270,21 @@ def explain_gang(gang: Gang, workers: Collection[WorkerRecord]) -> str:
     names = {name for demand in demands for name, _ in demand}
     if could_hold(gang, workers):
         return f"{needs}, {_describe_holders(dict.fromkeys(workers, names))}"
-    totals = [(name, sum(w.capacity.total.get(name, 0) for w in workers)) for name in sorted(names) if plain(name)]
+    totals = [
+        (name, sum(w.capacity.total.get(name, 0) for w in workers)) for name in sorted(names) if plain(name)
+    ]
     machines = len({worker.machine for worker in workers})
     return (
-        f"{needs}, which the cluster could not hold even if it were empty: it has {describe_demand(tuple(totals))} "
-        f"on {machines} machine{'s' * (machines > 1)}; ask for less or add a worker"
+        f"{needs}, which the cluster could not hold even if it were empty: it has "
+        f"{describe_demand(tuple(totals))} on {machines} machine{'s' * (machines > 1)}; "
+        "ask for less or add a worker"
     )
 
 
 def could_hold(gang: Gang, workers: Iterable[WorkerRecord]) -> bool:
-    return bool(packing.plan(gang.demands, gang.terms.placement, workers, lambda w: w.capacity.copy(empty=True)))
+    return bool(
+        packing.plan(gang.demands, gang.terms.placement, workers, lambda w: w.capacity.copy(empty=True))
+    )
 
 
 def _describe_holders(lacking: Mapping[WorkerRecord, Collection[str]]) -> str:

@@ -110,7 +110,7 @@ class Share:
 
 @dataclass(eq=False)
 class Gang:
-    """Actors that are placed and restarted as one; or the slots of a reservation, which are only placed so."""
+    """Actors that are placed and restarted as one; or a reservation's slots, which are only placed so."""
 
     terms: GangRef
     is_reservation: bool

@@ -120,9 +120,17 @@ class Registry:
     def _start(self, actors: list[ActorRecord], seats: Sequence[m.Seat] = ()) -> None:
         for actor, seat in itertools.zip_longest(actors, seats):
             actor.epoch, worker = self._epoch, actor.worker
+            assert worker
             incarnation, creator = actor.incarnation(), actor.creator
-            self._send(worker.peer, m.Start(actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat))
-            if worker.capacity.is_crowded and not actor.share and self._may_tell(creator, "crowded", math.inf):
+            self._send(
+                worker.peer,
+                m.Start(actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat),
+            )
+            if (
+                worker.capacity.is_crowded
+                and not actor.share
+                and self._may_tell(creator, "crowded", math.inf)
+            ):
                 cores = worker.capacity.total.get(CPU, 0) / UNIT
                 text = (
                     f"the actors now ask for more CPUs than the {cores:g} here, and will share them; "

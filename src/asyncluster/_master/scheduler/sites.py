@@ -51,7 +51,9 @@ class Sites(Recovery):
             raise _Unfit(f"there is no worker {worker_id!r}; the cluster has {known}")
         actor.demand = _marked(actor.demand, mark(m.WORKER, worker_id))
         if worker and not worker.capacity.could_hold(actor.demand):
-            raise _Unfit(f"it needs {describe_demand(actor.demand)}, which is more than that has; ask for less")
+            raise _Unfit(
+                f"it needs {describe_demand(actor.demand)}, which is more than that has; ask for less"
+            )
         return True
 
     def _beside(self, actor: ActorRecord, job_id: str) -> bool:
