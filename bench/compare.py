@@ -26,7 +26,7 @@ PACKAGES = {
     "Dask": "distributed",
     "Pyro5": "Pyro5",
 }
-PEERS = [*list(PACKAGES)[1:], "Pool", "ProcessPoolExecutor"]
+PEERS = [*list(PACKAGES)[1:], "Pool", "ProcessPoolExecutor", "torchrun"]
 WITHOUT_TORCH = Path(__file__).parent.parent / ".venv-bench/bin/python"
 
 
@@ -73,6 +73,11 @@ ROWS = {
     "timed": Row("the same with a `timeout`, calls/s", ",.0f"),
     "method_in_flight": Row("a method, 1,000 in flight, calls/s", ",.0f"),
     "timed_in_flight": Row("the same with a `timeout`, calls/s", ",.0f"),
+    "gang_restart": Row(
+        "kill -9 of one of four ranks to the next finished step, s", ".2f", lower_is_better=True
+    ),
+    "ddp_step": Row("a DDP step on two ranks, ms", ".2f", lower_is_better=True),
+    "reserve": Row("reserving and releasing four CPUs, rounds/s", ",.0f"),
     "restart": Row("kill -9 to the next answer, ms", ",.0f", lower_is_better=True),
     "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f"),
     "durable_1000": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f"),
@@ -86,6 +91,7 @@ SUITES = {  # each script, with the runtimes that it can time
     "values": {"values.py": [each for each in PACKAGES if each != "Pyro5"]},
     "training": {"training.py": [OURS, "Ray", "xoscar", "Dask"]},
     "functions": {"functions.py": [OURS, "Ray", "Dask", "Pool", "ProcessPoolExecutor"]},
+    "gangs": {"gangs.py": [OURS, "torchrun", "Ray"]},
     "lives": {"lives.py": [OURS, "Ray"]},
     "tls": {"encryption.py": [OURS]},
 }
@@ -166,7 +172,9 @@ def main():
         for runtime in runtimes:
             print(f"round {number} of {arguments.rounds}: {runtime}", file=sys.stderr)
             for script in [script for script, able in scripts.items() if runtime in able]:
-                has_torch = runtime == "Monarch" or (script == "values.py" and runtime != "xoscar")
+                has_torch = runtime == "Monarch" or (
+                    script in ("values.py", "gangs.py") and runtime != "xoscar"
+                )
                 python = sys.executable if has_torch else WITHOUT_TORCH
                 for idiom, results in run_once(script, runtime, python).items():
                     for key, value in results.items():

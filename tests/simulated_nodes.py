@@ -77,27 +77,45 @@ class Worker(Node):
                 self.check_room()
                 if self.leaving:
                     self.finish(m.Ended(message.job_id, because(Code.TERMINATED)))
+                elif message.request.slot_id and message.request.slot_id not in self.jobs:
+                    self.finish(m.Ended(message.job_id, because(Code.RELEASED)))
             case m.End(job_id, cause) if job := self.jobs.get(job_id):
                 job.ending = job.ending or m.Ended(job_id, cause)
+            case m.Moving(job_id) if job := self.jobs.get(job_id):
+                job.ending = job.ending or m.Ended(job_id, because(Code.GANG_MOVED))
             case m.Forget(job_id):
                 self.remembered.pop(job_id, None)
 
     def check_room(self):
         """What really runs here fits, whatever any master believes."""
-        used, shares = Counter(), Counter()
-        for job in self.jobs.values():
-            request = job.start.request
-            n_cpu = 0 if request.ref.job_id in self.world.lenders else request.spec.n_cpu
-            used.update(dict(make_demand(n_cpu, request.n_gpu, request.resources)))
-            shares.update(dict.fromkeys(job.start.gpus, min(request.n_gpu, 1)))
-        total = dict(make_demand(self.hello.cpus, len(self.hello.gpus), self.hello.resources))
-        assert all(amount <= total[name] for name, amount in used.items())
-        assert max(shares.values(), default=0) <= 1
+        for slot_id, slot in [(None, None), *self.jobs.items()]:
+            used, shares = Counter(), Counter()
+            for job in self.tenants(slot_id):
+                request = job.start.request
+                n_cpu = 0 if request.ref.job_id in self.world.lenders else request.spec.n_cpu
+                used.update(dict(make_demand(n_cpu, request.n_gpu, request.resources)))
+                shares.update(dict.fromkeys(job.start.gpus, min(request.n_gpu, 1)))
+            amounts, gpus = (self.hello.cpus, len(self.hello.gpus), self.hello.resources), self.hello.gpus
+            if slot:
+                request, gpus = slot.start.request, slot.start.gpus
+                amounts = request.spec.n_cpu, request.n_gpu, request.resources
+            assert all(amount <= dict(make_demand(*amounts))[name] for name, amount in used.items())
+            assert max(shares.values(), default=0) <= 1 and shares.keys() <= set(gpus)
+
+    def tenants(self, slot_id):
+        return [job for job in self.jobs.values() if job.start.request.slot_id == slot_id]
 
     def advance(self, job):
         job_id = job.start.job_id
+        if job_id not in self.jobs:
+            return
         if job.ending:
             self.finish(job.ending)
+        elif job.start.request.ref.kind == "slot":
+            if not job.started:
+                job.started, job.constructed = m.Started(job_id, 0, ""), True
+                self.send(job.started)
+                self.send(m.Constructed(job_id))
         elif not job.started and self.is_unfit:
             self.finish(m.Ended(job_id, because(Code.WORKER_UNFIT, self.worker_id, "")))
         elif not job.started:
@@ -117,12 +135,15 @@ class Worker(Node):
         return self.world.master and self.line and not self.cut and self.world.store.is_usable
 
     def save(self, job):
-        if job.constructed and self.has_store() and self.world.store.commit(job.start, job.continues):
+        may_save = job.constructed and job.start.request.ref.kind != "slot" and self.has_store()
+        if may_save and self.world.store.commit(job.start, job.continues):
             job.start = replace(job.start, incarnation=replace(job.start.incarnation, has_checkpoint=True))
             job.continues = 0
             self.send(m.Saved(job.start.job_id))
 
     def finish(self, ended):
+        for tenant in self.tenants(ended.job_id):
+            self.finish(tenant.ending or m.Ended(tenant.start.job_id, because(Code.RELEASED)))
         job = self.jobs.pop(ended.job_id)
         self.send(ended)
         if not self.line or job.start.request.ref.max_restarts:
@@ -132,6 +153,8 @@ class Worker(Node):
         self.leaving = True
         self.send(m.Leave())
         for job_id, job in self.jobs.items():
+            if job.start.request.ref.max_restarts:
+                self.send(m.Moving(job_id))
             job.ending = job.ending or m.Ended(job_id, because(Code.TERMINATED))
 
 
@@ -163,7 +186,7 @@ class Client(Node):
     def introduce(self):
         self.send(replace(self.hello, previous_master=self.master_id))
         for job_id, each in self.interests.items():
-            if each.request:
+            if each.request and each.request.is_sent:
                 self.send(m.Claim(each.request, each.incarnation, each.is_over))
             for message in m.Watch(job_id, each.lowest_epoch, each.sought_name), *each.orders:
                 self.send(message)
@@ -180,7 +203,7 @@ class Client(Node):
             for job_id in [each for each in message.job_ids if each in self.interests][: message.count]:
                 self.order(m.Retire(job_id))
                 self.order(m.End(job_id, because(Code.KILLED), False))
-        elif isinstance(message, m.AboutJob):
+        elif isinstance(message, m.AboutJob) and not isinstance(message, m.Moving):
             interest = self.interests[message.job_id]  # nothing comes after the end
             if isinstance(message, m.Ended | m.Redirect):
                 assert isinstance(message, m.Redirect) or is_listed(message.cause), message.cause
@@ -213,11 +236,17 @@ class Client(Node):
                 request = create(job_id, *amounts, None, False, 20, 0)
                 world.leases.append(job_id)
                 request = replace(request, spec=replace(request.spec, lease=terms))
-            self.interests[job_id], world.creators[job_id] = Interest(request), self
-            self.send(request)
-            if request.lacks_arguments:
-                self.interests[job_id].orders += (m.ArgumentsDone(job_id),)
-                self.send(m.ArgumentsDone(job_id))
+            if rng.random() < 0.25:
+                sites = [(m.SLOT, each) for each in world.slots[-4:]] + [
+                    (m.BESIDE, rng.choice(world.job_ids[:-1] or "0"))
+                ]
+                request = replace(
+                    request, on=rng.choice([*sites, (m.WORKER, rng.choice(world.workers).worker_id)])
+                )
+            for each in (
+                self.with_others(request) if rng.random() < 0.3 and not request.spec.lease else [request]
+            ):
+                self.create(each)
         elif roll < 0.6 and world.leases:
             world.lenders.add(job_id := rng.choice(world.leases[-3:]))
             self.send(m.Lend(job_id, rng.random() < 0.7))
@@ -233,6 +262,28 @@ class Client(Node):
             self.order(
                 rng.choice([m.End(job_id, because(Code.KILLED), False), m.Withdraw(job_id), m.Retire(job_id)])
             )
+
+    def with_others(self, request):
+        """Make a gang of it, or a reservation."""
+        rng, ref = self.world.rng, request.ref
+        placement = rng.choice(["pack", "spread", "one_machine", "one_per_machine"])
+        terms = m.GangRef(ref.job_id, 0, rng.randint(1, 3), placement, ref.name)
+        request = replace(request, ref=replace(ref, gang=terms), get_if_exists=False)
+        if is_reservation := rng.random() < 0.4:
+            request = create(ref.job_id, request.spec.n_cpu, request.n_gpu, None, False, 20, 0)
+            request = replace(request, ref=replace(request.ref, kind="slot", gang=replace(terms, name=None)))
+        members = [replace(request, ref=request.ref.member(rank)) for rank in range(terms.size)]
+        self.world.job_ids += [each.ref.job_id for each in members[1:]]
+        self.world.slots += [each.ref.job_id for each in members if is_reservation]
+        return members
+
+    def create(self, request):
+        job_id = request.ref.job_id
+        self.interests[job_id], self.world.creators[job_id] = Interest(request), self
+        self.send(request if request.is_sent else m.Watch(job_id))
+        if request.lacks_arguments:
+            self.interests[job_id].orders += (m.ArgumentsDone(job_id),)
+            self.send(m.ArgumentsDone(job_id))
 
     def order(self, order):
         self.interests[order.job_id].orders += (order,)

@@ -13,7 +13,6 @@ from simulated_nodes import BROKEN, DOWN, HANG_UP, UP, Client, Line, Worker
 from simulated_store import Store
 
 from asyncluster._master.scheduler import Disconnected, Scheduler, Tick
-from asyncluster._master.scheduler.capacity import UNIT
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, Kind, because
 
@@ -23,6 +22,7 @@ class World:
         self.rng, self.numbers, self.now = random.Random(seed), itertools.count(1), 0.0
         self.lines, self.job_ids, self.store, self.seen = {}, [], Store(), Counter()
         self.creators, self.ordered = {}, set()  # by job id; and the ids of those that were told to end
+        self.slots = []
         self.leases, self.lenders = [], set()  # their ids; and those that have ever lent their CPUs
         self.workers, self.clients = [Worker(self), Worker(self)], [Client(self)]
         self.start_master()
@@ -46,7 +46,13 @@ class World:
             and actor.was_constructed
             and not (actor.is_final or actor.is_retired)
         ):
-            lasting = Code.STARTS_FAILED, Code.RESTART_UNPLACED, Code.NAME_TAKEN, Code.CONSTRUCTOR_FAILED
+            lasting = (
+                Code.STARTS_FAILED,
+                Code.RESTART_UNPLACED,
+                Code.NAME_TAKEN,
+                Code.CONSTRUCTOR_FAILED,
+                Code.NO_SITE,
+            )
             assert cause.code in lasting or cause.kind is Kind.ASKED or cause.code is Code.CREATOR_ABSENT, (
                 cause
             )
@@ -104,8 +110,11 @@ class World:
         if self.store.is_usable:
             self.store.sweep()
         while self.store.discarded:
-            job_id = self.store.discarded.pop().job_id
-            assert job_id in self.ordered or self.creators[job_id] not in self.clients
+            request = self.store.discarded.pop().request
+            ref, job_id = request.ref, request.ref.job_id
+            gang = ref.gang
+            whole = map(gang.member_id, range(gang.size)) if gang else [job_id]
+            assert self.ordered & {*whole} or self.creators[job_id] not in self.clients or request.slot_id
             self.seen["discarded"] += 1
 
     def use_store(self):
@@ -188,18 +197,19 @@ class World:
     def check(self):
         master, booked = self.master, []
         for worker in master.workers.values():
-            free, shares = dict(worker.capacity.total), dict.fromkeys(worker.hello.gpus, UNIT)
+            books = worker.capacity.copy(empty=True)
             for actor in worker.actors.values():
                 assert actor.worker is worker
                 booked.append(actor)
-                for name, amount in actor.booked:
-                    free[name] -= amount
-                for gpu in actor.gpus:
-                    shares[gpu] -= min(actor.request.n_gpu, 1) * UNIT
-            assert free == worker.capacity.free and shares == worker.capacity.free_by_gpu
+                books.book(actor.booked, actor.gpus)
+            assert (books.free, books.devices) == (worker.capacity.free, worker.capacity.devices)
             for lease in worker.leases:  # one that takes back what it has lent may overbook
-                free.update({name: free[name] + amount for name, amount in lease.lent})
-            assert min([*free.values(), *shares.values()]) >= 0
+                books.release(lease.lent, ())
+            assert (
+                min([*books.free.values(), *(n for each in books.devices.values() for n in each.values())])
+                >= 0
+            )
+        self.check_gangs()
         waiting = list(master.waiting)
         for share in master._shares.values():
             assert set(share.held) <= set(booked)
@@ -210,7 +220,10 @@ class World:
         if oldest := min(waiting, key=lambda actor: actor.rank, default=None):
             rivals = [actor for actor in waiting if actor.demand == oldest.demand]
             assert rivals[0] is not oldest or all(
-                not worker.is_open or worker.capacity.lacks(oldest.demand)
+                not worker.is_open
+                or worker.capacity.lacks(oldest.demand)
+                or (oldest.share and master.waiting.gangs)
+                or any(worker in kept for kept in master.waiting.kept.values())
                 for worker in master.workers.values()
             )
         epochs = [
@@ -219,6 +232,28 @@ class World:
             for job_id, job in each.jobs.items()
         ]
         assert len(epochs) == len(set(epochs))
+
+    def check_gangs(self):
+        master = self.master
+        assert {actor.gang for actor in master.actors.values()} - {None} == set(master.gangs.values())
+        assert {*master.waiting.gangs, *master.waiting.kept} <= set(master.gangs.values())
+        for gang in master.gangs.values():
+            running = [member for member in gang.living if member.worker]
+            assert not (running and gang in master.waiting.gangs), "it holds a part while it waits"
+            going_on = [
+                each for each in running if not (each.is_final or each.is_retired or each.epoch <= gang.over)
+            ]
+            if going_on and not gang.is_reservation:
+                assert len(gang.living) == gang.terms.size
+                assert all(
+                    each.epoch == going_on[0].epoch and (each.worker or each.is_missing)
+                    for each in gang.living
+                )
+                self.seen["whole gang"] += len(going_on) > 1
+                self.seen["restarted gang"] += len(going_on) > 1 and going_on[0].restarts > 0
+        self.seen["in a slot"] += any(
+            actor.worker and actor.request.slot_id for actor in master.actors.values()
+        )
 
     def settle(self):
         """With all faults mended, every request is answered, and in the end nothing is left."""
@@ -249,7 +284,7 @@ class World:
         assert all(actor.request.detached for actor in self.master.actors.values())
         self.apply(0, m.Shutdown())
         self.rest()
-        assert not (self.master.actors or self.master._watchers or self.master._names)
+        assert not (self.master.actors or self.master._watchers or self.master._names or self.master.gangs)
         assert not any(worker.jobs or worker.remembered for worker in self.workers)
         self.sweep()
         self.store.check()

@@ -6,7 +6,7 @@ import pytest
 from support import ROOT, eventually, run, started, write
 
 EXAMPLES = {path.name for path in (ROOT / "examples").glob("*.py")}
-NEED_TORCH = {"parameter_server.py", "cartpole.py"}  # tests/system runs these
+NEED_TORCH = {"parameter_server.py", "cartpole.py", "ddp.py"}  # tests/system runs these
 LAST_LINES = {
     "add_one.py": r"2",
     "blocking.py": r"pi is about 3\.1[345]",

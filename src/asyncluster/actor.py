@@ -181,7 +181,7 @@ async def info(actor: Handle) -> ActorInfo:
 
 
 async def get_actor(name: str) -> Any:
-    """Return a handle to the actor that has ``name``, or the gang's group. Raises `LookupError` if none has."""
+    """Return a handle to the actor that has ``name``, or a gang's group. If none has, `LookupError`."""
     question = m.ActorQuery(None, options.check_name("name", name))
     report = await io_thread.run(session.current().find_actor(question))
     if report.ref is None:

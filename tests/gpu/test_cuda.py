@@ -96,3 +96,32 @@ def test_cuda_tensors_arrive_on_the_cpu_from_calls_stores_and_tensor_servers(tmp
             print(paramserver.send(server.address, {"w": torch.ones(100_000, device="cuda")})["w"].unique())
     """
     assert run_script(tmp_path, source, timeout=170) == "tensor([-1.])\n"
+
+
+def test_a_gang_needs_no_set_up_for_nccl_and_comes_back_after_a_crash(gpu_cluster):
+    @sync.remote_class(n_gpu=1, max_restarts=1, retry_calls=True)
+    class Rank:
+        def __init__(self):
+            import torch
+
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.distributed.init_process_group("nccl")
+
+        def count(self):
+            import torch
+
+            torch.distributed.all_reduce(ones := torch.ones(1, device="cuda"))
+            return ones.item()
+
+    size = min(int(gpu_cluster.client.status().workers[0].total_gpus), 4)
+    ranks = sync.gang(Rank, size)
+    assert ranks.count() == [size] * size
+    os.kill(sync.info(ranks[-1]).pid, signal.SIGKILL)
+    assert ranks.count() == [size] * size
+
+
+def test_a_preloaded_module_may_ask_for_cuda(tmp_path, monkeypatch):
+    (tmp_path / "asking.py").write_text("import torch; torch.cuda.is_available(), torch.cuda.device_count()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with sync.LocalCluster(1, preload=["asking"]):
+        assert BlockingProbe.options(n_gpu=1)().run(lambda: __import__("torch").ones(1).cuda().item()) == 1

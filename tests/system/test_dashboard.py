@@ -1,5 +1,6 @@
 """The dashboard in headless Chromium, and the metrics under promtool."""
 
+import concurrent.futures
 import contextlib
 import os
 import re
@@ -99,6 +100,23 @@ def test_a_restart_and_a_move_are_shown_with_their_causes(page, tmp_path):
         expect(rows(page)).to_contain_text("was moved off its worker")
         expect(page.locator("#cause")).to_contain_text(MARKUP)
         expect(page.locator("#log")).to_contain_text("It has not started again")
+
+
+def test_a_gang_is_one_row_that_says_why_it_waits(page):
+    with sync.LocalCluster(cpu_num=3) as cluster:
+        members = sync.gang(BlockingProbe.options(name=MARKUP), 2)
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            waiting = threads.submit(sync.reserve, [{}] * 2)
+            page.goto(cluster.dashboard_url)
+            gangs = page.locator("#gangs tr[id]")
+            expect(gangs.filter(has_text="alive")).to_contain_text(MARKUP)
+            expect(page.locator("#waiting")).to_contain_text("it needs 2 x (1 CPU), held by 2 x")
+            expect(rows(page)).to_have_count(2)
+            page.screenshot(path="/tmp/w/dash.png", full_page=True)
+            sync.stop(members)
+            expect(gangs).to_contain_text(["Slot"])
+            waiting.result().release()
+        expect(page.locator("#gangs")).to_be_hidden()
 
 
 def test_a_flood_and_an_enormous_line_leave_the_log_viewer_at_the_end(page):

@@ -50,11 +50,23 @@ def test_the_demo_runs_from_the_wheel_on_another_python_which_cannot_join_ours(w
 
 
 def test_gpus_are_found_through_nvml(tmp_path):
-    """Against a stand-in for NVIDIA's library that reports three devices."""
+    """Against a stand-in for NVIDIA's library with three cards, the first in two MIG instances."""
     source = """
+        #include <stdio.h>
         int nvmlInitWithFlags(unsigned flags) { return 0; }
         int nvmlShutdown(void) { return 0; }
         int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
+        int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *card) { *card = index + 1; return 0; }
+        int nvmlDeviceGetMigMode(long card, unsigned *now, unsigned *next) {
+            *now = card == 1;
+            return 3 * (card == 3);
+        }
+        int nvmlDeviceGetMaxMigDeviceCount(long card, unsigned *count) { *count = 7; return 0; }
+        int nvmlDeviceGetMigDeviceHandleByIndex(long card, unsigned n, long *part) {
+            *part = 10 + n;
+            return 6 * (n > 1);
+        }
+        int nvmlDeviceGetUUID(long part, char *id, unsigned size) { return !sprintf(id, "MIG-%ld", part); }
     """
     run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", write(tmp_path / "nvml.c", source)])
     program = """if True:
@@ -62,6 +74,6 @@ def test_gpus_are_found_through_nvml(tmp_path):
         from asyncluster import sync
         class Actor:
             def devices(self): return os.environ["CUDA_VISIBLE_DEVICES"]
-        print(sync.connect().status().workers[0].total_gpus, sync.remote_class(Actor, n_gpu=2)().devices())
+        print(sync.connect().status().workers[0].total_gpus, sync.remote_class(Actor, n_gpu=3)().devices())
     """
     assert run([sys.executable, "-c", program], env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout == "3.0 0,1\n"

@@ -87,7 +87,8 @@ class Capacity:
         trial = copy.copy(self)
         trial.free = dict(self.total if empty else self.free)
         trial.devices = {
-            name: dict.fromkeys(free, UNIT) if empty else dict(free) for name, free in self.devices.items()
+            name: dict.fromkeys(free, min(self.total.get(name, 0), UNIT)) if empty else dict(free)
+            for name, free in self.devices.items()
         }
         return trial
 

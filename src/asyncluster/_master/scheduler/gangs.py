@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from asyncluster._master.scheduler import placement
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, Gang, WorkerRecord
+from asyncluster._master.scheduler.recovery import MISSING_SECONDS
 from asyncluster._master.scheduler.sites import Sites
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, Kind, because
@@ -64,7 +65,7 @@ class Gangs(Sites):
         super()._take_out(actor)
         if gang := actor.gang:
             gang.parked.discard(actor)
-            self.waiting.gangs.pop(gang, None)
+            self.waiting.has_news |= self.waiting.gangs.pop(gang, None) is not None
             self._changed[gang] = None
 
     def _incarnation_ended(self, actor: ActorRecord, news: m.Ended, host: WorkerRecord | None) -> None:
@@ -105,6 +106,12 @@ class Gangs(Sites):
 
     # What that means for the others
 
+    def _release_held(self) -> None:
+        super()._release_held()
+        self._changed.update(
+            {gang: None for gang in self.gangs.values() if len(gang.members) < gang.terms.size}
+        )
+
     def _align_gangs(self) -> None:
         while self._changed:
             self._align(gang := next(iter(self._changed)))
@@ -143,8 +150,12 @@ class Gangs(Sites):
                 self._take_name(member)
 
     def _give_up_on_remainder(self, gang: Gang) -> None:
-        """Slots cannot be placed once some of the others have been, or have ended."""
-        if any(member.epoch or member.ended for member in gang.members.values()):
+        """Slots cannot be placed once some of the others have been, have ended, or have not come in time."""
+        is_short = len(gang.members) < gang.terms.size
+        if any(
+            each.epoch or each.ended or (is_short and self._now - each.created > MISSING_SECONDS)
+            for each in gang.members.values()
+        ):
             for member in list(gang.parked):
                 self._finish(member, because(Code.INCOMPLETE))
 

@@ -155,6 +155,8 @@ class Registry:
     # Ending and restarting
 
     def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
+        if actor.ended:  # just now, with its slot
+            return
         actor.order = m.End(actor.job_id, cause, graceful)
         actor.count_in_share()
         if actor.worker:
