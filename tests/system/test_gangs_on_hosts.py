@@ -173,7 +173,7 @@ def test_fsdp_and_torchs_own_checkpoints_work_in_a_gang(tmp_path):
                 for name, shard in self.state_dict().items():
                     shard.copy_(shards[name])
 
-        with sync.connect(echo=False):
+        with sync.connect(cpu_num=3, echo=False):
             with sync.gang(Trainer, 2) as trainers:
                 untrained = trainers.weight()[0]
                 trainers.step(), trainers.save(), sync.checkpoint(trainers)

@@ -76,4 +76,7 @@ def test_gpus_are_found_through_nvml(tmp_path):
             def devices(self): return os.environ["CUDA_VISIBLE_DEVICES"]
         print(sync.connect().status().workers[0].total_gpus, sync.remote_class(Actor, n_gpu=3)().devices())
     """
-    assert run([sys.executable, "-c", program], env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout == "3.0 0,1\n"
+    assert (
+        run([sys.executable, "-c", program], env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout
+        == "4.0 MIG-10,MIG-11,1\n"
+    )
