@@ -10,10 +10,12 @@ class Worker(SimpleNamespace):
     __hash__ = object.__hash__
 
 
-def machines_for(needs, placement, workers):
+def machines_for(needs, placement, workers, ration_cpus=True):
     """Needs are CPUs and GPUs, and workers a machine's name with those."""
     records = [
-        Worker(machine=name, capacity=Capacity(cpus, list(map(str, range(gpus))), {}, ration_cpus=True))
+        Worker(
+            machine=name, capacity=Capacity(cpus, list(map(str, range(gpus))), {}, ration_cpus=ration_cpus)
+        )
         for name, cpus, gpus in workers
     ]
     found = plan([make_demand(*need, {}) for need in needs], placement, records, lambda w: w.capacity.copy())
@@ -49,6 +51,11 @@ def test_machines_with_gpus_are_spared_and_large_members_go_first():
         *"aabb"
     ]
     assert machines_for([(1, 0.6)] * 3, "pack", [("a", 4, 2)]) is None
+
+
+@pytest.mark.parametrize(("count", "expected"), [(2, "aa"), (3, "aab"), (6, "aaabbb")])
+def test_cpus_that_are_not_rationed_are_shared_last_and_evenly(count, expected):
+    assert sorted(machines_for([(1, 0)] * count, "pack", [("a", 2, 0), ("b", 2, 0)], False)) == [*expected]
 
 
 def test_one_for_each_machine_moves_an_earlier_member_on():

@@ -112,7 +112,6 @@ def test_a_gang_is_one_row_that_says_why_it_waits(page):
             expect(gangs.filter(has_text="alive")).to_contain_text(MARKUP)
             expect(page.locator("#waiting")).to_contain_text("it needs 2 x (1 CPU), held by 2 x")
             expect(rows(page)).to_have_count(2)
-            page.screenshot(path="/tmp/w/dash.png", full_page=True)
             sync.stop(members)
             expect(gangs).to_contain_text(["Slot"])
             waiting.result().release()

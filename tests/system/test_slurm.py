@@ -70,10 +70,8 @@ def test_a_gang_trains_on_both_nodes(slurm, tmp_path):
     source = (ROOT / "examples/ddp.py").read_text().replace('store="ddp-store"', "")
     source += "        print(*(each.worker for each in sync.connect().status().actors))\n"
     command = "srun", "-N2", *RUN, "--store", tmp_path / "store", write(tmp_path / "main.py", source)
-    assert re.search(
-        r"from step 0 to 500\nn\d-\d n\d-\d", output := run(slurm.on("login", *command), timeout=170).stdout
-    )
-    assert "n1-" in output and "n2-" in output
+    *_, trained, workers = run(slurm.on("login", *command), timeout=170).stdout.splitlines()
+    assert trained == "from step 0 to 500" and sorted(each[:2] for each in workers.split()) == ["n1", "n2"]
 
 
 def output_up_to_report(job):

@@ -80,7 +80,7 @@ class Capacity:
         self.total |= {name: _PLENTY for name, _ in marks}
         self.free = dict(self.total)
         self.devices = {GPU: dict.fromkeys(gpus, UNIT)}  # what is free of each, by the resource that it is in
-        self._unrationed = () if ration_cpus else (CPU,)
+        self.unrationed = () if ration_cpus else (CPU,)
 
     def copy(self, *, empty: bool = False) -> "Capacity":
         """Return books to try things out in; if ``empty``, as if nothing had been booked."""
@@ -91,6 +91,11 @@ class Capacity:
             for name, free in self.devices.items()
         }
         return trial
+
+    def rationed(self) -> "Capacity":
+        """For a copy: have CPUs count."""
+        self.unrationed = ()
+        return self
 
     def open_slot(self, slot_id: str, demand: Demand, gpus: Sequence[str]) -> None:
         """Offer what a slot has booked to those that run in it."""
@@ -112,7 +117,7 @@ class Capacity:
         return tuple(
             (name, min(amount, self.total[name]) if name in INTERNAL else amount)
             for name, amount in demand
-            if amount and name not in self._unrationed
+            if amount and name not in self.unrationed
         )
 
     def lacks(self, demand: Demand) -> set[str]:

@@ -19,16 +19,25 @@ _Machine = dict[WorkerRecord, Capacity]
 def plan(
     demands: Sequence[Demand], placement: str, workers: Iterable[WorkerRecord], books: Books
 ) -> Plan | None:
+    """Where CPUs are not rationed, members share them only if they have to, and then evenly."""
     names = {name for demand in demands for name, _ in demand}
-    by_machine: dict[str, _Machine] = defaultdict(dict)
     # As for single actors: spare the workers that have something special, and then take the emptiest.
-    for worker in sorted(
+    ranked = sorted(
         workers, key=lambda w: (len(w.capacity.offered - names - {CPU}), -w.capacity.free.get(CPU, 0))
-    ):
-        by_machine[worker.machine][worker] = books(worker)
-    order = sorted(range(len(demands)), key=lambda index: _size(demands[index]), reverse=True)
-    found = _WAYS[placement]({index: demands[index] for index in order}, list(by_machine.values()))
-    return found if len(found) == len(demands) else None
+    )
+    largest_first = dict(sorted(enumerate(demands), key=lambda item: _size(item[1]), reverse=True))
+
+    def attempt(way: str, books: Books) -> Plan | None:
+        by_machine: dict[str, _Machine] = defaultdict(dict)
+        for worker in ranked:
+            by_machine[worker.machine][worker] = books(worker)
+        found = _WAYS[way](largest_first, list(by_machine.values()))
+        return found if len(found) == len(demands) else None
+
+    found = attempt(placement, lambda worker: books(worker).rationed())
+    if found or not any(worker.capacity.unrationed for worker in ranked):
+        return found
+    return (placement == "pack" and attempt("spread", books)) or attempt(placement, books)
 
 
 def _size(demand: Demand) -> tuple[int, ...]:
