@@ -18,7 +18,7 @@ from asyncluster.status import Context
 
 __all__ = ["Slot", "Slots", "context", "gang", "reserve"]
 
-MAX_MEMBERS = 10_000
+MAX_MEMBERS = 2048
 
 _PLACEMENTS = "pack", "spread", "one_machine", "one_per_machine"
 _NEEDS = "n_cpu", "n_gpu", "resources"
@@ -27,6 +27,7 @@ _NEEDS = "n_cpu", "n_gpu", "resources"
 class SlotSequence(Sequence[Slot]):
     def __init__(self, reserved: Iterable[Slot]) -> None:
         self._slots = tuple(reserved)
+        self._is_released = False
 
     def __repr__(self) -> str:
         return f"<Slots {list(self._slots)}>"
@@ -37,13 +38,18 @@ class SlotSequence(Sequence[Slot]):
     def __getitem__(self, index: Any) -> Any:
         return self._slots[index]
 
+    async def _release(self) -> None:
+        if not self._is_released:
+            await io_thread.run(slots.release([slot.slot_id for slot in self]))
+            self._is_released = True
+
 
 class Slots(SlotSequence):
     """What `reserve` gives: a `Slot` for each need. ``async with`` releases them on leaving."""
 
     async def release(self) -> None:
         """End what runs in the slots, and return when their resources are free."""
-        await io_thread.run(slots.release([slot.slot_id for slot in self]))
+        await self._release()
 
     async def __aenter__(self) -> Self:
         return self

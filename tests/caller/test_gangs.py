@@ -131,6 +131,33 @@ async def test_functions_make_way_for_a_gang(cluster):
     await asyncio.wait([endless])
 
 
+async def test_a_waiting_gang_lets_the_function_in_its_way_finish(tmp_path):
+    @asyncluster.remote_function(n_gpu=1)
+    def outer(gate):
+        gate.mark_reached()
+        wait_for_file(gate.opened)
+        return sync.remote_function(abs)(-1)
+
+    async with LocalCluster(cpu_num=4, gpus=[0]) as cluster:
+        call = outer(gate := Gate(tmp_path))
+        await soon(gate.is_reached)
+        waiting = asyncio.ensure_future(gang(Member.options(n_gpu=1), 1))
+        while not (await cluster.client.status()).gangs:
+            await asyncio.sleep(0)
+        gate.open()
+        assert await call == 1 and await (await waiting).meet(0) == [1]
+
+
+async def test_a_restarting_gang_keeps_what_is_left_of_its_place():
+    async with Master(0) as master, Worker(master.address, 1), asyncluster.connect(master.address):
+        async with Worker(master.address, 1):
+            members, other = await gang(Member.options(max_restarts=1), 2), Probe()
+        async with Worker(master.address, 1):
+            assert await members.meet(0) == [1, 1] and (await asyncluster.info(other)).state == "pending"
+            await asyncluster.kill(members)
+            await other
+
+
 async def test_a_constructors_exception_ends_all_and_is_what_the_caller_sees(cluster):
     with pytest.raises(KeyError, match="the first cause"):
         await gang(Member.options(max_restarts=3), 3, kwargs={"failing": 2})
@@ -298,7 +325,7 @@ def test_the_blocking_face(blocking_cluster):
         (lambda: gang(Member, 2, placement="one_per_machine"), ResourceError, "placement='one_per_machine'"),
         (lambda: gang(Member, 2, placement="STRICT_PACK"), ValueError, "'one_machine'"),
         (lambda: gang(Member, 0), ValueError, "size"),
-        (lambda: gang(Member, 10**9), ValueError, "at most 10,000"),
+        (lambda: gang(Member, 10**9), ValueError, "at most 2,048"),
         (lambda: gang(dict, 2), TypeError, "a decorated class"),
         (lambda: gang(Member, 2, args={"a": 1}), TypeError, "args is a tuple"),
         (lambda: asyncluster.checkpoint(asyncluster.Group([])), TypeError, "only a gang"),

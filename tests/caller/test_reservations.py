@@ -3,11 +3,11 @@ import os
 import sys
 
 import pytest
-from actors import Probe
+from actors import Gate, Probe, wait_for_file
 from support import eventually, read_until, started, vacant_cpus_reach, write
 
 import asyncluster
-from asyncluster import ActorDiedError, Master, ResourceError, Worker, context, reserve
+from asyncluster import ActorDiedError, Master, ResourceError, Worker, context, reserve, sync
 
 
 async def test_slots_hold_resources_for_those_that_are_given_them():
@@ -69,6 +69,47 @@ async def test_an_actor_goes_to_a_named_worker_or_beside_another():
             await Probe.options(on=first)()
 
 
+async def test_an_actor_follows_its_neighbour_off_a_draining_worker(tmp_path):
+    async with Master(0) as master, asyncluster.connect(master.address):
+        first = await Worker(master.address, 2).__aenter__()
+        slow = await Probe.options(max_restarts=1)()
+        follower = await Probe.options(on=slow, max_restarts=1)()
+        stranded = Probe.options(on=first.worker_id)()
+        async with Worker(master.address, 2, host="127.0.0.2") as second:
+            busy = slow.run(wait_for_file, (gate := Gate(tmp_path)).opened)
+            leaving = asyncio.ensure_future(first.__aexit__(None, None, None))
+            while (await asyncluster.info(follower)).state != "restarting":
+                await asyncio.sleep(0.01)
+            gate.open()
+            await asyncio.gather(busy, leaving)
+            assert (await follower.run(context)).worker == second.worker_id
+            with pytest.raises(ResourceError, match="there is no worker"):
+                await stranded
+            with pytest.raises(ResourceError, match="1 GPU on machine .* more than that has"):
+                await Probe.options(on=slow, n_gpu=1)()
+            with pytest.raises(ResourceError, match="has found no worker within 0.1 s"):
+                await Probe.options(on=(pending := Probe()), placement_timeout=0.1)()
+            await asyncluster.kill(asyncluster.Group([slow, follower, pending]))
+
+
+async def test_a_map_in_a_slot_starts_only_so_many_processes(cluster, tmp_path):
+    async with await reserve([{}]) as (slot,):
+        actor, gate = Probe(), Gate(tmp_path)
+        blocked = actor.run(wait_for_file, gate.opened)
+        function = asyncluster.remote_function(lambda n: sync.wrap(actor).echo(n), on=slot)
+        results = asyncio.ensure_future(function.map(range(30)))
+
+        async def processes():
+            return sum(each.kind == "function" for each in (await cluster.client.status()).actors)
+
+        while await processes() < 9:
+            await asyncio.sleep(0.01)
+        await asyncio.wait([results], timeout=0.3)
+        assert await processes() == 9
+        gate.open()
+        assert await results == list(range(30)) and await blocked is None
+
+
 async def test_a_slot_goes_with_its_worker_and_leaves_the_others():
     async with Master(0) as master, Worker(master.address, 1) as staying, asyncluster.connect(master.address):
         async with Worker(master.address, 1):
@@ -91,6 +132,8 @@ async def test_bad_input(cluster):
     async with await reserve([{"n_cpu": 1}]) as slots:
         with pytest.raises(ResourceError, match="it needs 2 CPU, and its slot has only 1 CPU"):
             await Probe.options(n_cpu=2, on=slots[0])()
+        with pytest.raises(ResourceError, match="it needs 2 CPU, and its slot has only 1 CPU"):
+            await asyncluster.gang(Probe.options(on=slots[0]), 2)
         with pytest.raises(TypeError, match="one slot"):
             Probe.options(on=slots)
     assert (await cluster.client.status()).vacant_cpus == 4

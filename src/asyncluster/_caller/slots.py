@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +63,7 @@ class _Watcher:
 
 async def reserve(needs: Sequence[Any], placement: str, timeout: float | None) -> list[Slot]:
     """On the I/O thread. ``needs`` are options. It tries again after a worker or the master is lost."""
-    session = sessions.current()
+    session, began, limit = sessions.current(), time.monotonic(), timeout
     while True:
         terms = m.GangRef(secrets.token_hex(16), 0, len(needs), placement)
         first = m.ActorRef(terms.leader_id, "Slot", (), "", 0, 0, kind="slot", gang=terms)
@@ -88,7 +89,8 @@ async def reserve(needs: Sequence[Any], placement: str, timeout: float | None) -
         if isinstance(end, str):
             raise NotConnectedError(f"nothing was reserved: {end}")
         await release([slot_id for slot_id, watcher in watchers.items() if not watcher.end])
-        if end.code not in _PASSING:
+        timeout = limit and round(limit - (time.monotonic() - began), 1)
+        if end.code not in _PASSING or (timeout is not None and timeout <= 0):
             raise ResourceError(f"the reservation {end}")
 
 

@@ -13,7 +13,7 @@ class Slots(_placement.SlotSequence):
     """See `asyncluster.Slots`. ``with`` releases them on leaving."""
 
     def release(self) -> None:
-        io_thread.block(_placement.Slots(self).release())
+        io_thread.block(self._release())
 
     def __enter__(self) -> Self:
         return self

@@ -48,17 +48,24 @@ def mark(kind: str, name: str) -> tuple[str, int]:
 
 
 def in_slot(demand: Demand, slot_id: str) -> Demand:
-    return (*((name + _JOINT + slot_id, amount) for name, amount in demand), mark("slot", slot_id))
+    """The slot has its CPUs already, so a lease in it takes none of the worker's cores."""
+    amounts = ((name, 0) if name == LEASED else (name + _JOINT + slot_id, amount) for name, amount in demand)
+    return (*amounts, mark("slot", slot_id))
+
+
+def _offered_by(slot_id: str, demand: Demand) -> Demand:
+    return in_slot((*demand, (EXTRA, _EXTRA_PER_CORE * dict(demand).get(CPU, 0))), slot_id)
 
 
 def plain(name: str) -> str:
     """Return the name that users know a resource by, or nothing if they know none."""
-    return "" if name in INTERNAL else name.partition(_JOINT)[0]
+    return "" if (base := name.partition(_JOINT)[0]) in INTERNAL else base
 
 
 def describe_demand(demand: Demand) -> str:
     amounts = [f"{amount / UNIT:g} {plain(name)}" for name, amount in demand if plain(name)]
-    marks = [f" on {name[1:48]}" for name, _ in demand if name.startswith(_JOINT)]
+    marks = [name[1:] for name, _ in demand if name.startswith(_JOINT)]
+    marks = [" in its slot" if each.startswith("slot") else f" on {each}" for each in marks]
     return (", ".join(amounts) or "no resources") + "".join(marks)
 
 
@@ -99,13 +106,13 @@ class Capacity:
 
     def open_slot(self, slot_id: str, demand: Demand, gpus: Sequence[str]) -> None:
         """Offer what a slot has booked to those that run in it."""
-        *amounts, (own_mark, _) = in_slot(demand, slot_id)
+        *amounts, (own_mark, _) = _offered_by(slot_id, demand)
         for books in self.total, self.free:
             books.update([*amounts, (own_mark, _PLENTY)])
         self.devices[GPU + _JOINT + slot_id] = {gpu: min(dict(demand)[GPU], UNIT) for gpu in gpus}
 
     def close_slot(self, slot_id: str, demand: Demand) -> None:
-        for name, _ in in_slot(demand, slot_id):
+        for name, _ in _offered_by(slot_id, demand):
             del self.total[name], self.free[name]
         del self.devices[GPU + _JOINT + slot_id]
 

@@ -24,6 +24,8 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, Kind, because
 from asyncluster.status import GangInfo
 
+KEEP_SECONDS = 60.0  # for which a restarting gang's workers are kept for it
+
 
 class Gangs(Sites):
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -34,7 +36,9 @@ class Gangs(Sites):
 
     def explain(self, actor: ActorRecord) -> str:
         if actor.gang:
-            return placement.explain_gang(actor.gang, [w for w in self.workers.values() if not w.leaving])
+            return self._explain_site(actor) or placement.explain_gang(
+                actor.gang, [w for w in self.workers.values() if not w.leaving]
+            )
         return super().explain(actor)
 
     def describe_gang(self, gang: Gang) -> GangInfo:
@@ -80,6 +84,7 @@ class Gangs(Sites):
     def _break(self, gang: Gang, first: ActorRecord, cause: Cause) -> None:
         assert first.request.ref.gang
         gang.cause, gang.over = cause.then(Code.WITH_GANG, first.request.ref.gang.rank), first.epoch
+        gang.broken_at = self._now
         self.waiting.kept[gang] = {member.worker for member in gang.living if member.worker}
 
     def _move_gang(self, first: ActorRecord) -> None:
@@ -93,6 +98,7 @@ class Gangs(Sites):
         if gang := actors[0].gang:
             gang.parked.clear()
             gang.is_moving = False
+            self._stop_keeping(gang)
             for actor in actors:
                 del self.held[actor]
                 actors[0].continue_from(actor.incarnation())
@@ -108,6 +114,8 @@ class Gangs(Sites):
 
     def _release_held(self) -> None:
         super()._release_held()
+        for gang in [gang for gang in self.waiting.kept if self._now - gang.broken_at > KEEP_SECONDS]:
+            self._stop_keeping(gang)
         self._changed.update(
             {gang: None for gang in self.gangs.values() if len(gang.members) < gang.terms.size}
         )
@@ -134,9 +142,10 @@ class Gangs(Sites):
             self._queue(gang)
         if not gang.living:
             self.gangs.pop(gang.terms.leader_id, None)
-        if gang in self.waiting.kept and (gang in self.waiting.gangs or not gang.living):
-            del self.waiting.kept[gang]
-            self.waiting.has_news = True
+            self._stop_keeping(gang)
+
+    def _stop_keeping(self, gang: Gang) -> None:
+        self.waiting.has_news |= self.waiting.kept.pop(gang, None) is not None
 
     def _await_unreported(self, gang: Gang) -> None:
         """If an earlier master has started one member, it has started them all."""

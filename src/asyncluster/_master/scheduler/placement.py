@@ -9,13 +9,13 @@ Leases come after all actors, in the order of `ActorRecord.rank`. An actor's cla
 where `sharing` can make room for it.
 
 A gang takes its turn among the actors, and is placed whole or not at all. It claims nothing from actors,
-as its members might need others to be placed; but while it is restarting, the workers that it had are kept.
+as its members might need others to be placed; but while it restarts, the workers that it had are kept a while.
 """
 
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from asyncluster._master.scheduler import packing, sharing
 from asyncluster._master.scheduler.capacity import CPU, UNIT, Capacity, Demand, describe_demand, plain
@@ -35,7 +35,7 @@ class Waiting:
         self._queues: dict[Demand, OrderedDict[ActorRecord, None]] = {}
         self._rankings: OrderedDict[Demand, _Ranking] = OrderedDict()  # least recently used first
         self.gangs: dict[Gang, list[ActorRecord]] = {}  # with the leases that are in their way
-        self.kept: dict[Gang, set[WorkerRecord]] = {}  # for those that have yet to come to a stop
+        self.kept: dict[Gang, set[WorkerRecord]] = {}  # for those that are restarting
         self.has_news = False  # since `place` last ran
 
     def __iter__(self) -> Iterator[ActorRecord]:
@@ -80,11 +80,11 @@ class Waiting:
 
     def place(self) -> Iterator[list[ActorRecord]]:
         """Book each actor or gang that can be placed now, and yield it."""
-        if not self.has_news:
-            return
+        kept_before = len(self.kept)
         from_actors: _Claims = {}
         for gang, workers in self.kept.items():
-            _add_claims(from_actors, workers, gang.demands)
+            for each in workers:
+                from_actors.setdefault(each, set()).update(dict(each.capacity.binding(gang.living[0].demand)))
         from_leases = {worker: set(names) for worker, names in from_actors.items()}
         blocked: list[Demand] = []  # whose claims are worked out only if a younger actor could go first
         firsts: list[tuple[tuple[int, ...], Demand | Gang]] = [
@@ -114,7 +114,7 @@ class Waiting:
             yield [actor]
             if demand in self._queues:
                 heapq.heappush(firsts, (self._first(demand).rank, demand))
-        self.has_news = False
+        self.has_news = kept_before != len(self.kept)  # what was kept for a gang is free for others now
 
     def _place_gang(self, gang: Gang, from_actors: _Claims, from_leases: _Claims) -> list[ActorRecord]:
         members, demands, placement = gang.living, gang.demands, gang.terms.placement
@@ -133,13 +133,13 @@ class Waiting:
                 members[index].settle_on(worker)
             return members
         has_leases = any(worker.leases for worker in workers)
-        wanted = set(
-            ((has_leases and packing.plan(demands, placement, workers, _without_leases)) or {}).values()
-        )
-        _add_claims(from_leases, wanted, demands)
-        self.gangs[gang] = [
-            lease for worker in wanted for lease in worker.leases if not names.isdisjoint(dict(lease.booked))
-        ]
+        plan = packing.plan(demands, placement, workers, _without_leases) if has_leases else None
+        self.gangs[gang] = []
+        for worker, lacking in _lacking(plan or {}, demands).items():
+            from_leases.setdefault(worker, set()).update(lacking)
+            self.gangs[gang] += [
+                lease for lease in worker.leases if not lacking.isdisjoint(dict(lease.booked))
+            ]
         return []
 
     def _first(self, demand: Demand) -> ActorRecord:
@@ -168,10 +168,13 @@ class Waiting:
                 claimed.setdefault(closest, set()).update(closest.capacity.lacks(demand))
 
 
-def _add_claims(claims: _Claims, workers: Iterable[WorkerRecord], demands: Iterable[Demand]) -> None:
-    for worker in workers:
-        binding = {name for demand in set(demands) for name, _ in worker.capacity.binding(demand)}
-        claims.setdefault(worker, set()).update(binding)
+def _lacking(plan: packing.Plan, demands: Sequence[Demand]) -> _Claims:
+    books = {worker: worker.capacity.copy() for worker in set(plan.values())}
+    lacking: _Claims = {}
+    for index, worker in plan.items():
+        lacking.setdefault(worker, set()).update(books[worker].lacks(demands[index]))
+        books[worker].book(demands[index])
+    return lacking
 
 
 def _without_leases(worker: WorkerRecord) -> Capacity:
@@ -300,4 +303,7 @@ def _describe_holders(lacking: Mapping[WorkerRecord, Collection[str]]) -> str:
     others = " and others" if len(holders) > _MAX_LISTED else ""
     if not listed:
         return "and no worker takes actors just now"
-    return f"held by {', '.join(listed)}{others}; stop some actors, ask for less or add a worker"
+    advice = "release a reservation" if holders.most_common(1)[0][0][0] == "Slot" else "stop some actors"
+    is_in_slot = any(plain(name) not in ("", name) for names in lacking.values() for name in names)
+    more = "reserve more" if is_in_slot else "add a worker"
+    return f"held by {', '.join(listed)}{others}; {advice}, ask for less or {more}"

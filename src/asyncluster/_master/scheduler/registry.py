@@ -76,13 +76,13 @@ class Registry:
     def _register(self, request: m.Create, creator: ClientRecord) -> ActorRecord:
         """Return a new record, which is held back until the caller does something else with it."""
         demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
-        if request.slot_id:
-            demand = in_slot(demand, request.slot_id)
         actor = ActorRecord(request, creator, demand, next(self._serials), self._now)
         if terms := request.spec.lease:
             root = self._roots.setdefault(terms.root, Root())
             actor.share = self._shares.setdefault(terms.pool, Share(terms.pool, root, terms.depth))
             actor.demand = for_lease(demand, is_extra=terms.is_extra)
+        if request.slot_id:
+            actor.demand = in_slot(actor.demand, request.slot_id)
         self.actors[actor.job_id] = creator.owned[actor.job_id] = actor
         self.held[actor] = self._now
         return actor
@@ -113,9 +113,10 @@ class Registry:
         self.waiting.add(actor)
 
     def _place(self) -> None:
-        for actors in self.waiting.place():
-            self.go_on_from(max(actor.epoch for actor in actors))
-            self._start(actors)
+        while self.waiting.has_news:
+            for actors in self.waiting.place():
+                self.go_on_from(max(actor.epoch for actor in actors))
+                self._start(actors)
 
     def _start(self, actors: list[ActorRecord], seats: Sequence[m.Seat] = ()) -> None:
         for actor, seat in itertools.zip_longest(actors, seats):

@@ -14,6 +14,29 @@ class _Unfit(Exception):
 
 
 class Sites(Recovery):
+    def explain(self, actor: ActorRecord) -> str:
+        return self._explain_site(actor) or super().explain(actor)
+
+    def _explain_site(self, actor: ActorRecord) -> str:
+        kind, target = actor.request.on or ("", "")
+        is_away = kind == m.WORKER and target not in self._worker_ids
+        return f"it has to run on worker {target}, which has gone" if is_away else ""
+
+    def _release_held(self) -> None:
+        """Those that wait for a worker are located anew if that has gone, or their neighbour has moved."""
+        for actor in [*self.waiting, *(member for gang in self.waiting.gangs for member in gang.living)]:
+            if actor.request.on and self._is_misled(actor, *actor.request.on):
+                self._hold(actor, self._now)
+        super()._release_held()
+
+    def _is_misled(self, actor: ActorRecord, kind: str, target: str) -> bool:
+        if kind == m.BESIDE:
+            other = self.actors.get(target)
+            return bool(
+                other and not (other.worker and mark("machine", other.worker.machine) in actor.demand)
+            )
+        return kind == m.WORKER and target not in self._worker_ids and not actor.restarts
+
     def _is_located(self, actor: ActorRecord) -> bool:
         """Whether its demand now says where it has to run. If not, it has ended, or is tried again soon."""
         if actor.request.on is None:
@@ -35,6 +58,9 @@ class Sites(Recovery):
             raise _Unfit(_describe_end(slot.ended.cause if slot and slot.ended else None))
         request, held = actor.request, dict(slot.demand)
         demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
+        demand = tuple(
+            (name, amount * (request.ref.gang.size if request.ref.gang else 1)) for name, amount in demand
+        )
         if any(amount > held.get(name, 0) for name, amount in demand):
             raise _Unfit(
                 f"it needs {describe_demand(demand)}, and its slot has only {describe_demand(slot.demand)}; "
@@ -62,9 +88,17 @@ class Sites(Recovery):
             return False
         if other is None or (other.ended and not (other.worker and actor.restarts)):
             raise _Unfit("the actor beside which it was to run has ended")
-        if other.worker:
-            actor.demand = _marked(actor.demand, mark("machine", other.worker.machine))
-        return bool(other.worker)
+        if other.worker is None:
+            if (limit := actor.request.placement_timeout) is not None and self._now - actor.created >= limit:
+                raise _Unfit(f"the actor beside which it was to run has found no worker within {limit:g} s")
+            return False
+        actor.demand = _marked(actor.demand, mark("machine", machine := other.worker.machine))
+        there = [worker for worker in self.workers.values() if worker.machine == machine]
+        if there and not any(worker.capacity.could_hold(actor.demand) for worker in there):
+            raise _Unfit(
+                f"it needs {describe_demand(actor.demand)}, which is more than that has; ask for less"
+            )
+        return True
 
     def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
         super()._end(actor, cause, graceful=graceful)
