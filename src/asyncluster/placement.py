@@ -93,7 +93,7 @@ async def gang(
     Each has torchrun's environment variables. The class's ``name``, ``max_restarts``, ``checkpoint_every``,
     ``restore`` and ``retry_calls`` apply to the whole, and ``placement`` is as for `reserve`.
     """
-    while (group := await existing(cls)) is None:
+    while (group := await existing(cls, size)) is None:
         with starting(cls, size, args, kwargs, placement) as members:
             for constructed in constructions(members):
                 await constructed.signal()
@@ -101,7 +101,7 @@ async def gang(
     return group
 
 
-async def existing(cls: RemoteClass[Any]) -> Group | None:
+async def existing(cls: RemoteClass[Any], size: int) -> Group | None:
     """Return the gang that ``get_if_exists`` leads to, if any."""
     if not isinstance(cls, RemoteClass):
         raise TypeError(f"gang takes a decorated class, as in gang(remote_class(Cls), 4), not {cls!r:.200}")
@@ -111,6 +111,10 @@ async def existing(cls: RemoteClass[Any]) -> Group | None:
             if not isinstance(found := await get_actor(options.name), Group):
                 raise TypeError(
                     f"{options.name!r} is the name of {found!r}, which is no gang; choose another"
+                )
+            if len(found) != size:
+                raise ValueError(
+                    f"the gang {options.name!r} has {len(found)} members, not {size}; stop it first"
                 )
             return found
     return None

@@ -21,8 +21,6 @@ class Member:
 
     def __init__(self, failing=None):
         self.notes, self._peers = [], []
-        if context().rank == failing:
-            raise KeyError("the first cause")
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         if context().rank == 0:
             with socket.create_server(address) as server:
@@ -32,6 +30,10 @@ class Member:
                 self._peers = [socket.create_connection(address)]
             except ConnectionRefusedError:
                 time.sleep(0.005)
+        if context().rank == failing:
+            raise KeyError("the first cause")
+        if failing is not None:
+            self.meet(0)
 
     def meet(self, note):
         for peer in self._peers:
@@ -62,6 +64,22 @@ class Member:
 
     def run(self, function, *args):
         return function(*args)
+
+    async def note_late(self, note):
+        await asyncio.sleep(0.01 * ((note + context().rank) % 3))
+        self.notes.append(note)
+
+    def step_and_save(self, failing=None):
+        if self.meet(0) and context().rank == failing:
+            raise KeyError("the first cause")
+        asyncluster.checkpoint_here()
+
+    def hang_up_and_fail(self, failing):
+        if context().rank != failing:
+            return self.meet(0)
+        self._peers.clear()
+        time.sleep(0.05)
+        raise KeyError("the first cause")
 
     def state_dict(self):
         return self.notes
@@ -219,6 +237,67 @@ async def test_a_call_that_is_given_up_still_reaches_all_but_is_not_sent_again(c
     assert await members.meet("fresh") == [1, 1]
 
 
+async def test_several_callers_calls_and_checkpoints_have_one_order(cluster):
+    members = await gang(Member.options(checkpoint_every=7, keep_checkpoints=100, name="shared", n_cpu=0), 3)
+
+    def call(name):
+        for number in range(60):
+            sync.wrap(sync.get_actor("shared")).meet((name, number))
+
+    calling = asyncio.gather(*(Probe().run(call, name) for name in "abc"))
+    while not calling.done():
+        await asyncluster.checkpoint(members)
+    await calling
+    assert len((await members.notes)[0]) == 180
+    for version in await cluster.client.store.history("shared"):
+        first, *others = await cluster.client.store.get(version.sha1)
+        assert others == [first] * 2
+
+
+async def test_a_checkpoint_waits_for_async_calls_and_a_timed_one_needs_no_further_call(cluster):
+    store, every = cluster.client.store, datetime.timedelta(seconds=0.05)
+    counted = await gang(Member.options(checkpoint_every=4, keep_checkpoints=9, name="counted"), 2)
+    timed = await gang(Member.options(checkpoint_every=every, name="timed"), 2)
+    await asyncio.gather(*map(counted.note_late, range(10)), timed.meet("only"))
+    await asyncluster.checkpoint(counted)
+    for version in await store.history("counted"):
+        first, second = map(sorted, await store.get(version.sha1))
+        assert first == second and len(first) in (4, 8, 10)
+    while not await store.exists("timed"):
+        await asyncio.sleep(0.01)
+    assert await store.get("timed") == [["only"]] * 2
+
+
+async def test_a_checkpoint_that_one_misses_leaves_the_later_ones_even(cluster):
+    async with await gang(Member.options(name="even"), 2) as members:
+        with pytest.raises(KeyError):
+            await members.step_and_save(failing=1)
+        for _ in range(2):
+            await members.step_and_save()
+    assert await cluster.client.store.get("even") == [[0] * 3] * 2
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+async def test_a_neighbour_that_hangs_up_first_is_still_the_cause(cluster, failing):
+    with pytest.raises(KeyError, match="the first cause"):
+        await (await gang(Member, 2)).hang_up_and_fail(failing)
+
+
+@pytest.mark.system
+async def test_stopping_ends_those_that_wait_for_a_member_that_has_failed(cluster):
+    async with await gang(Member.options(name="stuck", checkpoint_every=9), 2) as members:
+        with pytest.raises(ZeroDivisionError):
+            await members.run(lambda: time.sleep(600 / context().rank))
+    assert (await cluster.client.status()).vacant_cpus == 4
+
+
+async def test_one_members_failed_argument_keeps_the_call_from_all(cluster):
+    members, function = await gang(Member, 2), asyncluster.remote_function(abs)
+    with pytest.raises(TypeError):
+        await members.meet.each([function.ref(1), function.ref("")])
+    assert await members.meet.each([function.ref(-1), 2]) == [1, 1] and await members.notes == [[1], [2]]
+
+
 async def test_a_named_gang_is_found_saved_at_its_end_and_restored(tmp_path):
     named = Member.options(
         name="run", restore=True, checkpoint_every=datetime.timedelta(days=1), get_if_exists=True
@@ -227,6 +306,10 @@ async def test_a_named_gang_is_found_saved_at_its_end_and_restored(tmp_path):
         async with await gang(named, 2) as members:
             await members.meet.each(["x", "y"])
             assert list(await asyncluster.get_actor("run")) == list(members) == list(await gang(named, 2))
+            with pytest.raises(ValueError, match="has 2 members, not 3"):
+                await gang(named, 3)
+            with pytest.raises(ValueError, match="which is taken"):
+                await Probe.options(name="run", get_if_exists=True)()
         assert await cluster.client.store.get("run") == [["x"], ["y"]]
     async with LocalCluster(cpu_num=3, store=tmp_path) as cluster:
         store = cluster.client.store

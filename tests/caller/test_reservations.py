@@ -85,9 +85,9 @@ async def test_an_actor_follows_its_neighbour_off_a_draining_worker(tmp_path):
             assert (await follower.run(context)).worker == second.worker_id
             with pytest.raises(ResourceError, match="there is no worker"):
                 await stranded
-            with pytest.raises(ResourceError, match="1 GPU on machine .* more than that has"):
+            with pytest.raises(ResourceError, match=r"1 GPU on machine .* more than that has"):
                 await Probe.options(on=slow, n_gpu=1)()
-            with pytest.raises(ResourceError, match="has found no worker within 0.1 s"):
+            with pytest.raises(ResourceError, match=r"has found no worker within 0.1 s"):
                 await Probe.options(on=(pending := Probe()), placement_timeout=0.1)()
             await asyncluster.kill(asyncluster.Group([slow, follower, pending]))
 

@@ -179,7 +179,7 @@ def _request(
         options.max_restarts,
         options.retry_calls,
         options.name,
-        gang=m.GangRef(job_id, 0, *gang, options.name, *intervals) if gang else None,
+        gang=m.GangRef(job_id, 0, *gang, options.name) if gang else None,
     )
     spec = m.JobSpec(
         options.n_cpu,

@@ -16,6 +16,7 @@ from asyncluster._caller.outcomes import CANCELLED, FAILED, FAILURES, GATHERED, 
 from asyncluster._caller.waiters import Call
 from asyncluster._runtime import lock, steps
 from asyncluster._serialization import values
+from asyncluster._serialization.parcels import Parcel
 from asyncluster._wire import calls
 from asyncluster.errors import ResourceError
 
@@ -27,6 +28,18 @@ def is_gang(members: Sequence[Handle]) -> bool:
     links = {member._asyncluster_link for member in members}
     assert first.ref.gang
     return len(members) == len(links) == first.ref.gang.size and all(link.gang is gang for link in links)
+
+
+def _waiting_alike(requests: list[calls.Outgoing]) -> list[calls.Outgoing]:
+    """Have every member's call wait for the refs that are arguments of any, and fail with them."""
+    parcels = [each[2] if type(each[2]) is Parcel else Parcel(each[2], ()) for each in requests]
+    awaited = [(None, ref) for ref in dict.fromkeys(ref for parcel in parcels for _, ref in parcel.needs)]
+    if not awaited:
+        return requests
+    return [
+        (*request[:2], Parcel(parcel.payload, parcel.held, [*awaited, *parcel.needs]), *request[3:])
+        for request, parcel in zip(requests, parcels, strict=True)
+    ]
 
 
 class GangCall(Gathering):
@@ -52,10 +65,10 @@ class GangCall(Gathering):
             steps.run(self._send_all)
 
     def _send_all(self) -> None:
-        requests, self._requests = self._requests, []
+        requests, self._requests = _waiting_alike(self._requests), []
         if (call := self._call) is None:
             return
-        mark = self._gang.mark_call(is_changing=requests[0][0] in (calls.CALL, calls.SET))
+        mark = next(self._gang.marks)
         self._gang.calls[self] = None
         for index, (link, request) in enumerate(zip(self._links, requests, strict=True)):
             self._parts.append(part := Part(self, index, self._members[index], call._home))

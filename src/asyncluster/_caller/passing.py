@@ -23,7 +23,7 @@ from asyncluster._wire.connection import Connection
 from asyncluster._wire.frames import encode
 
 
-def _needs(payload: object) -> Sequence[tuple[int | str, Ref]]:
+def _needs(payload: object) -> Sequence[tuple[int | str | None, Ref]]:
     return payload.needs if type(payload) is Parcel else ()
 
 
@@ -57,7 +57,7 @@ def _complete(request: calls.Outgoing) -> tuple[calls.Outgoing, list[Holding]]:
     if type(parcel) is not Parcel:
         return request, []
     held, given, extras = list(parcel.held), [], dict(extras or {})
-    for key, ref in parcel.needs:
+    for key, ref in (each for each in parcel.needs if each[0] is not None):
         kind, payload, its_buffers = ref._outcome
         given.append((key, kind, ref._held[0].tag if kind == calls.STORED else payload, its_buffers))
         held += ref._held

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -16,6 +17,7 @@ from typing import TypeVar, cast
 
 from asyncluster._runtime import io_thread
 from asyncluster._runtime.tasks import Tasks
+from asyncluster._serialization.values import describe
 from asyncluster._wire import dialling, handshake
 from asyncluster._wire import ganging as g
 from asyncluster._wire import messages as m
@@ -25,16 +27,17 @@ from asyncluster._wire.peer import Peer, Received
 from asyncluster.errors import ClusterError, NotConnectedError
 
 A = TypeVar("A", bound=m.Answer)
+Listener = Callable[[int, m.Message], Awaitable[m.Answer] | None]  # is told the sender's rank
 
 UNREACHABLE_SECONDS = 30.0
 LOSS_SECONDS = 3.0  # for the master to end this member, with the true cause, after another has gone
+_AFTER_CAUSE_SECONDS = 0.5  # a member that has closed its connections on its way out of a call is heard first
+_BROKEN = re.compile("connection (closed|reset)|broken pipe|remote process exit", re.IGNORECASE)
 _PORTS = range(20_000, 32_768)  # below those that the kernel gives to outgoing connections
 
 
 class Circle:
-    """``give_up`` has this process killed. ``on_message`` gets what is about checkpoints, with its sender."""
-
-    on_message: Callable[[int, m.Message], Awaitable[m.Answer] | None]
+    """``give_up`` has this process killed. After ``is_failing``, it counts as dead to the others."""
 
     def __init__(self, assignment: m.Assignment, give_up: Callable[[Cause], object]) -> None:
         start = assignment.start
@@ -46,9 +49,10 @@ class Circle:
             concurrent.futures.Future()
         )  # torchrun's variables
         self.tasks = Tasks()
-        self._give_up = give_up
+        self.give_up = give_up
         self._peers: dict[int, Peer] = {}
-        self._has_left = False
+        self.is_failing = self._has_left = False
+        self._listeners: dict[type[m.Message], Listener] = {}
 
     # Meeting
 
@@ -74,7 +78,7 @@ class Circle:
             except ClusterError as error:
                 if time.monotonic() - answered_at > UNREACHABLE_SECONDS:
                     hint = "Workers must reach each other; check the network, --host and --advertise"
-                    self._give_up(because(Code.CUT_OFF_FROM_GANG, 0, f"{error}. {hint}"))
+                    self.give_up(because(Code.CUT_OFF_FROM_GANG, 0, f"{error}. {hint}"))
                     return
             await asyncio.sleep(min(0.002 * attempt, 0.2))
         self._serve(sock, 0).send(g.Rank(self.rank))
@@ -118,6 +122,9 @@ class Circle:
 
     # Talking
 
+    def listen(self, listener: Listener, *kinds: type[m.Message]) -> None:
+        self._listeners.update(dict.fromkeys(kinds, listener))
+
     def tell(self, rank: int, message: m.Message) -> None:
         if rank == self.rank:
             io_thread.call_soon(self._act, rank, message)
@@ -154,14 +161,18 @@ class Circle:
         if isinstance(message, g.Met):
             self.met.set_result(self._variables(message))
             return None
-        return self.on_message(rank, message)
+        return self._listeners[type(message)](rank, message)
 
     async def _call_roll(self) -> g.Present:
         await asyncio.gather(*(self.ask(rank, g.RollCall(), g.Present) for rank in self._peers if rank))
+        if self.is_failing:
+            await asyncio.Future()
         return g.Present()
 
-    def wait_until_whole(self) -> None:
+    def wait_until_whole(self, error: BaseException) -> None:
         """Before a failure is told. If it only comes of another member's death, this never returns."""
+        if isinstance(error, ConnectionError | EOFError) or _BROKEN.search(describe(error)):
+            time.sleep(_AFTER_CAUSE_SECONDS)
         if self.met.done() and not self._has_left:
             with contextlib.suppress(ClusterError):
                 io_thread.block(self.ask(0, g.RollCall(), g.Present))
@@ -177,10 +188,10 @@ class Circle:
     def _lose(self, rank: int, goodbye: m.Goodbye) -> None:
         def give_up() -> None:
             if not self._has_left:
-                self._give_up(because(Code.CUT_OFF_FROM_GANG, rank, goodbye.reason))
+                self.give_up(because(Code.CUT_OFF_FROM_GANG, rank, goodbye.reason))
 
         if goodbye.deliberate:
-            self.on_message(rank, goodbye)
+            self._act(rank, goodbye)
         else:
             io_thread.loop().call_later(LOSS_SECONDS, give_up)
 

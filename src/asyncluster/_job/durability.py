@@ -68,7 +68,7 @@ class Durability:
         self._first_sha1 = Restorer(self.checkpoints).restore(instance)
         self._ask_about_callers()
 
-    def before_failing(self) -> None:
+    def before_failing(self, error: BaseException) -> None:
         """An exception is about to be told to its caller."""
 
     def start_clock(self) -> None:
@@ -199,7 +199,7 @@ class Durability:
         finally:
             self._copy_error = None  # the method has heard of it
 
-    def checkpoint_on_request(self, instance: object, request: Request) -> Coroutine[Any, Any, str]:
+    def checkpoint_on_request(self, instance: object) -> Coroutine[Any, Any, str]:
         """Copy the state now, and return a coroutine for the rest."""
         commit: concurrent.futures.Future[str] = concurrent.futures.Future()
         commit.set_running_or_notify_cancel()

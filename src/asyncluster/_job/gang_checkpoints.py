@@ -46,7 +46,7 @@ class GangCheckpoints(Checkpoints):
         # These belong to the I/O thread.
         self._copies: dict[str, _Copy] = {}
         self._is_sealed = self._is_alone = False
-        circle.on_message = self._hear
+        circle.listen(self._hear, g.SavePart, g.Concluded, g.Resumption, g.Copies, m.Goodbye)
 
     def take(
         self, instance: object, *, is_patient: bool, asker: concurrent.futures.Future[str] | None = None

@@ -21,6 +21,7 @@ from asyncluster._job import eager, invoking, refs, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
 from asyncluster._job.caller import Caller, Failure, Request
 from asyncluster._job.durability import Durability
+from asyncluster._job.gang_durability import GangDurability, Verdict
 from asyncluster._job.watch import Watch
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
@@ -64,6 +65,9 @@ class Host:
         self.activity = Activity()
         self.durability, self.watch = durability, watch
         durability.wake, durability.give_up = self._run_later, lambda cause: self.end(Ending(cause, 1))
+        self._gang = durability if isinstance(durability, GangDurability) else None
+        if self._gang:
+            self._gang.resume = self.calls.unpark
         self.place = f"on worker {worker_id}"
         self.context = contextvars.Context()  # one for all calls, as for a local object
         self._is_lease = bool(start.request.spec.lease)  # where every call is as if `ALONE`
@@ -249,6 +253,11 @@ class Host:
             self._checked.add(caller)
             if caller.has_news():
                 self._read(caller, True)
+        if self._gang and (verdict := self._gang.turn_of(request)) is not Verdict.RUN:
+            if verdict is Verdict.WAIT:
+                self.calls.park(request)
+                return False
+            caller.cancelled.add(request.call_id)
         is_wanted = self.calls.start(request)
         if caller.fetched:
             self.calls.fetch_next(request)
@@ -271,7 +280,7 @@ class Host:
             if request.operation == _CALL and type(request.payload) is tuple and not is_watched:
                 result = getattr(self.instance, name)(*request.payload)  # the commonest, made short
             elif request.operation == calls.CHECKPOINT:
-                result = self.durability.checkpoint_on_request(self.instance, request)
+                result = self.durability.checkpoint_on_request(self.instance)
             elif is_watched:
                 if not (self._is_lease and request.operation != _CALL):  # which only defines a function
                     self.watch.name(request)
@@ -397,7 +406,7 @@ class Host:
             self.exit_for(error)
             return
         self.watch.cells[DEADLINE] = 0.0
-        self.durability.before_failing()
+        self.durability.before_failing(error)
         caller, origin = request.caller, f"{self._prefix}{request.title} {self.place} (pid {self._pid})"
         _, payload, buffers = refs.prepare_reply(
             request, calls.RAISED, *failures.encode_failure(error, origin)

@@ -90,6 +90,8 @@ class _Life:
             self._construct()
         self._run_until(host.ending)
         ending = host.ending.result()
+        if circle and ending.exit_code is not None:
+            circle.is_failing = True
         if ending.exit_code is None:
             self._cancel(host.actor.tasks)
             host.drop_streams()
@@ -155,7 +157,7 @@ class _Life:
                 if request:
                     host.fail(request, error)
                 else:
-                    host.durability.before_failing()
+                    host.durability.before_failing(error)
                 if may_pass(error) and not (incarnation := self._worker.start.incarnation).waits_for_creator:
                     if not (incarnation.cause and incarnation.cause.first_code is Code.STORE_AWAY):
                         host.durability.warn(f"cannot restart yet: {error}. It keeps trying")

@@ -218,6 +218,8 @@ class Observer:
 def _is_named(actor: ActorRecord, name: str) -> bool:
     if actor.share:
         return bool(actor.started) and name in actor.request.ref.class_name.split(", ")
+    if (gang := actor.request.ref.gang) and gang.name:
+        return name in (gang.name, f"{gang.name}[{gang.rank}]")
     return actor.request.name == name
 
 

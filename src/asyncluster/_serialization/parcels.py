@@ -19,11 +19,14 @@ class Carried:
 
 @dataclass(slots=True)
 class Parcel:
-    """Stands in for ``payload``. ``needs`` has the arguments that were refs, by position or keyword."""
+    """Stands in for ``payload``. ``needs`` has the arguments that were refs, by position or keyword.
+
+    One with neither is only waited for.
+    """
 
     payload: Any
     held: Sequence[Any]
-    needs: Sequence[tuple[int | str, Any]] = ()
+    needs: Sequence[tuple[int | str | None, Any]] = ()
 
 
 def unwrap(payload: Any) -> tuple[Any, Sequence[Any]]:

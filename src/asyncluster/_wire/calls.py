@@ -20,7 +20,7 @@ Outgoing = tuple[int, str, Any, Sequence[memoryview], Extras]
 
 BLOCKED = "blocked"  # in a request's extras: the ids of the actors that cannot move until it is answered
 TIMEOUT = "timeout"  # the seconds for which it may run, in place of the actor's own; 0 for no limit
-GANG = "gang"  # for a call to a whole gang: what all its members know it by, and whether a checkpoint follows
+GANG = "gang"  # for a call to a whole gang: its caller's id, and its number among that caller's
 ALONE = "alone"  # should the job die, the caller has to learn whether this call had started
 BY_REF = "by ref"  # a large result stays with the worker, and the reply is `STORED`
 TAGS = "tags"  # of the values that the arguments refer to, which the job holds and then says `HELD`

@@ -68,6 +68,7 @@ class Code(enum.Enum):
         "was killed because a call ran past its timeout of {} s, and did not end. It stood at:\n{}",
     )
     NOT_SAVED = Kind.CRASHED, "could not save a checkpoint: {}"
+    LEFT_BEHIND = Kind.CRASHED, "was killed in a call that rank {} of its gang had left, before that ended"
     CUT_OFF_FROM_GANG = Kind.CRASHED, "lost touch with rank {} of its gang: {}"
 
     WORKER_LOST = Kind.LOST, "was lost with its worker, {}: {}"

@@ -24,6 +24,30 @@ class Present(Answer):
     pass
 
 
+class Freeze(Message):
+    """From the leader: start no more of the present caller's calls. Answered by `Reached`."""
+
+
+class Reached(Answer):
+    number: int
+
+
+class Turn(Message):
+    """From the leader: run the present calls through this number, perhaps save, and go on with ``caller``."""
+
+    through: int
+    caller: str
+    saves: bool
+
+
+class Finished(Message):
+    """To the leader, and from it to all: that member runs no more than these calls to the gang."""
+
+    rank: int
+    count: int
+    has_failed: bool  # in the last of them
+
+
 class Resumption(Message):
     """From the leader: the checkpoint to begin with, and that member's saved replies."""
 

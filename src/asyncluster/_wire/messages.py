@@ -44,8 +44,6 @@ class GangRef(Message):
     size: int
     placement: str
     name: str | None = None
-    checkpoint_calls: int | None = None
-    checkpoint_seconds: float | None = None
 
     def member_id(self, rank: int) -> str:
         return (

@@ -39,7 +39,7 @@ def gang(
     placement: str = "pack",
 ) -> Group:
     """See `asyncluster.gang`. The group has the face that the class's decorator gave it."""
-    while (group := io_thread.block(_placement.existing(cls))) is None:
+    while (group := io_thread.block(_placement.existing(cls, size))) is None:
         with _placement.starting(cls, size, args, kwargs, placement) as members:
             for constructed in _placement.constructions(members):
                 constructed._wait()

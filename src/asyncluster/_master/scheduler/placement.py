@@ -9,7 +9,7 @@ Leases come after all actors, in the order of `ActorRecord.rank`. An actor's cla
 where `sharing` can make room for it.
 
 A gang takes its turn among the actors, and is placed whole or not at all. It claims nothing from actors,
-as its members might need others to be placed; but while it restarts, the workers that it had are kept a while.
+as its members might need others to be placed; but while it restarts, its workers are kept for a while.
 """
 
 import heapq

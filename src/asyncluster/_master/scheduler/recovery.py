@@ -226,6 +226,8 @@ class Recovery(Registry):
     def _watch_from(self, client: ClientRecord, job_id: str, lowest_epoch: int, name: str | None) -> None:
         """The client watches, and knows that incarnations below ``lowest_epoch`` are over."""
         actor = self._find_or_named(job_id, name)
+        if actor and actor.gang:  # one handle cannot stand for a gang
+            actor = self._find(job_id)
         if actor is None:
             known = self._unknown.get(job_id, _Unknown())
             self._unknown[job_id] = _Unknown(self._now, max(lowest_epoch, known.lowest_epoch), name)
@@ -291,7 +293,7 @@ class Recovery(Registry):
 
     def _give_up_on_latecomers(self) -> None:
         for job_id, unknown in list(self._unknown.items()):
-            if holder := self._names.get(unknown.name or ""):
+            if (holder := self._names.get(unknown.name or "")) and not holder.gang:
                 del self._unknown[job_id]
                 self._tell_last(job_id, m.Redirect(job_id, holder.request.ref))
             elif self._now - unknown.since >= UNKNOWN_ACTOR_SECONDS and not self.is_recovering:

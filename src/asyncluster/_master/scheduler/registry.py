@@ -97,7 +97,7 @@ class Registry:
 
     def _enqueue(self, actor: ActorRecord) -> None:
         holder = self._names.get(actor.request.name or "", actor)
-        if holder is not actor and actor.request.get_if_exists and not actor.epoch:
+        if holder is not actor and actor.request.get_if_exists and not (actor.epoch or holder.gang):
             del self.held[actor], self.actors[actor.job_id], actor.creator.owned[actor.job_id]
             self._tell_last(actor.job_id, m.Redirect(actor.job_id, holder.request.ref))
         elif not self._take_name(actor):
