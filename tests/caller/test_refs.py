@@ -468,7 +468,7 @@ HOLDER = """
 def test_values_outlive_the_master_and_go_with_their_last_holder(tmp_path):
     with Processes(tmp_path) as running:
         running.start_master()
-        running.start_worker("--value-memory", "1MiB", env={"TMPDIR": str(tmp_path)})
+        worker = running.start_worker("--value-memory", "1MiB", env={"TMPDIR": str(tmp_path)})
         with started([sys.executable, write(tmp_path / "holder.py", HOLDER), running.address]) as holder:
             read_until(holder, "sum 1048576")
             running.kill_master()
@@ -476,6 +476,8 @@ def test_values_outlive_the_master_and_go_with_their_last_holder(tmp_path):
             read_until(holder, "sum 1048576")
             running.start_master()
             read_until(holder, "joined the master")
+            # A kill can look like a broken network, and a master without workers then waits for minutes.
+            read_until(worker, "joined the master .* again")
             print(file=holder.stdin, flush=True)
             read_until(holder, "sum 1048576")
             assert list(tmp_path.glob("*/*.value"))
