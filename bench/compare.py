@@ -77,7 +77,8 @@ ROWS = {
         "kill -9 of one of four ranks to the next finished step, s", ".2f", lower_is_better=True
     ),
     "ddp_step": Row("a DDP step on two ranks, ms", ".2f", lower_is_better=True),
-    "reserve": Row("reserving and releasing four CPUs, rounds/s", ",.0f"),
+    "reserve": Row("reserving and releasing four small slots, rounds/s", ",.0f"),
+    "reserve_all": Row("the same with all four CPUs, rounds/s", ",.0f"),
     "restart": Row("kill -9 to the next answer, ms", ",.0f", lower_is_better=True),
     "durable": Row("exactly-once calls, one at a time, calls/s", ",.0f"),
     "durable_1000": Row("exactly-once calls, 1,000 in flight, calls/s", ",.0f"),

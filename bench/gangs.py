@@ -10,11 +10,13 @@ import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 from workloads import blocking_steps
 
-RANKS, KILLS = 4, 3
+RANKS, KILLS = 4, 2  # a call is not sent again after a third death without a checkpoint
+SLOT_CPUS = {"reserve": 0.01, "reserve_all": 1}
 TIMED_RANKS, TIMED_STEPS = 2, 1500  # as many as there are cores here, so that a step's time says something
 
 
@@ -34,14 +36,14 @@ class Trainer:
         self.optimizer.step()
 
     def train(self, steps):
-        """The last rank leaves word of its first step, and of the median time. With 0 it never ends."""
+        """The last rank leaves word of its first step, and of a step's time. With 0 it never ends."""
         ends = []
         for _ in range(steps) if steps else itertools.count():
             self.step()
             ends.append(time.monotonic())
             if len(ends) == 1:
                 self.leave_word("first", [os.getpid(), ends[0]])
-        self.leave_word("step", 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends)))
+        self.leave_word("step", quick_ms(b - a for a, b in itertools.pairwise(ends)))
 
     def leave_word(self, name, value):
         if self.rank == int(os.environ["WORLD_SIZE"]) - 1:
@@ -70,6 +72,15 @@ def time_recoveries(folder):
     return statistics.median(seconds)
 
 
+def time_reservations(reserve):
+    return {key: blocking_steps({key: partial(reserve, cpus)})[key] for key, cpus in SLOT_CPUS.items()}
+
+
+def quick_ms(seconds):
+    """The first decile: what else the machine does only ever adds to a step's time."""
+    return 1000 * statistics.quantiles(seconds, n=10)[0]
+
+
 def ours(folder):
     from asyncluster import sync
 
@@ -87,10 +98,10 @@ def ours(folder):
         sync.kill(trainers)
         assert cluster.client.status().vacant_cpus == RANKS
     with sync.connect(cpu_num=RANKS):
-        figures |= blocking_steps({"reserve": lambda: sync.reserve([{"n_cpu": 1}] * RANKS).release()})
+        figures |= time_reservations(lambda cpus: sync.reserve([{"n_cpu": cpus}] * RANKS).release())
     return {
         "": figures,
-        "aside: each step called by the script": {"ddp_step": 1000 * statistics.median(times)},
+        "aside: each step called by the script": {"ddp_step": quick_ms(times)},
     }
 
 
@@ -115,14 +126,14 @@ def torchrun(folder):
 def ray(_):
     import ray
 
-    def reserve():
-        group = ray.util.placement_group([{"CPU": 1}] * RANKS)
+    def reserve(cpus):
+        group = ray.util.placement_group([{"CPU": cpus}] * RANKS)
         assert group.wait(60)  # quicker than `ready`, which runs a task
         ray.util.remove_placement_group(group)
 
     ray.init(num_cpus=RANKS, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
     try:
-        return {"": blocking_steps({"reserve": reserve})}
+        return {"": time_reservations(reserve)}
     finally:
         ray.shutdown()
 

@@ -238,7 +238,8 @@ class Worker(Service):
         self._end(None if goodbye.deliberate else NotConnectedError(goodbye.reason))
 
     def _report(self, message: m.Message) -> bool:
-        self._uplink.send(message)
+        if master := self._uplink.peer:
+            master.send_soon(message)
         return self._uplink.is_up
 
     def _receive(self, message: m.Message) -> None:

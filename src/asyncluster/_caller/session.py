@@ -173,8 +173,8 @@ class Session:
     @locked
     def send(self, message: m.Message) -> None:
         """Send what a later master can do without."""
-        if self._master:
-            self._master.send(message)
+        if master := self._master:
+            (master.send_soon if io_thread.is_current() else master.send)(message)
 
     @locked
     def order(self, order: m.Order) -> None:
