@@ -71,6 +71,17 @@ def test_shutdown_takes_back_calls_that_were_sent_ahead(blocking_cluster, tmp_pa
     assert futures[3000].result() == "released"
 
 
+def test_one_process_runs_calls_in_order_although_slow_ones_have_others_recalled(blocking_cluster):
+    def note_time(number):
+        if number % 250 == 0:
+            time.sleep(0.05 + number % 7 * 0.006)
+        return time.monotonic()
+
+    with Executor(1) as executor:
+        times = [each.result() for each in [executor.submit(note_time, n) for n in range(3000)]]
+    assert times == sorted(times)
+
+
 def test_a_remote_function_keeps_its_options(blocking_cluster):
     function = asyncluster.remote_function(os.getenv, env={"WHERE": "own"})
     assert Executor(timeout=60).submit(function, "WHERE").result() == "own"

@@ -285,6 +285,10 @@ class Link:
         self._recall = self._recall or Recall(self.channel)
         self._recall.begin(waiters, self.ref, self._session, self.worker_address)
 
+    @property
+    def is_recalling(self) -> bool:
+        return self._recall is not None and self._recall.is_under_way
+
     def relaying_worker(self) -> Address | None:
         """Return the worker that can pass a broadcast on to the actor, unless there is a better way."""
         connection, session, address = self.channel.connection, self._session, self.worker_address

@@ -292,7 +292,9 @@ class Pool:
             if not waiters:
                 self._give_back(lease)
         elif self.queue:
-            if 2 * len(waiters) <= lease.depth and (tasks := self._take_for(lease)):
+            # Recalled calls go first again, and so all must be back if they are to keep their order.
+            has_room = 2 * len(waiters) <= lease.depth and not lease.is_recalling
+            if has_room and (tasks := self._take_for(lease)):
                 if not waiters:
                     self._idle.pop(lease, None)
                     lease.progress_at = now

@@ -27,6 +27,10 @@ class Recall:
         self._channel, self._pending = channel, channel.pending
         self._told: set[int] = set()  # the calls about which the worker is being asked
 
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._told) and not self._pending.waiters.keys().isdisjoint(self._told)
+
     def begin(
         self, waiters: Sequence[Waiter], ref: ActorRef, session: Session | None, worker: Address | None
     ) -> None:
