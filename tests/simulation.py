@@ -48,6 +48,7 @@ class World:
         ):
             lasting = (
                 Code.STARTS_FAILED,
+                Code.UNPLACED,
                 Code.RESTART_UNPLACED,
                 Code.NAME_TAKEN,
                 Code.CONSTRUCTOR_FAILED,

@@ -203,6 +203,11 @@ class Gangs(Sites):
         else:
             self.waiting.gangs[gang], self.waiting.has_news = [], True
 
+    def _watch_from(self, client: ClientRecord, job_id: str, lowest_epoch: int, name: str | None) -> None:
+        super()._watch_from(client, job_id, lowest_epoch, name)
+        if (actor := self.actors.get(job_id)) and actor.gang and actor.is_missing:
+            self._changed[actor.gang] = None  # the client may know that this incarnation is over
+
     def _adopt(self, worker: WorkerRecord, holding: m.Holding) -> None:
         super()._adopt(worker, holding)
         if (actor := self.actors.get(holding.start.job_id)) and actor.gang:
