@@ -49,14 +49,10 @@ class _Hosted:
 
 
 def _routes_to(start: m.Start) -> list[str]:
-    gang = start.request.ref.gang
-    is_leader = gang and start.seat and not gang.rank
-    return [
-        *map(
-            route_of,
-            [start.job_id, *([gang.meeting_id(start.incarnation.epoch)] if gang and is_leader else [])],
-        )
-    ]
+    routes, gang = [route_of(start.job_id)], start.request.ref.gang
+    if gang and start.seat and not gang.rank:  # the others meet at their leader
+        routes.append(route_of(gang.meeting_id(start.incarnation.epoch)))
+    return routes
 
 
 class Hosting:

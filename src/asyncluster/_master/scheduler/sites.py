@@ -1,7 +1,7 @@
 """Actors that have to run in a slot, on one worker, or beside another actor."""
 
 from asyncluster._master.scheduler.capacity import Demand, describe_demand, make_demand, mark
-from asyncluster._master.scheduler.records import ActorRecord
+from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
 from asyncluster._master.scheduler.recovery import UNKNOWN_ACTOR_SECONDS, Recovery
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, because
@@ -76,10 +76,7 @@ class Sites(Recovery):
             known = ", ".join(list(self._worker_ids)[:_MAX_LISTED]) or "none"
             raise _Unfit(f"there is no worker {worker_id!r}; the cluster has {known}")
         actor.demand = _marked(actor.demand, mark(m.WORKER, worker_id))
-        if worker and not worker.capacity.could_hold(actor.demand):
-            raise _Unfit(
-                f"it needs {describe_demand(actor.demand)}, which is more than that has; ask for less"
-            )
+        _check_fit(actor.demand, [worker] if worker else [])
         return True
 
     def _beside(self, actor: ActorRecord, job_id: str) -> bool:
@@ -93,11 +90,7 @@ class Sites(Recovery):
                 raise _Unfit(f"the actor beside which it was to run has found no worker within {limit:g} s")
             return False
         actor.demand = _marked(actor.demand, mark("machine", machine := other.worker.machine))
-        there = [worker for worker in self.workers.values() if worker.machine == machine]
-        if there and not any(worker.capacity.could_hold(actor.demand) for worker in there):
-            raise _Unfit(
-                f"it needs {describe_demand(actor.demand)}, which is more than that has; ask for less"
-            )
+        _check_fit(actor.demand, [worker for worker in self.workers.values() if worker.machine == machine])
         return True
 
     def _end(self, actor: ActorRecord, cause: Cause, *, graceful: bool) -> None:
@@ -114,6 +107,11 @@ class Sites(Recovery):
             for actor in [*self.waiting, *(gang.living[0] for gang in self.waiting.gangs if gang.living)]:
                 if actor.request.slot_id == slot.job_id and not actor.ended:
                     self._finish(actor, because(Code.NO_SITE, _describe_end(cause)))
+
+
+def _check_fit(demand: Demand, workers: list[WorkerRecord]) -> None:
+    if workers and not any(worker.capacity.could_hold(demand) for worker in workers):
+        raise _Unfit(f"it needs {describe_demand(demand)}, which is more than that has; ask for less")
 
 
 def _marked(demand: Demand, own: tuple[str, int]) -> Demand:
