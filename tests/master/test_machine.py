@@ -1,9 +1,11 @@
+import itertools
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 from scheduler_events import client_hello, create, worker_hello
 
-from asyncluster._master.scheduler import Scheduler, Tick
+from asyncluster._master.scheduler import Disconnected, Scheduler, Tick
 from asyncluster._master.scheduler.capacity import Capacity
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, because
@@ -141,3 +143,25 @@ def test_placing_does_not_look_at_every_worker(monkeypatch):
     monkeypatch.setattr(Capacity, "lacks", lambda *args: looks.append(1) or lacks(*args))
     hosts = [scheduler.handle(CLIENT, create(str(n)), 0)[0][0] for n in range(999)]
     assert set(Counter([2, *hosts]).values()) == {2} and len(looks) < 3000
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["lost", "ended", "replaced"])))
+def test_a_worker_that_joins_while_a_gang_restarts_is_kept_for_it(scheduler, order):
+    scheduler.handle(3, worker_hello(1), 0)
+    request = create("a" * 32, restarts=1)
+    terms = m.GangRef(request.ref.job_id, 0, 2, "pack", None)
+    scheduler.handle(CLIENT, replace(request, ref=replace(request.ref, gang=terms)), 0)
+    members = {actor.worker.peer: job_id for job_id, actor in scheduler.actors.items()}
+    for peer, job_id in members.items():
+        scheduler.handle(peer, m.Started(job_id, 1, ""), 0)
+        scheduler.handle(peer, m.Constructed(job_id), 0)
+    scheduler.handle(CLIENT, create("other"), 0)
+    scheduler.handle(3, m.Leave(), 0)
+    scheduler.handle(3, m.Moving(members[3]), 0)
+    events = {
+        "lost": (3, Disconnected("it has left")),
+        "ended": (WORKER, m.Ended(members[WORKER], because(Code.GANG_MOVED))),
+        "replaced": (4, worker_hello(1)),
+    }
+    starts = [start for name in order for start in sent(scheduler.handle(*events[name], 0), m.Start)]
+    assert {start.job_id for start in starts} == set(members.values())

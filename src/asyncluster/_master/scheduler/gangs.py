@@ -24,7 +24,7 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, Kind, because
 from asyncluster.status import GangInfo
 
-KEEP_SECONDS = 60.0  # for which a restarting gang's workers are kept for it
+KEEP_SECONDS = 60.0  # for which a restarting gang's workers, and those that join, are kept for it
 
 
 class Gangs(Sites):
@@ -84,12 +84,16 @@ class Gangs(Sites):
     def _break(self, gang: Gang, first: ActorRecord, cause: Cause) -> None:
         assert first.request.ref.gang
         gang.cause, gang.over = cause.then(Code.WITH_GANG, first.request.ref.gang.rank), first.epoch
-        gang.broken_at = self._now
-        self.waiting.kept[gang] = {member.worker for member in gang.living if member.worker}
+        self._keep_workers(gang)
+
+    def _keep_workers(self, gang: Gang) -> None:
+        gang.kept_since = self._now
+        self.waiting.kept.setdefault(gang, set()).update(each.worker for each in gang.living if each.worker)
 
     def _move_gang(self, first: ActorRecord) -> None:
         if (gang := first.gang) and not gang.is_moving:
             gang.is_moving = True
+            self._keep_workers(gang)
             for member in gang.living:
                 if member.worker and member is not first:
                     self._send(member.worker.peer, m.Moving(member.job_id))
@@ -114,7 +118,7 @@ class Gangs(Sites):
 
     def _release_held(self) -> None:
         super()._release_held()
-        for gang in [gang for gang in self.waiting.kept if self._now - gang.broken_at > KEEP_SECONDS]:
+        for gang in [gang for gang in self.waiting.kept if self._now - gang.kept_since > KEEP_SECONDS]:
             self._stop_keeping(gang)
         self._changed.update(
             {gang: None for gang in self.gangs.values() if len(gang.members) < gang.terms.size}

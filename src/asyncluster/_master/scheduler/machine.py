@@ -142,7 +142,7 @@ class Scheduler(Gangs):
         worker.leaving = hello.leaving
         self.workers[peer] = self._worker_ids[worker_id] = worker
         self._send(peer, m.Welcome(worker_id, self.master_id, self.has_store))
-        self.waiting.reconsider(worker)
+        self.waiting.welcome(worker)
 
     def _dismiss(self, worker: WorkerRecord, reason: str, *, may_return: bool) -> None:
         self._send(worker.peer, m.Goodbye(f"the master gave up on this worker: {reason}", deliberate=False))

@@ -9,7 +9,8 @@ Leases come after all actors, in the order of `ActorRecord.rank`. An actor's cla
 where `sharing` can make room for it.
 
 A gang takes its turn among the actors, and is placed whole or not at all. It claims nothing from actors,
-as its members might need others to be placed; but while it restarts, its workers are kept for a while.
+as its members might need others to be placed; but while it restarts, its workers and any that join are
+kept for a while.
 """
 
 import heapq
@@ -69,6 +70,11 @@ class Waiting:
         del self._queues[actor.demand][actor]
         if not self._queues[actor.demand]:
             del self._queues[actor.demand]
+
+    def welcome(self, worker: WorkerRecord) -> None:
+        for workers in self.kept.values():  # it may be the replacement for one that the gang has lost
+            workers.add(worker)
+        self.reconsider(worker)
 
     def reconsider(self, worker: WorkerRecord) -> None:
         """The worker has come, gone, opened, closed or gained room."""

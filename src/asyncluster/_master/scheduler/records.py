@@ -119,7 +119,7 @@ class Gang:
     known: set[ActorRecord] = field(default_factory=set)  # this master has seen them run, or end
     cause: Cause | None = None  # the first, for the end of the incarnations up to `over`
     over: int = -1
-    broken_at: float = 0.0
+    kept_since: float = 0.0
     told: dict[ActorRecord, int] = field(default_factory=dict)  # to go with it, by epoch
     is_moving: bool = False
 
