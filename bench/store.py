@@ -208,8 +208,8 @@ def fill(store, values):
                 for each in contents
             }
             head, rows = len(encoder.manifest), records.pack_table((d, p.size) for d, p in places.items())
-            record = records.Record(records.value_sha1(head, rows), "value", "", head, rows)
-            index.add_object(db, record, places, None)
+            record = records.Record.with_manifest("value", head, rows)
+            index.add_ref(db, index.add_object(db, record, places, 0.0), None, 0.0, 0)
     store._backend.storage.database.close()
 
 

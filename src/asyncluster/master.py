@@ -37,6 +37,7 @@ class Master(Service):
 
     Port 0 picks a free one. Leaving the block stops the whole cluster. With a ``monitor_port``, it
     also serves the dashboard and the metrics. ``store`` is the folder of the cluster's store.
+    ``replica`` is another folder or ``s3://bucket/prefix`` that follows the store, and fills an empty one.
 
     If this process dies, calls go on, and a master that is started at the same address within
     ``master_timeout`` seconds takes the cluster over.
@@ -49,6 +50,7 @@ class Master(Service):
         host: str = "127.0.0.1",
         monitor_port: int | None = None,
         store: str | os.PathLike[str] | None = None,
+        replica: str | os.PathLike[str] | None = None,
         master_timeout: float = MASTER_TIMEOUT,
         token: str | None = None,
         tls: TlsFolder = None,
@@ -66,7 +68,9 @@ class Master(Service):
             has_store=store is not None,
             patience=self._master_timeout,
         )
-        self._store = None if store is None else MasterStore(store)
+        if replica is not None and store is None:
+            raise ValueError("a replica is a copy of the cluster's store; give --store DIR or store= too")
+        self._store = None if store is None else MasterStore(store, replica)
         if self._store:
             self._scheduler.on_ended = self._store.note_end
             self._scheduler.is_store_temporary = self._store.is_temporary

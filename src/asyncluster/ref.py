@@ -6,9 +6,12 @@ from asyncluster._caller.refs import Ref
 __all__ = ["Ref", "put"]
 
 
-def put(value: object) -> Ref:
+def put(value: object, *, base: Ref | None = None) -> Ref:
     """Return a `Ref` to ``value`` as it is now, so that many calls can use it although it is sent once.
 
     A large value goes to a worker meanwhile. It lives for as long as any process holds the ref.
+    A machine that has the value of ``base``, such as the weights of a step ago, fetches only the difference.
     """
-    return refs.for_value(value)
+    if not (base is None or isinstance(base, Ref)):
+        raise TypeError(f"base is the Ref that an earlier put returned, not a {type(base).__name__}")
+    return refs.for_value(value, base=base)

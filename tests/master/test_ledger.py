@@ -82,11 +82,11 @@ class Process(Node):
         elif isinstance(message, k.Made):
             self.making.pop(message.value_id, None)
 
-    def put(self, inner):
+    def put(self, inner, base=b""):
         value_id = b"%d" % next(self.world.numbers)
         self.refs.add(value_id)
         self.making[value_id], self.world.inner[value_id] = inner, inner
-        self.keeper.shelf[value_id] = copy = k.Copy(value_id, inner, False)
+        self.keeper.shelf[value_id] = copy = k.Copy(value_id, inner, False, base)
         self.keeper.send(k.Kept(copy, self.name))
         self.report()
 

@@ -48,6 +48,13 @@ def weights(seed, size=MIB):
     return numpy.random.default_rng(seed).standard_normal(size // 4, numpy.float32) * numpy.float32(0.02)
 
 
+def nudged(array, seed, share=1.0):
+    """Return the weights after a little training, which has moved that share of them."""
+    random = numpy.random.default_rng(seed)
+    steps = random.standard_normal(array.shape) * 1e-7 * (random.random(array.shape) < share)
+    return (array + steps).astype(array.dtype)
+
+
 def noise(seed, size):
     return numpy.random.default_rng(seed).bytes(size)
 
@@ -143,10 +150,24 @@ def assert_books_balance(folder):
     for (table,) in sql(folder, "SELECT blocks FROM objects"):
         for digest in {table[at : at + 32] for at in range(0, len(table), 36)}:
             uses[digest] = uses.get(digest, 0) + 1
-    assert dict(sql(folder, "SELECT digest, uses FROM blocks")) == uses
+    bases = dict(sql(folder, "SELECT digest, base FROM blocks"))
+    needed = set(filter(None, bases.values()))
+    assert dict(sql(folder, "SELECT digest, uses FROM blocks")) == dict.fromkeys(needed, 0) | uses
+    assert not any(bases[base] for base in needed)
     assert set(sql(folder, "SELECT id FROM objects")) == set(sql(folder, "SELECT object FROM refs"))
     live = dict(sql(folder, "SELECT pack, sum(stored) FROM blocks WHERE pack IS NOT NULL GROUP BY pack"))
     assert dict(sql(folder, "SELECT name, live FROM packs")) == live
     on_disk = {path.name: path.stat().st_size for path in pack_files(folder)}
     assert dict(sql(folder, "SELECT name, size FROM packs")) == on_disk
     assert not drafts(folder)
+
+
+async def everything_in(store):
+    """Return what a user can see of a store."""
+    objects = await store.list()
+    histories = {name: await store.history(name) for each in objects for name in each.names}
+    return (
+        {each.sha1: (each.kind, each.size, each.ref_count, each.names) for each in objects},
+        {name: [(each.sha1, each.created) for each in versions] for name, versions in histories.items()},
+        await store.verify(),
+    )

@@ -140,3 +140,19 @@ def test_an_rm_that_fails_half_way_says_what_it_dropped(folder, tmp_path):
     sha1 = command("add", "--store", folder, "--name", "run", file_of(tmp_path, b"content")).split()[0]
     said = command("rm", "--store", folder, "run", "run", fails=True)
     assert f"{sha1}  references left: 0" in said and "no object is named 'run'" in said
+
+
+def test_folders_copies_and_repair(where, tmp_path):
+    (tmp_path / "model").mkdir()
+    file_of(tmp_path / "model", b"{}", "config.json")
+    sha1 = command("add", "model", "--name", "run", *where).split()[0]
+    command("add", "model/config.json", "--base", sha1[:6], *where)
+    assert command("push", "copy", "run", *where) == "Versions copied: 1\n"
+    assert command("pull", "copy", "--store", "new") == "Versions copied: 1\n"
+    assert "is sound" in command("repair", *where)
+    os.remove("new/store.sqlite")
+    assert "store repair" in command("ls", "--store", "new", fails=True)
+    assert "Objects: 1" in command("repair", "--store", "new")
+    command("get", "run", "out", "--store", "new")
+    assert "--force" in command("get", "run", "out", *where, fails=True)
+    assert (tmp_path / "out/config.json").read_text() == "{}"

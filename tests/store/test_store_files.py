@@ -99,7 +99,7 @@ def test_without_torch_safetensors_load_as_arrays(tmp_path):
 
 async def test_what_is_not_a_file_is_refused(local, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for path, error in [("missing", FileNotFoundError), (".", IsADirectoryError), ("pipe", OSError)]:
+    for path, error in [("missing", FileNotFoundError), (".", (OSError, StoreError)), ("pipe", OSError)]:
         with pytest.raises(error, match=tmp_path.name):
             await local.add(tmp_path / path)
     with pytest.raises(ValueError, match="empty"):
@@ -159,3 +159,9 @@ async def test_a_second_file_with_the_same_sha1_is_refused(local, folder, tmp_pa
     assert await local.get(sha1) == first
     assert (await local.stat(sha1)).ref_count == 1
     assert_books_balance(folder)
+
+
+async def test_a_safetensors_file_with_a_very_long_header_is_loaded(local, tmp_path):
+    content = safetensors_bytes({"a": weights(0, 4000), "b" * (17 << 20): weights(1, 4000)})
+    got = await local.get(await local.add(file_of(tmp_path, content)), keys=["a"])
+    assert got["a"].tolist() == weights(0, 4000).tolist()

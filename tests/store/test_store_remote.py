@@ -25,7 +25,7 @@ from asyncluster import NotConnectedError, StoreError, sync
 from asyncluster._runtime import io_thread
 from asyncluster._wire import frames
 from asyncluster.store import codec, operations, protocol, server
-from asyncluster.store.records import Checkpoint, Record, digest_of, pack_table, value_sha1
+from asyncluster.store.records import Checkpoint, Record, digest_of, pack_table
 
 
 async def test_only_blocks_that_the_other_side_lacks_cross_the_network(folder):
@@ -104,8 +104,8 @@ async def test_the_server_checks_what_it_receives(folder):
         for record, reason in [
             (Record("0" * 40, "file", "", 0, table), "does not have the SHA-1"),
             (Record("0" * 40, "value", "", 0, table), "does not have the SHA-1"),
-            (Record(value_sha1(5, misfit), "value", "", 5, misfit), "wrong size"),
-            (Record("0" * 40, "folder", "", 0, table), "kind"),
+            (Record.with_manifest("value", 5, misfit), "wrong size"),
+            (Record("0" * 40, "tree", "", 0, table), "kind"),
         ]:
             with pytest.raises(StoreError, match=reason):
                 await session.call("commit", 1, record, None, None)
@@ -173,7 +173,7 @@ async def test_a_small_commit_is_one_request_and_writes_no_pack(folder, monkeypa
         )
         await store._commit({"w": weights(0, 8000)}, "a", Checkpoint(owner=2, epoch=0, keep=2))
     assert served_operations == ["commit"]
-    assert not (folder / "store.packs").exists()
+    assert not pack_files(folder)
 
 
 async def test_one_store_serves_any_loop_thread_or_forked_child(folder):

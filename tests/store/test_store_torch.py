@@ -4,6 +4,7 @@ import copy
 import gc
 import hashlib
 import os
+import zipfile
 
 import pytest
 import safetensors.torch
@@ -77,8 +78,8 @@ async def test_tensors_of_every_dtype_and_layout_come_back(local):
     assert [each.is_coalesced() for each in got["sparse"]] == [True, False]
     assert len(await local.list()) == 1
     assert not (await local.get(await local.add(value["leaves"][0] * 2))).requires_grad
-    with pytest.raises(StoreError, match=r"value\[0\].*meta"):
-        await local.add([torch.ones(2, device="meta")])
+    with pytest.raises(StoreError, match=r"value\[0\].*mkldnn"):
+        await local.add([torch.ones(2).to_mkldnn()])
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -216,3 +217,57 @@ async def test_a_torch_whose_weights_only_is_not_safe_is_warned_of_once(local, t
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
         assert (await local.get(sha1, allow_pickle=allow_pickle))["w"].sum() == 2
         assert caplog.text.count("CVE-2026-24747") == warnings
+
+
+@pytest.mark.filterwarnings("ignore")
+async def test_whatever_weights_only_reads_needs_no_pickle(local):
+    optimizer, ones = torch.optim.SGD(model().parameters()), torch.arange(6.0).reshape(2, 3)
+    value = [
+        torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 6]).state_dict(),
+        *(
+            torch.Size([2, 3]),
+            torch.device("cuda:1"),
+            torch.bfloat16,
+            torch.sparse_coo,
+            torch.per_tensor_affine,
+        ),
+        *(
+            torch.quantize_per_tensor(ones, 0.5, 1, kind)
+            for kind in (torch.qint8, torch.qint32, torch.quint4x2)
+        ),
+        torch.quantize_per_channel(ones, torch.tensor([0.1, 0.2]), torch.tensor([0, 1]), 0, torch.quint8),
+        torch.nn.Parameter(torch.empty(2, 3, device="meta").T),
+        torch.nested.nested_tensor([ones[0], ones[1, :2]]),
+        *(ones.untyped_storage(), ones.storage()),
+    ]
+    assert repr(await local.get(await local.add(value))) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float4_e2m1fn_x2, torch.uint4, torch.int1, torch.bits8, torch.bits16]
+)
+@pytest.mark.parametrize("snapshot", [False, True])
+async def test_dtypes_of_less_than_a_byte(local, dtype, snapshot):
+    plain = torch.arange(4000).to(torch.uint8 if dtype.itemsize == 1 else torch.int16).reshape(40, 100)
+    got = await local.get(await local.add(plain.view(dtype).T, snapshot=snapshot))
+    assert got.dtype == dtype and torch.equal(got.view(plain.dtype), plain.T)
+
+
+async def test_float4_in_safetensors(local, tmp_path):
+    plain = torch.arange(4000).to(torch.uint8).reshape(40, 100)
+    await local.export(
+        await local.add({"w": plain.view(torch.float4_e2m1fn_x2)}), path := tmp_path / "a.safetensors"
+    )
+    for got in safetensors.torch.load_file(path), await local.get(await local.add(path)):
+        assert torch.equal(got["w"].view(torch.uint8), plain)
+
+
+async def test_a_file_of_torchs_that_was_zipped_anew_is_loaded(local, tmp_path):
+    torch.save({"w": torch.ones(3)}, tmp_path / "a.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "a.pt") as old,
+        zipfile.ZipFile(tmp_path / "b.pt", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in reversed(old.namelist()):
+            new.writestr(name, old.read(name))
+    assert_same(await local.get(await local.add(tmp_path / "b.pt")), {"w": torch.ones(3)})

@@ -2,11 +2,16 @@
 
 import argparse
 import asyncio
+import datetime
 import enum
+import pathlib
 import sys
 import threading
-from collections import OrderedDict, defaultdict
+import zoneinfo
+from collections import Counter, OrderedDict, defaultdict
+from fractions import Fraction
 
+import ml_dtypes
 import numpy
 import pytest
 from hypothesis import given, settings
@@ -171,7 +176,7 @@ async def test_shared_circular_and_deep_containers_keep_their_shape(local):
 
 
 @pytest.mark.parametrize(
-    "odd", [argparse.Namespace(), defaultdict(int), Colour.RED, numpy.array([None]), numpy.ma.ones(2), len]
+    "odd", [Fraction(1), defaultdict(int), Colour.RED, numpy.array([None]), numpy.ma.ones(2), len]
 )
 async def test_anything_else_is_an_error_that_names_its_place(local, odd):
     with pytest.raises(StoreError, match=r"value\['config'\]\[1\], which is a .*allow_pickle=True"):
@@ -312,3 +317,36 @@ async def test_the_titles_of_fields_are_not_lost_in_silence(store):
         await store.add([titled])
     (got,) = await store.get(await store.add([titled], allow_pickle=True), allow_pickle=True)
     assert got.dtype == titled.dtype and got["Reward"].tolist() == [1, 1, 1]
+
+
+async def test_everyday_types_need_no_pickle(local):
+    zones = datetime.UTC, datetime.timezone(datetime.timedelta(hours=1), "A"), zoneinfo.ZoneInfo("UTC"), None
+    shared = argparse.Namespace(lr=0.1, out=pathlib.Path("a/b"), counts=Counter("aab"), data=bytearray(2000))
+    value = {
+        "times": [datetime.datetime(2020, 1, 2, 3, 4, 5, 6, zone, fold=1) for zone in zones],
+        "others": (datetime.date.max, datetime.time(1, 2), datetime.timedelta(-1, 2, 3), range(1, 9, 2)),
+        pathlib.PureWindowsPath("c:/a"): [frozenset({frozenset({1}), 2}), bytearray(b"a"), shared, shared],
+    }
+    got = await local.get(await local.add(value))
+    assert repr(got["times"]) == repr(value["times"])
+    assert_same(got, value)
+    *_, first, second = got[pathlib.PureWindowsPath("c:/a")]
+    assert first is second and type(first.counts) is Counter
+    for name in "bfloat16", "float8_e4m3fn", "int4":
+        array = numpy.arange(3000).astype(getattr(ml_dtypes, name)).reshape(-1, 2).T
+        assert_same(await local.get(await local.add([array, array[0, 1]])), [array, array[0, 1]])
+
+
+async def test_a_diff_is_linear_in_depth_and_in_shared_containers(local):
+    def nested(leaf, width, depth):
+        for _ in range(depth):
+            leaf = [leaf] * width
+        return {"v": leaf}
+
+    wide, other_wide, deep, other_deep = [
+        await local.add(nested({"x": leaf}, *shape)) for shape in [(2, 200), (1, 30_000)] for leaf in (1, 2)
+    ]
+    assert await local.diff(wide, await local.add(nested({"x": 1}, 2, 200) | {"n": 1})) == {"n": "added"}
+    changes = await local.diff(wide, other_wide)
+    assert changes["v." + "0." * 200 + "x"] == "changed" and len(changes) < 20 * 200
+    assert await local.diff(deep, other_deep) == {"v." + "0." * 30_000 + "x": "changed"}

@@ -18,11 +18,13 @@ from pathlib import Path
 
 sys.path.extend([str(Path(__file__).parent.parent), str(Path(__file__).parent.parent / "store")])
 
-from stores import assert_books_balance, assert_same, pack_files, weights
+from stores import assert_books_balance, assert_same, nudged, pack_files, weights
 
-from asyncluster import StoreError, sync
-from asyncluster.store import database, exports, packs  # noqa: F401  (imported once, before the forks)
+from asyncluster import StoreError, UnknownObjectError, sync
+from asyncluster.store import copying, database, exports, packs  # noqa: F401  (imported once, before the forks)
 from asyncluster.store.records import Checkpoint
+from asyncluster.store.repair import repair
+from asyncluster.store.storage import Storage
 
 LOG, KILL, FULL = 1, 2, 3
 WATCHED = Path("watched").absolute()
@@ -33,6 +35,8 @@ VALUES = {
     "new": [SHARED, FRESH],
     "small": [1],
     "most": [SHARED, BULK],
+    "next": [nudged(SHARED, 1)],
+    "last": [nudged(SHARED, 2)],
 }
 packs.PACK_BYTES = 1  # a pack for each batch
 
@@ -68,6 +72,14 @@ OPERATIONS = {
     "create": ([], [], lambda store: store.add(VALUES["small"], name="small"), ["small"]),
     "add": (["kept"], [], lambda store: store.add(VALUES["new"], name="new"), ["kept", "new"]),
     "delete": (["old", "kept"], [], lambda store: store.delete("old"), ["kept"]),
+    "difference": (
+        ["kept"],
+        [],
+        lambda store: store.add(VALUES["next"], name="next", base="kept"),
+        ["kept", "next"],
+    ),
+    "rebase": (["kept", "next", "last"], [], lambda store: store.delete("kept"), ["last", "next"]),
+    "pull": (["small"], [], lambda store: store.pull("source", ["next"]), ["next", "small"]),
     "gc": (["old", "most"], ["old"], lambda store: store.gc(), ["most"]),
 }
 
@@ -76,13 +88,54 @@ def prepare(operation, file_system):
     database.file_system = lambda folder: file_system
     added, deleted, act, after = OPERATIONS[operation]
     Path("template").mkdir()
+    with sync.SHA1Store("source") as source:
+        source.add(VALUES["next"], name="next", base=source.add(VALUES["kept"]))
     if added:
         with sync.SHA1Store("template") as store:
             for name in added:
-                store.add(VALUES[name], name=name)
+                store.add(VALUES[name], name=name, base="kept" if name in ("next", "last") else None)
             for name in deleted:
                 store.delete(name)
     return act, sorted(set(added) - set(deleted)), after
+
+
+def without_index(folder):
+    """Return a copy that has been repaired after the loss of its index."""
+    shutil.rmtree("repaired", ignore_errors=True)
+    shutil.copytree(folder / "store.packs", "repaired/store.packs")
+    repair(storage := Storage(Path("repaired").absolute()))
+    storage.database.close()
+    return "repaired"
+
+
+def every_step_from_format_1(operation):
+    """Kill at each change that the first write to an old store makes, or that a repair makes."""
+    shim, original = ctypes.CDLL(os.environ["LD_PRELOAD"]), Path(__file__).parent.parent / "store/version-1"
+    with sync.SHA1Store(shutil.copytree(original, "template")) as store:
+        before = store.list()
+        if operation == "repair":
+            store.gc()
+    if operation == "repair":
+        os.truncate("template/store.sqlite", 9000)
+
+    def victim():
+        shim.arm(KILL, step, -1)
+        repair(Storage(WATCHED))  # of a sound index, this only upgrades it
+
+    for step in itertools.count(1):
+        shutil.copytree("template", WATCHED)
+        status = wait(fork(victim))
+        assert status in (0, -signal.SIGKILL), (step, status)
+        if operation == "repair":
+            assert wait(fork(lambda: repair(Storage(WATCHED)) and 0)) == 0
+        with sync.SHA1Store(WATCHED) as store:
+            assert store.list() == before and store.verify() == [], step
+            store.gc()
+        with sync.SHA1Store(without_index(WATCHED)) as store:
+            assert store.list() == before and store.verify() == [], step
+        shutil.rmtree(WATCHED)
+        if not status:
+            return step - 1
 
 
 def every_step(operation, fault, file_system):
@@ -104,6 +157,11 @@ def every_step(operation, fault, file_system):
         shutil.copytree("template", WATCHED)
         status = wait(fork(victim))
         assert status in (0, -signal.SIGKILL if fault == "kill" else 1), (step, status)
+        if before:
+            with sync.SHA1Store(without_index(WATCHED)) as store:
+                assert contents(store) in ([after] if os.path.exists("acknowledged") else [before, after]), (
+                    step
+                )
         with sync.SHA1Store(WATCHED) as store:
             assert contents(store) in ([after] if os.path.exists("acknowledged") else [before, after]), step
             store.add(VALUES["new"], name="new")
@@ -144,12 +202,15 @@ def random_kills(count):
     journal = os.open("journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def value(number, turn):
-        return [SHARED, weights(turn % 3, 90_000), weights(100 + number, 2000 * (turn % 50 + 1))]
+        return [SHARED, nudged(FRESH, number % 5 + turn % 3), weights(100 + number, 2000 * (turn % 50 + 1))]
 
     def writer(number):
         store = sync.SHA1Store(WATCHED)
         for turn in itertools.count():
-            store.add(value(number, turn), name=f"{number} {turn}")
+            try:  # a base that any writer may be deleting
+                store.add(value(number, turn), name=f"{number} {turn}", base=store.list()[0].sha1)
+            except (IndexError, UnknownObjectError):
+                store.add(value(number, turn), name=f"{number} {turn}")
             os.write(journal, f"added {number} {turn}\n".encode())
             if (number + turn) % 2:
                 os.write(journal, f"deleting {number} {turn}\n".encode())
@@ -188,6 +249,8 @@ def random_kills(count):
             assert each.ref_count == len(each.names)
             assert_same(store.get(each.sha1), value(*map(int, each.names[0].split())))
         store.gc()
+        with sync.SHA1Store(without_index(WATCHED)) as repaired:
+            assert repaired.list() == store.list()
     assert_books_balance(WATCHED)
     return collections.Counter(latest.values())
 

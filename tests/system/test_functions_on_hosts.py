@@ -142,3 +142,28 @@ def test_a_large_value_leaves_its_sender_twice_at_most_and_comes_to_each_host_on
         r"(\S+) sent, (\S+) received", run([sys.executable, ROOT / "bench/spreading.py"]).stdout
     )
     assert float(counts[0][0]) <= 2 and [received for _, received in counts[1:]] == ["1.0"] * 4
+
+
+def test_a_host_that_has_the_base_fetches_only_the_difference(site):
+    script = """
+    def read(state):
+        with open("/sys/class/net/eth0/statistics/rx_bytes") as counter:
+            return [each.tobytes()[-4096:] + str(each.sum()).encode() for each in state], int(counter.read())
+
+    @sync.remote_class(resources={"a": 1})
+    class Learner:
+        def publish(self, state):
+            self.ref = sync.put(state, base=getattr(self, "ref", None))
+            return [self.ref]
+
+    learner, reader = Learner(), sync.remote_function(read, resources={"b": 1})
+    random, received = np.random.default_rng(0), 0
+    state = [random.standard_normal(size, "f4") for size in (2_000_001, 500_000, 3)]
+    for step in range(5):
+        state[0][step::500] += 1e-6
+        if step == 3:
+            state[:2] = random.standard_normal(2_000_001, "f4"), state[1][:-1]
+        before, (got, received) = received, reader(learner.publish(state)[0])
+        print(got == read(state)[0], received - before < 500_000)
+    """
+    assert site.output(script).splitlines() == [f"True {step not in (0, 3)}" for step in range(5)]

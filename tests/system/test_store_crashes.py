@@ -28,8 +28,9 @@ def scenario(folder, *arguments, prefix=(), env=None):
 @pytest.mark.parametrize(
     ("operation", "fault", "file_system"),
     [
-        *((operation, "kill", "ext4") for operation in ("create", "add", "delete", "gc")),
-        *((operation, "full", "ext4") for operation in ("add", "delete", "gc")),
+        *((operation, "kill", "ext4") for operation in ("create", "add", "delete", "gc", "rebase", "pull")),
+        *((operation, "full", "ext4") for operation in ("add", "delete", "gc", "rebase")),
+        ("difference", "kill", "ext4"),
         ("add", "kill", "nfs4"),
     ],
 )
@@ -37,6 +38,11 @@ def test_a_failure_at_every_write_sync_and_removal_loses_nothing(
     tmp_path, shim, operation, fault, file_system
 ):
     assert scenario(tmp_path, "every_step", operation, fault, file_system, env=shim) > 20
+
+
+@pytest.mark.parametrize("operation", ["upgrade", "repair"])
+def test_an_upgrade_and_a_repair_can_be_killed_at_any_point(tmp_path, shim, operation):
+    assert scenario(tmp_path, "every_step_from_format_1", operation, env=shim) > 20
 
 
 def test_data_is_durable_before_it_is_referred_to_and_goes_in_the_reverse_order(tmp_path, shim):
@@ -48,7 +54,7 @@ def test_data_is_durable_before_it_is_referred_to_and_goes_in_the_reverse_order(
         text = logs[name]
         for pattern, kind in kinds.items():
             text = re.sub(pattern, kind, text, flags=re.MULTILINE)
-        lines = [line for line in text.splitlines() if not re.search("reserve|drafts", line)]
+        lines = [line for line in text.splitlines() if not re.search("reserve|drafts|catalog", line)]
         return ", ".join(line for line, after in zip(lines, [*lines[1:], ""], strict=True) if line != after)
 
     assert steps("add").endswith("write pack, sync pack, sync packs, write log, sync log")

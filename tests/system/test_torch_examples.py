@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, descendants, eventually, read_until, run, started, write
+from support import ROOT, descendants, eventually, read_until, run, run_script, started, write
 
 from asyncluster import sync
 
@@ -43,3 +43,20 @@ def test_the_first_example_of_restarts_goes_on_after_its_actor_and_then_its_scri
     first = int(run(command, cwd=tmp_path, timeout=150).stdout.split()[-1])
     assert before + 500 < first < 20_000
     assert run(command, cwd=tmp_path).stdout == "from step 20000\n"
+
+
+@pytest.mark.timeout(120)
+def test_a_hugging_face_folder_goes_into_the_store_comes_out_and_loads(tmp_path):
+    source = """
+        import torch, transformers
+        from asyncluster import sync
+
+        transformers.logging.disable_progress_bar()
+        sizes = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=99)
+        model, ids = transformers.BertModel(transformers.BertConfig(**sizes)).eval(), torch.tensor([[1, 2]])
+        model.save_pretrained("model", max_shard_size="1MB")
+        store = sync.SHA1Store("store")
+        store.export(store.add("model"), "copy")
+        print(torch.equal(transformers.AutoModel.from_pretrained("copy")(ids)[0], model(ids)[0]))
+    """
+    assert run_script(tmp_path, source, timeout=110, env={"HF_HUB_OFFLINE": "1"}) == "True\n"

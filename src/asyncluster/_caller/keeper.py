@@ -142,6 +142,7 @@ class Keeper(sessions.Part):
         outcome: Outcome,
         is_outcome: bool,
         on_end: Callable[[ClusterError | None], object],
+        base: Holding | None = None,
     ) -> None:
         """``on_end`` gets None or the error, under the lock. The buffers may change when this returns."""
         kind, parcel, buffers = outcome
@@ -149,7 +150,9 @@ class Keeper(sessions.Part):
         value_id, maker = holding.tag.value_id, self.session.client_id
         if kind == calls.PICKLED and payload is not None:  # only buffers go to disk
             buffers, payload = [*buffers, memoryview(payload)], None
-        message = k.Keep(value_id, kind, payload, tuple(each.tag for each in inner), is_outcome, maker)
+        tags, base_id = tuple(each.tag for each in inner), base.tag.value_id if base else b""
+        message = k.Keep(value_id, kind, payload, tags, is_outcome, maker, base_id)
+        inner = [*inner, base] if base else inner
         size = sum(map(len, buffers))
         upload = self.uploads[value_id] = _Upload(holding, message, buffers, inner, [on_end], size)
         if self.session.failure:

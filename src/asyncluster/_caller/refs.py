@@ -254,7 +254,7 @@ class Ref:
         for watcher in watchers:
             watcher(self)
 
-    def _fill(self, value: object) -> None:
+    def _fill(self, value: object, base: Holding | None = None) -> None:
         """Take ``value`` as it is now."""
         if values.is_plain(value):
             steps.run(self._settle, PLAIN, value, (), None)
@@ -267,16 +267,21 @@ class Ref:
             )
         else:
             io_thread.check_not_nested()
-            steps.run(self._give_to, keeper.current(), (PICKLED, parcel, buffers))
+            steps.run(self._give_to, keeper.current(), (PICKLED, parcel, buffers), base)
 
-    def _give_to(self, own_keeper: keeper.Keeper, outcome: Outcome) -> None:
+    def _give_to(self, own_keeper: keeper.Keeper, outcome: Outcome, base: Holding | None) -> None:
         def end(error: ClusterError | None) -> None:
             last: Outcome = (FAILED, error, ()) if error else (STORED, None, WithHoldings((), [promise]))
             self._settle(*last, None)
 
         making[id(self)] = self
         promise = self._promise = self._promise or holdings.promise()
-        own_keeper.keep(promise, outcome, False, end)
+        own_keeper.keep(promise, outcome, False, end, base)
+
+    @locked
+    def _kept(self) -> Holding | None:
+        """Return the holding of its value, if a worker has that or is about to."""
+        return self._held[0] if self._outcome and self._outcome[0] == STORED else self._promise
 
     # Travelling
 
@@ -355,11 +360,13 @@ def for_call(origin: Origin, handle: object) -> Ref:
     return ref
 
 
-def for_value(value: object, ref_id: bytes | None = None, *, is_local: bool = False) -> Ref:
+def for_value(
+    value: object, ref_id: bytes | None = None, *, is_local: bool = False, base: Ref | None = None
+) -> Ref:
     keeper.wait_for_room()
     ref = _new(ref_id)
     ref._is_put, ref._is_local = True, is_local
-    ref._fill(value)
+    ref._fill(value, deferred(base._kept) if base else None)
     return ref
 
 

@@ -4,6 +4,7 @@ It sees ids, and never a value. Invariants, after every event:
 
 - A value is freed only when no holder has it and no value that is kept refers to it. A holder that has gone
   still counts for `GRACE_SECONDS`, and until the actors to which it sent refs have read them.
+- A value's base stays while that value has holders, and keeps no base of its own for that.
 - Nothing that workers brought from an earlier master is freed before all their clients have reported.
 - Whoever waits for a value that is being made hears `Made` once.
 - A copy is the source of one transfer at a time, and of a third only if nothing else is left to wait for.
@@ -49,6 +50,8 @@ class Cluster(Protocol):
 class _Value:
     value_id: bytes
     holds: int = 0  # of holders, and of other values
+    base: bytes = b""  # while that is kept for it
+    successors: int = 0  # the values whose `base` it is
     copies: dict[int, int] = field(default_factory=dict)  # by worker's peer: how often each was a source
     pulls: dict[int, int] = field(default_factory=dict)  # the sources, by the worker that is pulling
     copy: k.Copy | None = None  # once it has been made
@@ -173,6 +176,12 @@ class Ledger:
             if value.is_inherited and self._may_have_unknown_holders:
                 self._spared.add(value.value_id)
                 continue
+            if value.base:
+                self.values[value.base].successors -= 1
+                waiting.append(value.base)
+                value.base = b""
+            if value.successors:
+                continue
             del self.values[value.value_id]
             self._awaited.pop(value.value_id, None)
             for peer in value.copies:
@@ -269,7 +278,9 @@ class Ledger:
     def _add_copy(self, worker: WorkerRecord, copy: k.Copy) -> _Value:
         value = self._value(copy.value_id)
         if value.copy is None:
-            value.copy = copy
+            value.copy, value.base = copy, copy.base
+            if copy.base:
+                self._value(copy.base).successors += 1
             for inner in copy.inner:
                 self._value(inner).holds += 1
         value.copies.setdefault(worker.peer, 0)
@@ -334,7 +345,7 @@ class Ledger:
             return k.Source(None)
         value.copies[source.peer] += not near
         value.pulls[puller.peer] = source.peer
-        return k.Source(_place(source))
+        return k.Source(_place(source), base=value.base)
 
     def _describe_loss(self, value: _Value, tag: k.Tag | None) -> str:
         if holders := [self._stock[peer][0] for peer in value.copies if peer in self._cluster.workers]:

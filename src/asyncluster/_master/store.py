@@ -10,6 +10,7 @@ import shutil
 import socket
 import tempfile
 from collections import OrderedDict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from asyncluster._master.scheduler.records import ActorRecord
@@ -18,6 +19,7 @@ from asyncluster._runtime.tasks import Tasks, logger, off_loop
 from asyncluster.errors import StoreError
 
 if TYPE_CHECKING:
+    from asyncluster.store.replica import Replica
     from asyncluster.store.server import StoreServer
 
 TEMPORARY = "\0temporary"  # in place of a path: a folder that is made on first use, and goes with the master
@@ -32,17 +34,26 @@ def store_folder(given: object) -> str:
 
 
 class MasterStore:
-    def __init__(self, folder: object) -> None:
+    def __init__(self, folder: object, replica: object = None) -> None:
         self.is_temporary = folder == TEMPORARY
         self._folder = "" if self.is_temporary else store_folder(folder)
         self._ended: OrderedDict[int, ActorRecord] = OrderedDict()  # by the owner of their checkpoints
         self._kept: set[ActorRecord] = set()  # those of them without a name that may still have checkpoints
         self._server: StoreServer | None = None
+        self._replica_place = replica
+        self._replica: Replica | None = None
         self._opening = asyncio.Lock()
         self._tasks = Tasks()
 
     async def start(self) -> int:
         """Return the highest epoch that has used the store. A folder that will not do is an error now."""
+        if self._replica_place is not None:
+            module = await off_loop(lambda: importlib.import_module("asyncluster.store.replica"))
+            store = (await self._open()).store
+            replica: Replica = module.Replica(store, Path(self._folder), self._replica_place)
+            await replica.fill_if_empty()
+            self._replica = replica
+            self._tasks.spawn(replica.follow())
         return 0 if self.is_temporary else await (await self._open()).store._highest_epoch()
 
     def note_end(self, actor: ActorRecord) -> None:
@@ -63,7 +74,11 @@ class MasterStore:
         if self._server:
             if not self.is_temporary:
                 await self._sweep(self._server)
-            await self._server.close()
+            try:
+                if self._replica:
+                    await self._replica.finish()
+            finally:
+                await self._server.close()
         if self.is_temporary and self._folder:
             await off_loop(lambda: shutil.rmtree(self._folder, ignore_errors=True), to_the_end=True)
 

@@ -69,6 +69,13 @@ def tie_key(tensor: torch.Tensor) -> tuple[object, ...] | None:
     return place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view with the same bytes that torch can copy, as it cannot its dtypes of less than a byte."""
+    import torch
+
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 and not tensor.is_neg() else tensor
+
+
 def split_tensor(tensor: torch.Tensor) -> tuple[str, Shape, NDArray[Any]]:
     """Return dtype, shape and the bytes in row-major order on the CPU: a view where possible."""
     import numpy
@@ -82,7 +89,7 @@ def split_tensor(tensor: torch.Tensor) -> tuple[str, Shape, NDArray[Any]]:
         plain = torch.zeros(shape, dtype=plain.dtype, device="cpu")
     elif plain.device.type in ("cpu", "cuda") and not _has_memory(plain):
         raise ValueError("the tensor has no memory: its storage has been freed, or it is being traced")
-    compact = plain.resolve_conj().resolve_neg().contiguous().cpu()
+    compact = copyable(plain.resolve_conj().resolve_neg()).contiguous().cpu()
     flat = compact.as_strided((compact.numel(),), (1,)).view(torch.uint8)
     # Tensor.numpy() would mark the user's storage as not resizable for good.
     return dtype, shape, numpy.from_dlpack(flat)

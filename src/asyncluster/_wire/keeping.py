@@ -136,6 +136,7 @@ class Keep(ToKeeper):
     inner: tuple[Tag, ...]  # the values that it refers to
     is_outcome: bool
     maker: str = ""
+    base: bytes = b""  # a value from which it may differ little
 
 
 class KeepResult(Message):
@@ -149,6 +150,17 @@ class Fetch(ToKeeper):
     tag: Tag
     may_pull: bool
     may_follow: bool = False  # directions to where it lies in shared memory
+    has_base: bool = False
+
+
+class Delta(NamedTuple):
+    """A buffer that comes as pieces of these ``sizes``, one for each MiB of the ``base``'s with that number.
+
+    A piece that is shorter than its part is a difference, and any other is the content.
+    """
+
+    base: int
+    sizes: tuple[int, ...]
 
 
 class Fetched(Answer):
@@ -158,6 +170,7 @@ class Fetched(Answer):
     loss: str = ""
     may_pass: bool = False
     directions: Directions | None = None  # in place of the buffers; `Followed` is due
+    deltas: tuple[Delta | None, ...] = ()  # for each buffer, if any is one
 
 
 class Followed(ToKeeper):
@@ -171,6 +184,7 @@ class Copy(NamedTuple):
     value_id: bytes
     inner: tuple[bytes, ...]
     is_outcome: bool
+    base: bytes = b""
 
 
 class Kept(AboutValues):
@@ -210,6 +224,7 @@ class Source(Answer):
     place: Place | None
     loss: str = ""
     may_pass: bool = False
+    base: bytes = b""  # as in `Keep`
 
 
 class Evacuate(AboutValues):

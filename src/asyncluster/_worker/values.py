@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import importlib
 import io
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from asyncluster._runtime.tasks import Tasks, logger, patiently, shielded
+from asyncluster._runtime.tasks import Tasks, logger, off_loop, patiently, shielded
 from asyncluster._wire import keeping as k
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
@@ -37,6 +38,7 @@ class Values:
         self._attached: dict[Peer, str] = {}
         self._pulls: dict[bytes, asyncio.Task[_Pulled]] = {}
         self._lent: dict[bytes, tuple[Peer, InSlot, io.FileIO]] = {}  # by offer, until it has been followed
+        self._deltas: dict[bytes, asyncio.Task[Any]] = {}  # for a moment, as others will ask too
         self._arriving = 0  # values that have come, and are not on the shelf yet
         self._is_leaving = False
         self._tasks = Tasks()
@@ -141,12 +143,30 @@ class Values:
         return ""
 
     async def _give(self, received: Received, question: k.Fetch) -> None:
+        if question.has_base and not received.peer.connection.shares_memory():
+            value_id = question.tag.value_id
+            if value_id not in self._deltas:
+                self._deltas[value_id] = self._tasks.spawn(self._subtract(value_id))
+            if found := await shielded(self._deltas[value_id]):
+                received.answer(*found, owned=True)
+                return
         if self._answer_from_shelf(received, question):
             return
         if question.may_pull and (pulled := await shielded(self._pulling(question.tag))):
             received.answer(*pulled)
         elif not self._answer_from_shelf(received, question):
             received.answer(k.Fetched(None, "it has been freed"))
+
+    async def _subtract(self, value_id: bytes) -> _Pulled:
+        try:
+            value, buffers = self.shelf.read(value_id)
+            base = self.shelf.read(value.base)[1]
+            deltas, sent = await (await _load_deltas()).subtract(buffers, base)
+            return (k.Fetched(value, deltas=deltas), sent) if any(deltas) else None
+        except (KeyError, MemoryError, OSError, ValueError):
+            return None  # it goes whole, or the fault is found again then
+        finally:
+            asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._deltas.pop, value_id)
 
     def _answer_from_shelf(self, received: Received, question: k.Fetch) -> bool:
         value_id, is_near = question.tag.value_id, received.peer.connection.shares_memory()
@@ -196,7 +216,7 @@ class Values:
                 await asyncio.sleep(min(_ASK_AGAIN_SECONDS + (time.monotonic() - began) / 20, 1.0))
                 continue
             with contextlib.suppress(NotConnectedError):
-                fetched, buffers = await self._others.fetch(source.place, k.Fetch(tag, may_pull=False))
+                fetched, buffers = await self._fetch(source.place, tag, source.base)
                 if fetched.value:
                     if not (refusal := await self._add(fetched.value, buffers)):
                         return None
@@ -206,11 +226,28 @@ class Values:
                     return fetched, [memoryview(each) for each in buffers]  # it only passes through
             excluded += (source.place.worker_id,)
 
+    async def _fetch(self, place: k.Place, tag: k.Tag, base_id: bytes) -> tuple[k.Fetched, Sequence[Any]]:
+        base = None
+        with contextlib.suppress(KeyError, OSError, ValueError):
+            base = self.shelf.read(base_id)[1]
+        fetched, buffers = await self._others.fetch(place, k.Fetch(tag, False, has_base=base is not None))
+        if fetched.deltas and base is not None and type(buffers) is not NoRoom:
+            try:
+                buffers = await (await _load_deltas()).add(fetched.deltas, buffers, base)
+            except MemoryError:
+                buffers = NoRoom(map(len, base))
+        return k.Fetched(fetched.value), buffers
+
     async def _settle_forever(self) -> None:
         while True:
             await asyncio.sleep(SETTLE_SECONDS / 2)
             await self.shelf.settle()
 
 
+async def _load_deltas() -> Any:
+    """It needs numpy, which a worker can otherwise do without."""
+    return await off_loop(lambda: importlib.import_module("asyncluster._worker.deltas"))
+
+
 def _copy_of(value: k.Keep) -> k.Copy:
-    return k.Copy(value.value_id, tuple(tag.value_id for tag in value.inner), value.is_outcome)
+    return k.Copy(value.value_id, tuple(tag.value_id for tag in value.inner), value.is_outcome, value.base)

@@ -49,3 +49,10 @@ def token_file(command: F) -> F:
 
 def read_token(path: Path | None) -> str | None:
     return tokens.read_token(path) if path else None
+
+
+replica = click.option(
+    "--replica",
+    metavar="TARGET",
+    help="Keep a copy of the store in this folder or s3://bucket/prefix, and fill an empty store from it.",
+)

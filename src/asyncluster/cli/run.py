@@ -44,6 +44,7 @@ _POLL_SECONDS = 0.02
     metavar="DIR",
     help="Keep the cluster's store here.  [default: a temporary folder]",
 )
+@options.replica
 @click.option(
     "--host",
     help="Where the master listens.  [default: 127.0.0.1; everywhere under srun on several nodes]",
@@ -70,6 +71,7 @@ def run(
     is_module: bool,
     cpu_num: float | None,
     store: Path | None,
+    replica: str | None,
     host: str | None,
     port: int,
     monitor_port: int,
@@ -90,6 +92,7 @@ def run(
         arguments=arguments,
         cpu_num=cpu_num,
         store=store,
+        replica=replica,
         host=host,
         port=port,
         monitor_port=monitor_port,
@@ -107,6 +110,7 @@ class _Plan:
     arguments: tuple[str, ...]
     cpu_num: float | None
     store: Path | None
+    replica: str | None
     host: str | None
     port: int
     monitor_port: int
@@ -197,6 +201,7 @@ class _Node:
             host=host,
             monitor_port=plan.monitor_port,
             store=plan.store or TEMPORARY,
+            replica=plan.replica,
             master_timeout=_REJOIN_SECONDS if meeting else 0,
             **vars(self._credentials),
         )

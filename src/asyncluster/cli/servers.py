@@ -112,6 +112,7 @@ def _make_worker(
 @click.option(
     "--store", type=click.Path(path_type=Path), metavar="DIR", help="Keep the cluster's store here."
 )
+@options.replica
 @click.option(
     "--master-timeout",
     type=_SECONDS,
@@ -134,6 +135,7 @@ def master(
     host: str,
     monitor_port: int | None,
     store: Path | None,
+    replica: str | None,
     master_timeout: float,
     keep_cluster: bool,
     cpu_num: float | None,
@@ -146,7 +148,13 @@ def master(
         raise click.UsageError(f"--{name.replace('_', '-')} is for a worker; add --cpu-num")
     token = options.read_token(token_file)
     server = asyncluster.Master(
-        port, host=host, monitor_port=monitor_port, store=store, master_timeout=master_timeout, token=token
+        port,
+        host=host,
+        monitor_port=monitor_port,
+        store=store,
+        replica=replica,
+        master_timeout=master_timeout,
+        token=token,
     )
     server._leaves_cluster_running = keep_cluster
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -70,7 +70,7 @@ class _Session:
         return ref
 
     @contextlib.contextmanager
-    def progress(self, label: str, total: int) -> Iterator[None]:
+    def progress(self, label: str, total: int | None) -> Iterator[None]:
         if not sys.stderr.isatty():
             yield
             return
@@ -90,7 +90,9 @@ class _Session:
             yield
 
 
-def _command(*, creates: bool = False) -> Callable[[Callable[..., Awaitable[None]]], click.Command]:
+def _command(
+    *, creates: bool = False, opens: bool = True
+) -> Callable[[Callable[..., Awaitable[None]]], click.Command]:
     def decorate(function: Callable[..., Awaitable[None]]) -> click.Command:
         @functools.wraps(function)
         def run(**arguments: Any) -> None:
@@ -100,8 +102,12 @@ def _command(*, creates: bool = False) -> Callable[[Callable[..., Awaitable[None
             session = _Session(_choose(shared, creates), shared["as_json"])
 
             async def main() -> None:
-                async with session.store:
+                try:
+                    if opens:
+                        await session.store.__aenter__()
                     await function(session, **arguments)
+                finally:
+                    await session.store.__aexit__()
 
             asyncluster.run(main())
 
@@ -111,7 +117,7 @@ def _command(*, creates: bool = False) -> Callable[[Callable[..., Awaitable[None
 
 
 def _choose(shared: dict[str, Any], creates: bool) -> "SHA1Store":
-    from asyncluster.store import database, remote
+    from asyncluster.store import local, remote
 
     folder, master = shared["folder"], shared["address"]
     if folder and master:
@@ -119,7 +125,7 @@ def _choose(shared: dict[str, Any], creates: bool) -> "SHA1Store":
     if not (folder or master):
         folder = os.environ.get(STORE_VARIABLE)
     if folder:
-        if not (creates or Path(os.path.expanduser(folder), database.FILE_NAME).exists()):
+        if not (creates or local.LocalBackend(Path(folder).expanduser()).exists()):
             raise StoreError(f"there is no store in {folder}; `asyncluster store add` makes one")
         return asyncluster.SHA1Store(folder)
     if not (master := master or addresses.address_from_environment()):
@@ -146,7 +152,7 @@ def _size(count: float) -> str:
 
 
 def _table(objects: Sequence["ObjectInfo"]) -> list[str]:
-    row = f"{{:{_SHORT_SHA1}.{_SHORT_SHA1}}}  {{:5}}  {{:>4}}  {{:>10}}  {{:19}}  {{}}".format
+    row = f"{{:{_SHORT_SHA1}.{_SHORT_SHA1}}}  {{:6}}  {{:>4}}  {{:>10}}  {{:19}}  {{}}".format
     lines = [row("sha1", "kind", "refs", "size", "created", "names")]
     for each in objects:
         created = f"{each.created.astimezone():%Y-%m-%d %H:%M:%S}"
@@ -162,16 +168,20 @@ _allow_pickle = click.option(
 
 
 @_command(creates=True)
-@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
-@click.option("--name", help="Make each file in turn this name's newest version.")
+@click.argument("files", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True))
+@click.option("--name", help="Make each in turn this name's newest version.")
 @click.option("--compress/--no-compress", default=True, show_default=True, help="Compress new blocks.")
-async def add(session: _Session, files: Sequence[str], name: str | None, compress: bool) -> None:
-    """Store files, and print their SHA-1s as sha1sum does."""
+@click.option("--base", metavar="REF", help="Keep differences from this.  [default: the name's last version]")
+async def add(
+    session: _Session, files: Sequence[str], name: str | None, compress: bool, base: str | None
+) -> None:
+    """Store files and folders, and print their SHA-1s as sha1sum does."""
+    base = base and await session.resolve(base)
     added = []
     try:
         for file in files:
-            with session.progress(file, os.path.getsize(file)):
-                sha1 = await session.store.add(os.path.join(os.getcwd(), file), compress, name)
+            with session.progress(file, None if os.path.isdir(file) else os.path.getsize(file)):
+                sha1 = await session.store.add(os.path.join(os.getcwd(), file), compress, name, base=base)
             added.append({"sha1": sha1, "path": file})
             if not session.as_json:
                 session.report(None, f"{sha1}  {file}")
@@ -181,18 +191,19 @@ async def add(session: _Session, files: Sequence[str], name: str | None, compres
 
 @_command()
 @click.argument("ref")
-@click.argument("path", type=click.Path(dir_okay=False, allow_dash=True))
+@click.argument("path", type=click.Path(allow_dash=True))
 @click.option("--force", "-f", is_flag=True, help="Replace PATH if it exists.")
 @_allow_pickle
 async def get(session: _Session, ref: str, path: str, force: bool, allow_pickle: bool) -> None:
-    """Write an object to a file.
+    """Write an object to a file or a folder.
 
-    A file comes back as it was, on standard output if PATH is -. A value is written as .pt or .safetensors.
+    Those come back as they were; a file on standard output if PATH is -. A value is written as .pt or
+    .safetensors.
     """
     info = await session.store.stat(await session.resolve(ref))
     if path in ("-", "/dev/stdout"):
         return await session.store.export(info.sha1, "/dev/stdout")
-    if os.path.isfile(path) and not force:
+    if not force and (os.listdir(path) if os.path.isdir(path) else os.path.isfile(path)):
         raise StoreError(f"{path} exists; pass --force to replace it")
     with session.progress(path, info.size):
         await session.store.export(info.sha1, os.path.join(os.getcwd(), path), allow_pickle=allow_pickle)
@@ -273,6 +284,39 @@ async def verify(session: _Session) -> None:
     session.report(damaged, *([f"damaged  {sha1}" for sha1 in damaged] or ["The store is sound."]))
     if damaged:
         raise click.ClickException("the store is damaged; adding the same content again heals it")
+
+
+@_command()
+@click.argument("target")
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+async def push(session: _Session, target: str, names: Sequence[str]) -> None:
+    """Copy what TARGET lacks: another store's folder, or s3://bucket/prefix."""
+    with session.progress(target, None):
+        count = await session.store.push(target, names or None)
+    session.report({"copied": count}, f"Versions copied: {count}")
+
+
+@_command(creates=True)
+@click.argument("source")
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+async def pull(session: _Session, source: str, names: Sequence[str]) -> None:
+    """Copy what this store lacks from SOURCE: another store's folder, or s3://bucket/prefix."""
+    with session.progress(source, None):
+        count = await session.store.pull(source, names or None)
+    session.report({"copied": count}, f"Versions copied: {count}")
+
+
+@_command(opens=False)
+async def repair(session: _Session) -> None:
+    """Rebuild a lost or damaged index from what lies with the packs."""
+    is_rebuilt, has_gaps = await session.store._call("repair")
+    count = len(await session.store.list())
+    lines = [f"The index has been rebuilt. Objects: {count}" if is_rebuilt else "The index is sound."]
+    if has_gaps:
+        lines.append("The catalog was damaged too: some versions may be missing, and some deleted ones back.")
+    if is_rebuilt:
+        lines.append("`asyncluster store verify` checks their content.")
+    session.report({"rebuilt": is_rebuilt, "complete": not has_gaps, "objects": count}, *lines)
 
 
 @_command()

@@ -3,14 +3,19 @@
 ::
 
     api                        SHA1Store: always on the caller's side
-      encoding, decoding       values as a manifest and buffers (arrays, pickles)
+      encoding, decoding       values as a manifest and buffers (everyday, pickles)
       files, splitting         files in and out, cut at tensor boundaries
-      transfers                buffers as blocks, hashed and compressed on threads (codec, planes)
+      folders, listing         trees of those
+      lineage                  which earlier block each new one succeeds
+      transfers                buffers as blocks, hashed and compressed (codec, planes, differences)
+      copying, bucket          push and pull; and replica, which does them for a master
     backend                    what it asks of a back end: blocks and records, never values
       local                    the operations, run in this process
       remote, server           the operations, run at the other end of a socket
-    operations, storage        what a back end does, and the order of its writes
+    operations, intake         what a back end does
+      storage                  the order of its writes
       index, database, packs   SQLite and the files of blocks
+      catalog, repair          the same rows as a log, and a new index from that
 """
 
 from asyncluster.store.api import SHA1Store

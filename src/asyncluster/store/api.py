@@ -15,6 +15,7 @@ from asyncluster.errors import CorruptObjectError, StoreError, UnknownObjectErro
 from asyncluster.store import parts, threads, values
 from asyncluster.store.backend import Backend
 from asyncluster.store.records import (
+    FOLDER,
     PAGE_ROWS,
     VALUE,
     Checkpoint,
@@ -22,6 +23,7 @@ from asyncluster.store.records import (
     Record,
     Usage,
     check_name,
+    check_place,
     check_ref,
 )
 from asyncluster.store.transfers import Damaged, Download, Progress, Terms
@@ -82,16 +84,20 @@ class SHA1Store:
         *,
         snapshot: bool = False,
         allow_pickle: bool = False,
+        base: str | None = None,
     ) -> Coroutine[Any, Any, str]:
-        """Store a file or a value durably, make one reference to it, and return its SHA-1.
+        """Store a file, a folder or a value durably, make one reference to it, and return its SHA-1.
 
         A ``str`` or ``PathLike`` is a path. With ``name``, the reference is that name's newest version.
         ``snapshot=True`` copies the value before this call returns, so that it may be changed before
         the result is awaited; without it, a tensor that is changed meanwhile is a `StoreError`.
+        Tensors that have changed are kept as differences from the name's last version, or from ``base``.
         """
         if isinstance(compress, str):
             raise TypeError(f"compress is True or False, not {compress!r}; to name the object, pass name=")
-        terms = Terms(None if name is None else check_name(name))
+        terms = Terms(
+            None if name is None else check_name(name), base=None if base is None else check_ref(base)
+        )
         if isinstance(path_or_value, str | os.PathLike):
             if snapshot:
                 raise ValueError(
@@ -102,8 +108,8 @@ class SHA1Store:
         return self._add_value(value, terms, bool(compress))
 
     async def _add_file(self, path: Path, terms: Terms, compress: bool) -> str:
-        files = await threads.module("files")
-        return str(await files.add(await self._backend.session(), path, terms, compress, self._progress))
+        adder = await threads.module("folders" if await threads.disk.run(path.is_dir) else "files")
+        return str(await adder.add(await self._backend.session(), path, terms, compress, self._progress))
 
     async def _add_value(self, value: values.ValueToAdd, terms: Terms, compress: bool) -> str:
         return await value.add(await self._backend.session(), terms, compress, self._progress)
@@ -111,20 +117,24 @@ class SHA1Store:
     async def get(self, ref: str, *, keys: Iterable[Any] | None = None, allow_pickle: bool = False) -> Any:
         """Return a value, a checkpoint file's loaded content, or any other file's bytes.
 
-        ``keys`` picks entries of a dict. No stored code runs unless ``allow_pickle``.
+        A folder gives a dict of those by path. ``keys`` picks entries of a dict.
+        No stored code runs unless ``allow_pickle``.
         """
         if isinstance(keys, str | bytes):
             raise TypeError(f"keys is a list of keys, as in keys=[{keys!r}]")
         chosen = None if keys is None else [*keys]
 
         async def load(download: Download) -> Any:
-            loader = values if download.record.kind == VALUE else await threads.module("files")
+            kind = download.record.kind
+            loader = (
+                values if kind == VALUE else await threads.module("folders" if kind == FOLDER else "files")
+            )
             return await loader.load(download, chosen, allow_pickle)
 
         return await self._read(ref, load)
 
     def export(self, ref: str, path: StrPath, *, allow_pickle: bool = False) -> Coroutine[Any, Any, None]:
-        """Write a file byte for byte, or a value as ``.pt`` or ``.safetensors``, replacing ``path`` whole."""
+        """Write a file or a folder byte for byte, or a value as ``.pt`` or ``.safetensors``."""
         target = _absolute(path, "the file to write")
 
         async def write(download: Download) -> None:
@@ -160,7 +170,7 @@ class SHA1Store:
     async def diff(self, a: str, b: str, *, allow_pickle: bool = False) -> dict[str, str]:
         """Map the dotted path of each part that differs to "added", "removed" or "changed", from a to b."""
         diffs = await threads.module("diffs")
-        old, new = [await self._read(ref, lambda each: diffs.leaves(each, allow_pickle)) for ref in (a, b)]
+        old, new = [await self._read(ref, lambda each: diffs.tree(each, allow_pickle)) for ref in (a, b)]
         changes: dict[str, str] = await threads.cpu.run(diffs.compare, old, new)
         return changes
 
@@ -197,6 +207,33 @@ class SHA1Store:
                 after = batch[0]
                 await window.start(check, *batch[1:])
         return sorted(damaged)
+
+    def push(self, target: StrPath, names: Iterable[str] | None = None) -> Coroutine[Any, Any, int]:
+        """Copy what another store's folder, or ``s3://bucket/prefix``, lacks. Returns the number of versions.
+
+        ``names`` picks histories. Nothing is deleted on either side.
+        """
+        return self._copy(target, names, is_push=True)
+
+    def pull(self, source: StrPath, names: Iterable[str] | None = None) -> Coroutine[Any, Any, int]:
+        """As `push`, in the other direction."""
+        return self._copy(source, names, is_push=False)
+
+    def _copy(
+        self, place: StrPath, names: Iterable[str] | None, *, is_push: bool
+    ) -> Coroutine[Any, Any, int]:
+        if isinstance(names, str | bytes):
+            raise TypeError(f"names is a list of names, as in names=[{names!r}]")
+        chosen, checked = None if names is None else [*map(check_name, names)], check_place(place)
+
+        async def copy() -> int:
+            copying = await threads.module("copying")
+            own = copying.StoreEnd(await self._backend.session())
+            async with copying.opened(checked, may_be_new=is_push) as other:
+                ends = (own, other) if is_push else (other, own)
+                return int(await copying.copy(*ends, chosen, self._progress))
+
+        return copy()
 
     # Checkpoints of actors. `fences` has the rules.
 

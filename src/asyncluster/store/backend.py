@@ -18,6 +18,8 @@ class Reply(NamedTuple):
 class Session(Protocol):
     """One caller's use of a back end. An upload lives and dies with it."""
 
+    is_local: bool
+
     async def call(self, operation: str, *args: Any, blocks: Sequence[Block] = ()) -> Reply:
         """Nobody may change the memory of ``blocks`` afterwards. A cancelled call may still take effect."""
 

@@ -1,22 +1,57 @@
-"""A block's content as stored bytes, and back. Every compressed stream is in zlib format."""
+"""A block's content as stored bytes, and back."""
 
+import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from isal import isal_zlib
 
-from asyncluster.store import planes
+from asyncluster.store import differences, planes
 from asyncluster.store.planes import Bytes
 from asyncluster.store.records import BLOCK_BYTES, Block, digest_of
 
-RAW, ZLIB = 0, 1  # the other codecs are `planes.WIDTHS`
+RAW, ZLIB, DIFFERENCE = 0, 1, 16  # the other codecs are `planes.WIDTHS`
 
 _MIN_PLANES_BYTES = 1 << 10
+_LINK = struct.Struct("<32sII")
 
 
 class DamagedBlock(Exception):
     """The stored bytes do not give the content that their digest promises."""
+
+
+class Link(NamedTuple):
+    """How a difference begins. From its base on there were ``versions``, which took ``spent`` bytes."""
+
+    base: bytes
+    versions: int
+    spent: int
+
+
+def link_of(block: Block) -> Link | None:
+    is_difference = block.codec == DIFFERENCE and len(block.data) >= _LINK.size
+    return Link(*_LINK.unpack_from(block.data)) if is_difference else None
+
+
+def encode_difference(digest: bytes, content: Any, previous: Block) -> Block | None:
+    """Return the block as a difference from ``previous``, or from the base of that, if this pays.
+
+    So no block needs more than one other. Differences grow as the content drifts from its base, and
+    once they cost more than the versions so far have on average, it is time for a new base.
+    """
+    base, link = previous.base or previous, link_of(previous) or Link(previous.digest, 1, len(previous.data))
+    if base.size != len(content) or len(previous.data) * link.versions > link.spent:
+        return None
+    try:
+        _unpack(base, old := numpy.empty(base.size, numpy.uint8))
+    except DamagedBlock:
+        return None
+    limit = 0.9 * len(base.data) - _LINK.size
+    if (data := differences.subtract(numpy.frombuffer(content, numpy.uint8), old, limit)) is None:
+        return None
+    head = _LINK.pack(base.digest, min(link.versions + 1, 1 << 31), min(link.spent + len(data), 1 << 31))
+    return Block(digest, base.size, DIFFERENCE, head + data)
 
 
 def encode(contents: Mapping[bytes, Any], compress: bool) -> list[Block]:
@@ -32,10 +67,20 @@ def encode(contents: Mapping[bytes, Any], compress: bool) -> list[Block]:
 def decode(block: Block, target: Any = None) -> Bytes:
     """Return the block's content, checked against its digest, in ``target`` if that is given."""
     out = numpy.empty(block.size, numpy.uint8) if target is None else numpy.frombuffer(target, numpy.uint8)
+    _unpack(block, out)
+    if block.size != len(out) or digest_of(out.data) != block.digest:
+        raise DamagedBlock
+    return out
+
+
+def _unpack(block: Block, out: Bytes) -> None:
     data = numpy.frombuffer(block.data, numpy.uint8)
     try:
         if block.codec in planes.WIDTHS:
             planes.join(data, block.codec, out)
+        elif block.codec == DIFFERENCE and block.base:
+            _unpack(block.base, out)
+            differences.add(data[_LINK.size :], out)
         elif block.codec == ZLIB:
             out[:] = planes.inflate(data, len(out))
         elif block.codec == RAW and len(data) == len(out):
@@ -44,9 +89,6 @@ def decode(block: Block, target: Any = None) -> Bytes:
             raise DamagedBlock
     except (IndexError, ValueError):
         raise DamagedBlock from None
-    if block.size != len(out) or digest_of(out.data) != block.digest:
-        raise DamagedBlock
-    return out
 
 
 def checksum(data: Any) -> int:

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from asyncluster._runtime import forks
 from asyncluster.errors import StoreError
-from asyncluster.store import packs
+from asyncluster.store import catalog, packs, schema
+from asyncluster.store.schema import APPLICATION_ID, FORMAT_VERSION
 
 FILE_NAME = "store.sqlite"
-FORMAT_VERSION = 1
-APPLICATION_ID = 0x53484131  # "SHA1"
+REPAIR = "run `asyncluster store repair` on it"
 BUSY_SECONDS = 60.0
 _SPARE_PAGES = 256  # free pages that the file keeps for reuse
 
@@ -25,47 +25,6 @@ _SPARE_PAGES = 256  # free pages that the file keeps for reuse
 _LOCAL_FILE_SYSTEMS = frozenset(
     {"apfs", "bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "overlay", "tmpfs", "xfs", "zfs"}
 )
-
-SCHEMA = """
-CREATE TABLE meta (created REAL NOT NULL, sweeps INTEGER NOT NULL);
-
-CREATE TABLE objects (
-    id INTEGER PRIMARY KEY, sha1 TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, form TEXT NOT NULL,
-    head INTEGER NOT NULL, size INTEGER NOT NULL, created REAL NOT NULL, blocks BLOB NOT NULL);
-
-CREATE TABLE refs (
-    id INTEGER PRIMARY KEY, object INTEGER NOT NULL, name TEXT, created REAL NOT NULL,
-    fenced INTEGER NOT NULL);
-
-CREATE INDEX refs_by_object ON refs (object, name);
-
-CREATE INDEX refs_by_name ON refs (name) WHERE name IS NOT NULL;
-
-CREATE TABLE blocks (
-    digest BLOB NOT NULL UNIQUE, uses INTEGER NOT NULL, size INTEGER NOT NULL, codec INTEGER NOT NULL,
-    stored INTEGER NOT NULL, crc INTEGER NOT NULL, pack TEXT, start INTEGER, data BLOB);
-
-CREATE INDEX blocks_by_pack ON blocks (pack) WHERE pack IS NOT NULL;
-
-CREATE TABLE packs (name TEXT PRIMARY KEY, size INTEGER NOT NULL, live INTEGER NOT NULL) WITHOUT ROWID;
-
-CREATE INDEX wasteful_packs ON packs (name) WHERE 4 * live < 3 * size;
-
-CREATE TABLE fences (
-    key TEXT PRIMARY KEY, epoch INTEGER NOT NULL, closed INTEGER NOT NULL, sha1 TEXT, note BLOB);
-
-CREATE INDEX open_fences ON fences (key) WHERE NOT closed;
-
-CREATE TRIGGER block_added AFTER INSERT ON blocks BEGIN
-    UPDATE packs SET live = live + new.stored WHERE name = new.pack; END;
-
-CREATE TRIGGER block_moved AFTER UPDATE OF pack ON blocks BEGIN
-    UPDATE packs SET live = live - old.stored WHERE name = old.pack;
-    UPDATE packs SET live = live + new.stored WHERE name = new.pack; END;
-
-CREATE TRIGGER block_removed AFTER DELETE ON blocks BEGIN
-    UPDATE packs SET live = live - old.stored WHERE name = old.pack; END;
-"""
 
 _every: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _every_lock = threading.RLock()
@@ -111,10 +70,13 @@ class Database:
                 yield connection
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        """A transaction that is durable once the block has ended."""
+    def writing(self, *, is_freeing: bool = False) -> Iterator[sqlite3.Connection]:
+        """A transaction that is durable once the block has ended. Without room for the catalog, only one
+        that ``is_freeing`` goes through."""
         with self._writing_alone() as connection, _transaction(connection, "BEGIN IMMEDIATE"):
+            schema.upgrade(connection)
             yield connection
+            catalog.record(connection, self._folder, may_lag=is_freeing)
 
     def shrink(self, *, fully: bool = False) -> None:
         """Give the index's free pages back to the file system."""
@@ -145,7 +107,7 @@ class Database:
             connection = self._connect()
             if self._has_log:
                 stack.callback(os.close, folder := os.open(self._folder, os.O_RDONLY))
-                _wait_for_lock(folder)
+                wait_for_lock(folder)
             yield connection
 
     def _connect(self) -> sqlite3.Connection:
@@ -167,7 +129,7 @@ class Database:
         if not self._file.exists():
             if not self.may_create:
                 raise FileNotFoundError(
-                    f"{FILE_NAME} has gone; put the folder back, or restart the master to begin an empty one"
+                    f"{FILE_NAME} has gone; put the folder back, or if the rest is there, {REPAIR}"
                 )
             self._refuse_wgit_folder()
             packs.make_folder(self._folder)
@@ -181,7 +143,7 @@ class Database:
             if is_new:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             # A store that has once been opened over a network keeps the rollback journal everywhere.
-            self.is_local = file_system(self._folder) in _LOCAL_FILE_SYSTEMS
+            self.is_local = is_local(self._folder)
             if self.is_local and is_new:
                 connection.execute("PRAGMA journal_mode = WAL").fetchone()
             elif not self.is_local or connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
@@ -228,13 +190,9 @@ class Database:
         with _transaction(connection, "BEGIN IMMEDIATE"):
             if not self._check_version(connection):
                 return  # another process was quicker
-            if packs.Packs(self._folder).names():
-                raise StoreError(f"the store in {self._folder} has lost its index; restore {FILE_NAME}")
-            for statement in SCHEMA.split("\n\n"):
-                connection.execute(statement)
-            connection.execute("INSERT INTO meta VALUES (?, 0)", [time.time()])
-            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            if packs.Packs(self._folder).names() or catalog.path_in(self._folder).exists():
+                raise StoreError(f"the store in {self._folder} has lost its index; {REPAIR}")
+            schema.create(connection)
         packs.sync_folder(self._folder)
 
     def _refuse_wgit_folder(self) -> None:
@@ -250,6 +208,10 @@ def is_error(error: BaseException, *codes: int) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
 
 
+def is_local(folder: Path) -> bool:
+    return file_system(folder) in _LOCAL_FILE_SYSTEMS
+
+
 def file_system(folder: Path) -> str:
     """Return the type of the file system that holds ``folder``."""
     import psutil
@@ -263,7 +225,7 @@ def _connection_to(uri: str) -> sqlite3.Connection:
     return sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
 
 
-def _wait_for_lock(descriptor: int) -> None:
+def wait_for_lock(descriptor: int) -> None:
     deadline, pause = time.monotonic() + BUSY_SECONDS, 0.0005
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

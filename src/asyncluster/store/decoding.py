@@ -4,12 +4,14 @@ It takes two steps, with the fetching of blocks between them: `Manifest.plan` fi
 the wanted keys need, and `Manifest.build` puts the value together over them.
 """
 
+import argparse
 import contextlib
+import importlib
 import io
 import math
 import re
 import struct
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,20 +21,29 @@ import numpy
 from asyncluster._serialization import tensors
 from asyncluster._wire.buffers import allocate
 from asyncluster.errors import CorruptObjectError, StoreError
+from asyncluster.store import everyday
 from asyncluster.store.encoding import PARAMETER, REQUIRES_GRAD, SPARSE_PARTS
 
-_CONTAINERS: dict[str, type] = {"list": list, "set": set, "dict": dict, "ordered": OrderedDict}
+_CONTAINERS: dict[str, type] = {
+    "list": list,
+    "set": set,
+    "dict": dict,
+    "ordered": OrderedDict,
+    "counter": Counter,
+}
+MAPPINGS = "dict", "ordered", "counter"
 _DTYPE = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?")
+_MALFORMED = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, struct.error
 _MAX_COPIED_TENSOR_BYTES = 8 << 10  # only torch's own memory can be resized, as modules do to small buffers
 
 
 @contextlib.contextmanager
-def _well_formed() -> Iterator[None]:
+def well_formed() -> Iterator[None]:
     """The blocks have passed their hashes, so only a manifest that we did not write can fail here."""
     try:
         yield
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError, struct.error) as error:
-        raise CorruptObjectError(f"the value's manifest is not valid: {error!r:.200}") from error
+    except _MALFORMED as error:
+        raise CorruptObjectError(f"the manifest is not valid: {error!r:.200}") from error
 
 
 def require_torch(what: str) -> Any:
@@ -76,7 +87,7 @@ class Manifest:
         self._uses_pickle = False
         self._built: dict[object, Any] = {}
         self._unfilled: deque[int] = deque()
-        with _well_formed():
+        with well_formed():
             self.root, entries, self.pickle = msgpack.unpackb(data, unicode_errors="surrogatepass")
             self.entries: list[Any] = list(entries)
 
@@ -84,7 +95,7 @@ class Manifest:
         """Return the memory to fill, each piece after the number of its first block."""
         if keys is not None:
             self._narrow(keys)
-        with _well_formed():
+        with well_formed():
             entries, pickled = self._reach([self.root])
         if pickled is not None and not allow_pickle:
             raise StoreError(
@@ -93,11 +104,11 @@ class Manifest:
             )
         self._uses_pickle = pickled is not None
         self._pickled_keys = keys
-        with _well_formed():
+        with well_formed():
             if self._uses_pickle:
                 entries = [*self.entries, ["bytes", self.pickle]]
             for tag, *fields in entries:
-                if tag in ("array", "tensor", "bytes", "str") and type(fields[-1]) is not bytes:
+                if tag in ("array", "tensor", "bytes", "bytearray", "str") and type(fields[-1]) is not bytes:
                     first, size = fields[-1]
                     self._room -= size
                     if self._room < 0 or type(first) is not int or first < 0:
@@ -110,7 +121,7 @@ class Manifest:
 
     def build(self) -> Any:
         if not self._uses_pickle:
-            with _well_formed():
+            with well_formed():
                 return self.value_of(self.root)
         from asyncluster.store import pickles
 
@@ -121,16 +132,26 @@ class Manifest:
         """Return the entry that ``item`` refers to, or None."""
         return self.entries[item[1]] if type(item) is list and item[0] in ("entry", "tensor") else None
 
+    def children(self, item: Any) -> list[tuple[Any, Any]]:
+        """Return the keys and items of a mapping, a list or a tuple."""
+        entry = self.entry_of(item)
+        if entry and entry[0] == "namespace":
+            entry = self.entry_of(entry[1])
+        if entry and entry[0] in MAPPINGS:
+            return list(zip(entry[1], entry[2], strict=True))
+        is_tuple = type(item) is list and item[0] == "tuple"
+        return list(enumerate(item[1:] if is_tuple else entry[1] if entry and entry[0] == "list" else ()))
+
     def _narrow(self, keys: Sequence[Any]) -> None:
-        with _well_formed():
+        with well_formed():
             entry = self.entry_of(self.root)
-            is_dict = entry is not None and entry[0] in ("dict", "ordered")
+            is_dict = entry is not None and entry[0] in MAPPINGS
             if self._reach(entry[1] if is_dict else [] if entry else [self.root])[1] is not None:
                 return  # only unpickling can tell what the keys are
             positions = {self._key(key): i for i, key in enumerate(entry[1])} if is_dict else None
         _check_keys(positions, keys)
         assert positions is not None
-        with _well_formed():
+        with well_formed():
             chosen = [[part[positions[key]] for key in keys] for part in entry[1:3]]
         self.root = ["entry", len(self.entries)]
         self.entries.append([entry[0], *chosen, *entry[3:]])
@@ -146,7 +167,7 @@ class Manifest:
         while waiting:
             if type(item := waiting.pop()) is not list:
                 continue
-            if item[0] == "tuple":
+            if item[0] in ("tuple", "made"):
                 waiting += item[1:]
             elif item[0] == "pickled":
                 pickled = str(item[1])
@@ -156,6 +177,8 @@ class Manifest:
                     waiting += [*entry[1], *(entry[2] if len(entry) > 2 else ()), *entry[3:]]
                 elif entry[0] in SPARSE_PARTS:
                     waiting += entry[3]
+                elif entry[0] == "namespace":
+                    waiting.append(entry[1])
         return [found[number] for number in sorted(found)], pickled
 
     def value_of(self, item: Any) -> Any:
@@ -176,6 +199,8 @@ class Manifest:
                 return self._tensor(number, flags)
             case ["tuple", *items]:
                 return tuple([self._item(each) for each in items])
+            case ["made", str(tag), *items]:
+                return everyday.join(tag, [self._item(each) for each in items], require_torch)
             case ["int", bytes(data)]:
                 return int.from_bytes(data, "little", signed=True)
             case ["complex", bytes(data)]:
@@ -189,6 +214,11 @@ class Manifest:
             case [str(tag), *_] if tag in _CONTAINERS:
                 self._unfilled.append(number)
                 return _CONTAINERS[tag]()
+            case ["namespace", _]:
+                self._unfilled.append(number)
+                return argparse.Namespace()
+            case ["bytearray", data]:
+                return bytearray(self._buffer(data))
             case ["array", dtype, list(shape), data]:
                 return self._array(dtype, shape, data)
             case ["bytes", data]:
@@ -199,6 +229,9 @@ class Manifest:
 
     def _fill(self, number: int) -> None:
         tag, first, *rest = self.entries[number]
+        if tag == "namespace":
+            self._built[number].__dict__ = self._item(first)
+            return
         container, members = self._built[number], [self._item(item) for item in first]
         if tag == "list":
             container.extend(members)
@@ -225,7 +258,7 @@ class Manifest:
         return numpy.frombuffer(buffer, numpy.uint8).copy() if type(buffer) is bytes else buffer
 
     def _array(self, described: Any, shape: Sequence[int], data: Any) -> Any:
-        dtype = _dtype(described)
+        dtype = dtype_of(described)
         return tensors.join_array(dtype, tuple(shape), False, self._writable(data, shape, dtype.itemsize))
 
     def _tensor(self, number: int, flags: int) -> Any:
@@ -256,14 +289,22 @@ class Manifest:
         raise ValueError("not a tensor")
 
 
-def _dtype(described: Any) -> Any:
+def dtype_of(described: Any) -> Any:
     match described:
         case str() if _DTYPE.fullmatch(described):
             return numpy.dtype(described)
+        case ["ml", str(name)]:
+            try:
+                ml_dtypes = importlib.import_module("ml_dtypes")
+            except ImportError:
+                raise StoreError(f"reading an array of {name[:40]} needs ml_dtypes; install it") from None
+            if not (isinstance(kind := vars(ml_dtypes).get(name), type) and issubclass(kind, numpy.generic)):
+                raise StoreError(f"this ml_dtypes has no dtype {name[:40]!r}; upgrade it")
+            return numpy.dtype(kind)
         case ["subarray", base, list(shape)]:
-            return numpy.dtype((_dtype(base), tuple(shape)))
+            return numpy.dtype((dtype_of(base), tuple(shape)))
         case ["struct", int(itemsize), list(fields)]:
             names, offsets = [field[0] for field in fields], [field[2] for field in fields]
-            formats = [_dtype(field[1]) for field in fields]
+            formats = [dtype_of(field[1]) for field in fields]
             return numpy.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize})
     raise ValueError("not a dtype")

@@ -5,11 +5,12 @@ and long strings are entries, which items refer to by number. That keeps ties an
 lets a reader rebuild one key without the others.
 """
 
+import argparse
 import math
 import struct
 import sys
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy
 
 from asyncluster._serialization import tensors
 from asyncluster.errors import StoreError
+from asyncluster.store import everyday
 from asyncluster.store.records import BLOCK_BYTES, MIN_BUFFER_BYTES
 from asyncluster.store.sources import Source, TensorSource
 
@@ -30,6 +32,7 @@ SPARSE_PARTS = {
     "sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
 REQUIRES_GRAD, PARAMETER = 1, 2
+_CONTAINERS = frozenset({dict, list, OrderedDict, set})
 
 Place = tuple[Any, Any] | None  # the container's place and the key, which is cheap until it is spelled
 
@@ -56,6 +59,8 @@ def spell(place: Place) -> str:
 
 def describe_dtype(dtype: Any) -> Any:
     """Return the dtype as msgpack can hold it, or None if its bytes do not say everything."""
+    if dtype.type.__module__ == "ml_dtypes":
+        return ["ml", dtype.name] if dtype.isnative else None
     if dtype.hasobject or dtype.isbuiltin == 2 or dtype.kind not in "biufcmMSUV":
         return None
     if dtype.subdtype:
@@ -123,16 +128,31 @@ class Encoder:
         if kind is complex:
             return ["complex", struct.pack("<2d", value.real, value.imag)]
         if kind is tuple:
-            if depth == MAX_TUPLE_DEPTH:
-                raise StoreError(f"tuples are nested more than {depth} deep at {spell(place)}; use lists")
-            return ["tuple", *(self.item(each, (place, i), depth + 1) for i, each in enumerate(value))]
-        if kind is dict or kind is list or kind is OrderedDict or kind is set:
+            return ["tuple", *self._parts(value, place, depth)]
+        if kind is bytearray:
+            return ["entry", self._entry(id(value), value, lambda: ["bytearray", self._copy_of(value)])]
+        if kind in _CONTAINERS or kind is argparse.Namespace or (kind is Counter and not vars(value)):
             number = self._entry(id(value), value, lambda: None)
             if self._entries[number] is None:
                 self._entries[number] = ()
                 self._unfilled.append((number, value, place))
             return ["entry", number]
-        return self.numeric_item(value, place) or self._foreign(value, place)
+        if numeric := self.numeric_item(value, place):
+            return numeric
+        if kind is frozenset:
+            return ["made", "frozenset", *self._parts(self._sorted(value, place), place, depth)]
+        # Where pickle is allowed, it keeps what the rarer tensors share.
+        if parts := everyday.split(value) or (not self._allow_pickle and everyday.split_tensor(value)):
+            return ["made", parts[0], *self._parts(parts[1:], place, depth)]
+        return self._foreign(value, place)
+
+    def _parts(self, parts: Iterable[Any], place: Place, depth: int) -> list[Any]:
+        if depth == MAX_TUPLE_DEPTH:
+            raise StoreError(f"tuples are nested more than {depth} deep at {spell(place)}; use lists")
+        return [self.item(each, (place, i), depth + 1) for i, each in enumerate(parts)]
+
+    def _copy_of(self, value: bytearray) -> Any:
+        return self._data(Source.of_bytes(bytes(value)))
 
     def bytes_item(self, value: bytes) -> Any:
         """For the pickle, which unlike the SHA-1 of plain data may depend on what is the same object."""
@@ -205,15 +225,17 @@ class Encoder:
 
     def _container(self, container: Any, place: Place) -> Any:
         kind = type(container)
+        if kind is argparse.Namespace:
+            return ["namespace", self.item(vars(container), place)]
         if len(container) > 100_000 and self._deadline < math.inf:
             raise TakesLong(self.watched)
         if kind is list:
             return ["list", self._items(enumerate(container.copy()), place)]
         if kind is set:
-            return ["set", self._members(container, place)]
+            return ["set", self._items(((each, each) for each in self._sorted(container, place)), place)]
         pairs = list(container.items())
         keys = self._items(((key, key) for key, _ in pairs), place)
-        entry = ["dict", keys, self._items(pairs, place)]
+        entry = ["counter" if kind is Counter else "dict", keys, self._items(pairs, place)]
         if kind is OrderedDict:
             attributes = vars(container)  # a state_dict's _metadata
             return ["ordered", *entry[1:], self.item(attributes, (place, "__dict__")) if attributes else None]
@@ -222,7 +244,7 @@ class Encoder:
     def _items(self, pairs: Iterable[tuple[Any, Any]], place: Place) -> list[Any]:
         return [self.item(value, (place, key)) for key, value in pairs]
 
-    def _members(self, members: set[Any], place: Place) -> list[Any]:
+    def _sorted(self, members: Iterable[Any], place: Place) -> list[Any]:
         """A set's own order differs between processes, so it must not even decide the order of buffers."""
 
         def alone(member: Any) -> tuple[bytes, list[bytes]]:
@@ -232,7 +254,7 @@ class Encoder:
             encoder = _SortKey(member, allow_pickle=True)
             return encoder.manifest, [bytes(each.view(0, each.size)) for each in encoder.sources]
 
-        return self._items(((member, member) for member in sorted(members, key=alone)), place)
+        return sorted(members, key=alone)
 
     def _foreign(self, value: Any, place: Place) -> Any:
         kind = type(value)
@@ -243,7 +265,7 @@ class Encoder:
             if kind is numpy.ndarray:
                 name += f" of dtype {value.dtype}"
             elif self._torch and kind is self._torch.Tensor:
-                name += " that is quantized, nested or on the meta device"
+                name += f" of layout {value.layout} on {value.device}"
             remedy = "store its state_dict()" if hasattr(kind, "state_dict") else "convert it to plain data"
             raise UnsupportedValue(
                 f"cannot store {spell(place)}, which is a {name}; {remedy}, or pass allow_pickle=True"

@@ -1,28 +1,34 @@
-"""Objects as files. The file appears whole and durable, or not at all."""
+"""Objects as files and folders. Each appears whole and durable, or not at all."""
 
 import contextlib
+import errno
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from asyncluster.errors import StoreError
-from asyncluster.store import decoding, files, packs, safetensors, threads, values
-from asyncluster.store.records import FILE
+from asyncluster.store import decoding, files, folders, listing, packs, safetensors, threads, values
+from asyncluster.store.records import FILE, FOLDER
 from asyncluster.store.transfers import Download
 
 STDOUT = Path("/dev/stdout")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+_DRAFT = re.compile(r"\.[0-9a-f]{16}\.part")
 
 
 async def export(download: Download, path: Path, allow_pickle: bool) -> None:
     suffix = path.suffix.lower()
     if download.record.kind == FILE:
-        await _write(download, path, [range(len(download.rows))])
+        await _write(download, [range(len(download.rows))], _replacing, path)
+    elif download.record.kind == FOLDER:
+        await _write_folder(download, path)
     elif suffix == ".safetensors":
         manifest, base = await values.read_manifest(download)
-        await _write(download, path, await threads.cpu.run(safetensors.lay_out, manifest, base, download))
+        parts = await threads.cpu.run(safetensors.lay_out, manifest, base, download)
+        await _write(download, parts, _replacing, path)
     elif suffix in TORCH_SUFFIXES:
         torch = await threads.disk.run(decoding.require_torch, f"exporting a value as {suffix}")
         value = await values.load(download, None, allow_pickle)
@@ -32,9 +38,9 @@ async def export(download: Download, path: Path, allow_pickle: bool) -> None:
         raise ValueError(f"a value is exported as .pt or .safetensors, so {path.name!r} needs such a suffix")
 
 
-async def _write(download: Download, path: Path, parts: Iterable[bytes | range]) -> None:
+async def _write(download: Download, parts: Iterable[bytes | range], *opening: Any) -> None:
     """Each part is bytes to write, or the numbers of blocks."""
-    async with files.opened(_replacing, path) as (_, file):
+    async with files.opened(*opening) as (_, file):
         for part in parts:
             if isinstance(part, bytes):
                 await file.write(part)
@@ -42,6 +48,72 @@ async def _write(download: Download, path: Path, parts: Iterable[bytes | range])
             async with contextlib.aclosing(download.stream(part)) as contents:
                 async for content in contents:
                     await file.write(content)
+
+
+async def _write_folder(download: Download, path: Path) -> None:
+    contents = await folders.contents(download)
+    manager = _replacing_folder(path, [entry for entry, _ in contents])
+    async with threads.entered(manager) as draft, threads.Window(4) as window:
+        for entry, file in contents:
+            if entry.kind != listing.EMPTY_FOLDER:
+                mode = 0o777 if entry.kind == listing.EXECUTABLE else 0o666
+                await window.start(_write, file, [range(len(file.rows))], _creating, draft / entry.path, mode)
+
+
+@contextlib.contextmanager
+def _creating(path: Path, mode: int) -> Iterator[IO[Any]]:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        yield file
+        file.flush()
+        packs.sync(file.fileno())
+
+
+@contextlib.contextmanager
+def _replacing_folder(path: Path, entries: list[listing.Entry]) -> Iterator[Path]:
+    """Give a new folder with all the subfolders. It holds no link, so nothing can be written outside it."""
+    real = path.resolve()
+    below = {Path(each.path) for each in entries if each.kind == listing.EMPTY_FOLDER}
+    below |= {parent for each in entries for parent in Path(each.path).parents}
+    if is_there := real.exists():
+        _check_replaceable(path, below | {Path(each.path) for each in entries}, below)
+    packs.make_folder(real.parent)
+    # A folder that is there stays, since it may be a mount, or somebody's working folder.
+    work = (real if is_there else real.parent) / f".{os.urandom(8).hex()}.part"
+    try:
+        (draft := work / "new").mkdir(parents=True)
+        for folder in sorted(below):
+            (draft / folder).mkdir(exist_ok=True)
+        yield draft
+        for folder in below:
+            packs.sync_folder(draft / folder)
+        if is_there:
+            (work / "old").mkdir()
+            names = os.listdir(draft)
+            for name in filter(set(os.listdir(real)).__contains__, names):
+                os.rename(real / name, work / "old" / name)
+            for name in names:
+                os.rename(draft / name, real / name)
+        else:
+            os.rename(draft, real)
+        packs.sync_folder(work.parent)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _check_replaceable(path: Path, coming: set[Path], below: set[Path]) -> None:
+    """Files of the same names are replaced, as a file's export would. Nothing else may be lost, or left."""
+    if not path.is_dir():
+        raise NotADirectoryError(
+            errno.ENOTDIR, "The object is a folder; export it to another name", str(path)
+        )
+    for parent, subfolders, names in os.walk(path):
+        subfolders[:] = [name for name in subfolders if not _DRAFT.fullmatch(name)]  # of a killed export
+        for name in [*subfolders, *names]:
+            if (found := Path(parent, name).relative_to(path)) not in (coming if name in names else below):
+                reason = (
+                    f"It holds {found}, which the object does not; export to a new folder, or remove that"
+                )
+                raise FileExistsError(errno.EEXIST, reason, str(path))
 
 
 @contextlib.contextmanager

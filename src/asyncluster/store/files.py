@@ -18,7 +18,7 @@ import numpy
 from asyncluster._runtime.tasks import logger
 from asyncluster._wire.buffers import allocate
 from asyncluster.errors import StoreError
-from asyncluster.store import aliases, decoding, safetensors, splitting, threads, transfers
+from asyncluster.store import aliases, decoding, lineage, safetensors, splitting, threads, transfers
 from asyncluster.store.backend import Session
 from asyncluster.store.records import FILE, Record
 from asyncluster.store.transfers import Download, Progress, Terms, Upload
@@ -30,24 +30,13 @@ async def opened(opener: Any, *args: Any) -> AsyncIterator[tuple[IO[bytes], Any]
 
     Unlike ``aiofiles.open``, it closes the file even if the caller is cancelled while it opens.
     """
-    manager = opener(*args)
-    file = await threads.to_the_end(manager.__enter__, undo=lambda error: _leave(manager, error))
-    try:
+    async with threads.entered(opener(*args)) as file:
         wrap: Any = aiofiles.threadpool.wrap
         yield file, wrap(file, executor=threads.disk)
-    except BaseException as error:
-        await threads.to_the_end(functools.partial(_leave, manager, error))
-        raise
-    await threads.to_the_end(functools.partial(manager.__exit__, None, None, None))
-
-
-def _leave(manager: Any, error: BaseException) -> None:
-    with contextlib.suppress(OSError):
-        manager.__exit__(type(error), error, None)
 
 
 @contextlib.contextmanager
-def _source(path: Path) -> Any:
+def source(path: Path) -> Any:
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -61,7 +50,7 @@ def _version(file: IO[bytes]) -> tuple[int, int]:
 
 
 async def add(session: Session, path: Path, terms: Terms, compress: bool, progress: Progress) -> str:
-    async with opened(_source, path) as (plain, file):
+    async with opened(source, path) as (plain, file):
         version = await threads.disk.run(_version, plain)
         form, blocks = await threads.disk.run(splitting.split, plain, version[0])
         changed = (
@@ -75,29 +64,39 @@ async def add(session: Session, path: Path, terms: Terms, compress: bool, progre
                 base, size = batch[0][0], sum(length for _, length in batch)
                 if len(data := memoryview(await file.read(size))) != size:
                     raise StoreError(changed)
-                await upload.feed(functools.partial(list, [data[at - base :][:n] for at, n in batch]))
+                await upload.feed(
+                    functools.partial(list, [data[at - base :][:n] for at, n in batch]), len(batch)
+                )
                 await threads.disk.run(sha1.update, data)  # the one serial step: it must not queue for a core
             if await file.read(1) or await threads.disk.run(_version, plain) != version:
                 raise StoreError(changed)
             return Record(sha1.hexdigest(), FILE, form, 0, await upload.table())
 
-        return await transfers.upload(session, version[0], produce, terms, compress, progress)
+        describe = functools.partial(lineage.of_file, (size for _, size in blocks))
+        earlier = await lineage.find(session, terms, version[0] if compress else 0, describe)
+        return await transfers.upload(session, version[0], produce, terms, compress, progress, earlier)
 
 
 async def load(download: Download, keys: Sequence[Any] | None, allow_pickle: bool) -> Any:
+    """A file whose tensors were not found when it was added may be a checkpoint all the same."""
     form = download.record.form
-    if form == splitting.SAFETENSORS:
-        return await safetensors.load(download, keys)
-    if form == splitting.TORCH:
-        memory = allocate(download.size)
-        await download.fill([(0, memory)])
+    if form != splitting.TORCH and (header := await safetensors.read_header(download)) is not None:
+        return await safetensors.load(download, header, keys)
+    buffer = decoding.bytes_buffer(download.size) if not form else None
+    memory = numpy.frombuffer(buffer.getbuffer(), numpy.uint8) if buffer else allocate(download.size)
+    await download.fill([(0, memory)])
+    if not buffer or await threads.cpu.run(_is_for_torch, memory):
         value = await threads.disk.run(_torch_load, memory, allow_pickle)
         return value if keys is None else decoding.select(value, keys)
     if keys is not None:
         raise StoreError("keys= picks entries of a checkpoint, and this object is another kind of file")
-    buffer = decoding.bytes_buffer(download.size)
-    await download.fill([(0, buffer.getbuffer())])
+    del memory  # while there is a view of it, the buffer would be copied
     return await threads.cpu.run(buffer.getvalue)
+
+
+def _is_for_torch(memory: Any) -> bool:
+    with io.BufferedReader(_MemoryFile(memory)) as file:
+        return splitting.is_for_torch(file)
 
 
 def _torch_load(memory: Any, allow_pickle: bool) -> Any:
@@ -119,7 +118,7 @@ def _torch_load(memory: Any, allow_pickle: bool) -> Any:
                 "the file holds more than tensors and plain data, and unpickling can run any code; "
                 "pass allow_pickle=True if you trust it, or export it"
             ) from error
-        raise StoreError(f"torch cannot load the file ({error}); export gives it back as it was") from error
+        raise StoreError(f"torch cannot load the file ({error!r}); export gives it back as it was") from error
 
 
 @functools.cache

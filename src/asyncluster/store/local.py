@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from asyncluster.store import threads
 from asyncluster.store.backend import Reply
+from asyncluster.store.database import FILE_NAME
 from asyncluster.store.operations import Operations
 from asyncluster.store.records import Block
 from asyncluster.store.storage import Storage
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 
 class LocalBackend:
+    is_local = True
+
     def __init__(self, folder: Path) -> None:
         self.storage = Storage(folder)
         self._operations = Operations(self.storage, trusted=True)
@@ -27,6 +30,9 @@ class LocalBackend:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.storage.folder,)
+
+    def exists(self) -> bool:
+        return (self.storage.folder / FILE_NAME).exists() or self.storage.packs.folder.exists()
 
     async def session(self) -> Self:
         return self

@@ -2,29 +2,27 @@
 
 import contextlib
 import errno
-import hashlib
+import functools
 import sqlite3
-from collections import deque
-from collections.abc import Container, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from asyncluster.errors import CorruptObjectError, StoreError, passing
-from asyncluster.store import codec, fences, index, threads
+from asyncluster.store import codec, fences, index
 from asyncluster.store.backend import BATCH_BLOCKS, BATCH_BYTES, Reply
-from asyncluster.store.database import FILE_NAME, is_error
+from asyncluster.store.database import FILE_NAME, REPAIR, is_error
+from asyncluster.store.index import Retry
+from asyncluster.store.intake import Intake
 from asyncluster.store.records import (
-    BLOCK_BYTES,
-    FILE,
     PAGE_ROWS,
-    VALUE,
     Block,
     Checkpoint,
     Record,
+    Version,
     check_name,
-    value_sha1,
 )
-from asyncluster.store.storage import Retry, Staging, Storage
+from asyncluster.store.repair import repair
+from asyncluster.store.storage import Storage
 
 _VERIFY_BYTES = 8 << 20
 
@@ -41,7 +39,7 @@ class Operations:
         self._storage = storage
         self._database = storage.database
         self._trusted = trusted
-        self._uploads: dict[int, Staging] = {}
+        self._uploads: dict[int, Intake] = {}
 
     def serve(self, operation: str, args: Sequence[Any], blocks: Sequence[Block]) -> Reply:
         with self._explained():
@@ -65,7 +63,7 @@ class Operations:
         except (OSError, sqlite3.Error) as error:
             if is_error(error, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise CorruptObjectError(
-                    f"the index {folder / FILE_NAME} is damaged ({error}); restore it from a backup"
+                    f"the index {folder / FILE_NAME} is damaged ({error}); {REPAIR}"
                 ) from error
             number, remedy = getattr(error, "errno", None), ""
             if number in (errno.ENOSPC, errno.EDQUOT) or is_error(error, sqlite3.SQLITE_FULL):
@@ -81,18 +79,21 @@ class Operations:
 
     # Adding
 
-    def do_begin(self, upload: int) -> None:
-        self._uploads.setdefault(upload, Staging(self._storage))
+    def do_begin(self, upload: int, is_foreign: bool = False) -> None:
+        self._uploads.setdefault(upload, Intake(self._storage, trusted=self._trusted and not is_foreign))
 
     def do_abort(self, upload: int) -> None:
-        if staging := self._uploads.pop(upload, None):
-            staging.close()
+        if intake := self._uploads.pop(upload, None):
+            intake.close()
 
-    def do_lacking(self, upload: int, digests: Sequence[bytes]) -> list[bytes]:
-        return self._lacking(self._staging(upload), digests)
+    def do_lacking(self, upload: int, digests: Sequence[bytes], whole: bool = False) -> list[bytes]:
+        return self._intake(upload).lacking(digests, whole=whole)
 
     def do_put(self, upload: int, *blocks: Block) -> None:
-        self._put(self._staging(upload), blocks)
+        self._intake(upload).take(blocks)
+
+    def do_put_changed(self, upload: int, earlier: Sequence[bytes | None], *blocks: Block) -> None:
+        self._intake(upload).take_changed(blocks, earlier)
 
     def do_commit(
         self,
@@ -104,79 +105,67 @@ class Operations:
     ) -> bool:
         """Make one reference. False means that blocks are missing, and the upload is still open."""
         new, checkpoint = Record(*fields), Checkpoint(*checkpoint_fields) if checkpoint_fields else None
-        staging = Staging(self._storage) if upload is None else self._staging(upload)
 
-        def change(db: sqlite3.Connection) -> None:
+        def change(db: sqlite3.Connection, add: Callable[[float], int]) -> None:
             checked = None if name is None else check_name(name)
             if checked and checkpoint:
                 if checkpoint.owner in self._ended:
                     raise StoreError(f"the actor of {name} has ended, and takes no more checkpoints")
                 fences.admit(db, checked, new.sha1, checkpoint)
-            if not index.has_blocks(db, new, staging.places):
-                raise Retry  # deleted since the caller asked
-            index.add_object(db, new, staging.places, checked, checkpoint.owner if checkpoint else 0)
+            now = index.next_time(db, checked)
+            index.add_ref(db, add(now), checked, now, checkpoint.owner if checkpoint else 0)
             if checked and checkpoint:
                 fences.retain(db, checked, checkpoint.owner, checkpoint.keep)
 
+        return self._commit(upload, new, blocks, change)
+
+    def do_commit_version(self, upload: int, fields: Sequence[Any], version_fields: Sequence[Any]) -> bool:
+        """As `do_commit`, for a reference of another store's."""
+        version = Version(*version_fields)
+        if version.name is not None:
+            check_name(version.name)
+        return self._commit(
+            upload,
+            Record(*fields),
+            (),
+            lambda db, add: index.insert_version(db, add(version.created), version),
+        )
+
+    def _commit(
+        self,
+        upload: int | None,
+        new: Record,
+        blocks: Sequence[Block],
+        change: Callable[[sqlite3.Connection, Callable[[float], int]], None],
+    ) -> bool:
+        """``change`` gets a function that adds the object with a time, and returns its id."""
+        intake = Intake(self._storage, trusted=self._trusted) if upload is None else self._intake(upload)
+
+        def add(db: sqlite3.Connection, created: float) -> int:
+            if not index.has_blocks(db, new, intake.places):
+                raise Retry  # deleted since the caller asked
+            return index.add_object(db, new, intake.places, created)
+
         try:
             if blocks:
-                lacking = set(self._lacking(staging, [block.digest for block in blocks]))
-                self._put(staging, [block for block in blocks if block.digest in lacking])
-            if not self._trusted:
-                self._check_record(new, staging)
-            staging.commit(change)
+                lacking = set(intake.lacking([block.digest for block in blocks]))
+                intake.take([block for block in blocks if block.digest in lacking])
+            intake.check_record(new, lambda: self.is_abandoned)
+            intake.commit(lambda db: change(db, functools.partial(add, db)))
         except Retry:
+            intake.forget_differences()
             return False
         finally:
             if upload is None:
-                staging.close()
+                intake.close()
         self._uploads.pop(upload or 0, None)
         self._storage.tidy()
         return True
 
-    def _staging(self, upload: int) -> Staging:
-        if staging := self._uploads.get(upload):
-            return staging
+    def _intake(self, upload: int) -> Intake:
+        if intake := self._uploads.get(upload):
+            return intake
         raise StoreError("the add has been abandoned")
-
-    def _lacking(self, staging: Staging, digests: Sequence[bytes]) -> list[bytes]:
-        """A stored block is read before it is counted on, so that nothing new is built on damage."""
-        asked = [digest for digest in digests if digest not in staging.places]
-        sound = {block.digest for block in self._storage.read(asked)}
-        return [digest for digest in asked if digest not in sound]
-
-    def _put(self, staging: Staging, blocks: Sequence[Block]) -> None:
-        for block in () if self._trusted else blocks:
-            if not (len(block.data) <= block.size <= BLOCK_BYTES and _is_sound(block)):
-                raise StoreError("a block was damaged on its way to the store; add the content again")
-        staging.put(blocks)
-
-    def _check_record(self, new: Record, staging: Staging) -> None:
-        if new.kind == VALUE:
-            sha1 = value_sha1(new.head, new.table)
-        elif new.kind == FILE:
-            with self._database.reading() as db:
-                query = "SELECT 1 FROM objects WHERE sha1 = ? AND blocks = ?"
-                if db.execute(query, [new.sha1, new.table]).fetchone():
-                    return
-            sha1 = self._file_sha1(new, staging)
-        else:
-            raise StoreError(f"this store knows no objects of the kind {new.kind!r}")
-        if sha1 != new.sha1:
-            raise StoreError(f"the content that arrived does not have the SHA-1 {new.sha1}")
-
-    def _file_sha1(self, new: Record, staging: Staging) -> str:
-        """SHA-1 is serial, so other threads decode ahead of it."""
-        running, ahead = hashlib.sha1(), deque[Future[Any]]()
-        for digest, _ in new.rows():
-            if self.is_abandoned:
-                raise StoreError("the add has been abandoned")
-            ahead.append(threads.cpu.submit(codec.decode, staging.read(digest)))
-            if len(ahead) > 4:
-                running.update(ahead.popleft().result())
-        for decoding in ahead:
-            running.update(decoding.result())
-        return running.hexdigest()
 
     # Reading
 
@@ -189,10 +178,10 @@ class Operations:
         with self._database.reading() as db:
             return index.record(db, index.find(db, ref))
 
-    def do_fetch(self, digests: Sequence[bytes]) -> Reply:
+    def do_fetch(self, digests: Sequence[bytes], with_bases: bool = True) -> Reply:
         """Damaged and missing blocks are left out."""
         blocks, total = [], 0
-        for block in self._storage.read(digests[:BATCH_BLOCKS]):
+        for block in self._storage.read(digests[:BATCH_BLOCKS], with_bases=with_bases):
             if total >= BATCH_BYTES:
                 raise StoreError("too many blocks were asked for at once")
             blocks.append(block)
@@ -206,6 +195,10 @@ class Operations:
     def do_page(self, before: int, name: str | None) -> list[tuple[Any, ...]]:
         with self._database.reading() as db:
             return index.page(db, before, name)
+
+    def do_versions(self, after: int) -> list[tuple[Any, ...]]:
+        with self._database.reading() as db:
+            return index.versions(db, after)
 
     def do_complete(self, prefix: str) -> list[str]:
         """Return a few of the SHA-1s that begin with ``prefix``."""
@@ -221,11 +214,22 @@ class Operations:
 
     def do_delete(self, ref: str) -> None:
         self._storage.free(lambda db: index.delete(db, ref))
+        self._storage.tidy(rebase=True)
+
+    def do_drop_version(self, fields: Sequence[Any]) -> None:
+        self._storage.free(
+            lambda db: index.drop(db, filter(None, [index.find_version(db, Version(*fields))]))
+        )
         self._storage.tidy()
+
+    def do_hold(self, name: str | None) -> Version | None:
+        held = self._storage.free(lambda db: index.hold(db, name))
+        self._storage.tidy()
+        return held
 
     def do_prune(self, name: str, keep: int) -> int:
         dropped = self._storage.free(lambda db: fences.prune(db, name, keep, self._ended))
-        self._storage.tidy()
+        self._storage.tidy(rebase=True)
         return dropped
 
     def do_sweep(self) -> None:
@@ -271,14 +275,13 @@ class Operations:
         """Return where to go on from, or 0, and those of the next objects whose records are unsound."""
         with self._database.reading() as db:
             if not after and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise CorruptObjectError(f"the index is damaged ({verdict}); restore it from a backup")
+                raise CorruptObjectError(f"the index is damaged ({verdict}); {REPAIR}")
             query = "SELECT id FROM objects WHERE id > ? ORDER BY id LIMIT ?"
             ids = [row[0] for row in db.execute(query, [after, PAGE_ROWS])]
             damaged = [
                 each.sha1
                 for each, _ in (index.record(db, object_id) for object_id in ids)
-                if not index.has_blocks(db, each, {})
-                or (each.kind == VALUE and value_sha1(each.head, each.table) != each.sha1)
+                if not (index.has_blocks(db, each, {}) and each.fits_its_sha1())
             ]
         return (ids[-1] if ids else 0), damaged
 
@@ -294,17 +297,27 @@ class Operations:
         return after, digests, total
 
     def do_check_blocks(self, digests: Sequence[bytes]) -> list[tuple[Any, ...]]:
-        """Describe the objects that use those of the blocks that are damaged."""
-        unsound = set(digests) - {block.digest for block in self._storage.read(digests) if _is_sound(block)}
+        """Describe the objects that need those of the blocks that are damaged."""
+        unsound = self._unsound(digests)
+        with self._database.reading() as db:
+            bases = [where.base for digest in unsound if (where := index.place(db, digest)) and where.base]
+        unsound |= self._unsound(bases)
         self._condemn(unsound)
         with self._database.reading() as db:
+            unsound.update([each for digest in unsound for each in index.dependents(db, digest)])
             touched = {object_id for digest in unsound for object_id in index.objects_with(db, digest)}
             return [index.describe(db, object_id) for object_id in sorted(touched, reverse=True)]
+
+    def do_repair(self) -> tuple[bool, bool]:
+        return repair(self._storage)
+
+    def _unsound(self, digests: Sequence[bytes]) -> set[bytes]:
+        return set(digests) - {block.digest for block in self._storage.read(digests) if _is_sound(block)}
 
     def _condemn(self, unsound: set[bytes]) -> None:
         """An add trusts the checksum, so spoil that of any block whose damage only the hash could find."""
         for block in self._storage.read(unsound):
-            if not _is_sound(block):
+            if not _is_sound(block) and (not block.base or _is_sound(block.base)):
                 with contextlib.suppress(sqlite3.OperationalError), self._database.writing() as db:
                     query = "UPDATE blocks SET crc = -1 WHERE digest = ? AND crc = ?"
                     db.execute(query, [block.digest, codec.checksum(block.data)])

@@ -11,7 +11,7 @@ from asyncluster.store import codec, transfers
 from asyncluster.store.backend import Session
 from asyncluster.store.decoding import Manifest
 from asyncluster.store.encoding import pack
-from asyncluster.store.records import VALUE, Record, digest_of, pack_table, value_sha1
+from asyncluster.store.records import VALUE, Record, digest_of, pack_table
 from asyncluster.store.transfers import Download, Terms
 
 
@@ -22,9 +22,9 @@ async def join(session: Session, parts: Sequence[Record], terms: Terms) -> str |
     table = pack_table((digest_of(each), len(each)) for each in contents) + b"".join(
         part.table for part in parts
     )
-    record = Record(value_sha1(len(manifest), table), VALUE, "", len(manifest), table)
+    record = Record.with_manifest(VALUE, len(manifest), table)
     blocks = codec.encode({digest_of(each): each for each in contents}, True)
-    return record.sha1 if (await session.call("commit", None, record, *terms, blocks=blocks)).result else None
+    return record.sha1 if await transfers.commit(session, None, record, terms, blocks) else None
 
 
 def split(download: Download, manifest: Manifest, base: int) -> list[Download] | None:
@@ -36,7 +36,7 @@ def split(download: Download, manifest: Manifest, base: int) -> list[Download] |
         match extent:
             case [int(head), int(count)] if head > 0 and 0 < count <= len(download.rows) - base:
                 table, base = pack_table(download.rows[base : base + count]), base + count
-                found.append(download.of(Record(value_sha1(head, table), VALUE, "", head, table)))
+                found.append(download.of(Record.with_manifest(VALUE, head, table)))
             case _:
                 raise CorruptObjectError(f"the manifest of {download.record.sha1} does not fit its blocks")
     return found

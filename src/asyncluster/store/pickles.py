@@ -17,6 +17,7 @@ from asyncluster.store.records import MIN_BUFFER_BYTES
 
 
 class Items(Protocol):
+    def item(self, value: Any, place: None) -> Any: ...
     def bytes_item(self, value: bytes) -> Any: ...
     def numeric_item(self, value: Any, place: None) -> Any: ...
 
@@ -75,6 +76,8 @@ class _StorePickler(Pickler):
             return self._encoder.numeric_item(obj, None)
         if kind is bytes and len(obj) >= MIN_BUFFER_BYTES:
             return self._encoder.bytes_item(obj)
+        if kind is bytearray and len(obj) >= MIN_BUFFER_BYTES:
+            return self._encoder.item(obj, None)
         return None
 
     def reduce_definition(self, obj: Any) -> Any:

@@ -9,25 +9,28 @@ planes is several times quicker than picking out every fourth byte.
 """
 
 import struct
+import threading
 from typing import Any
 
 import numpy
+import zstandard
 from isal import isal_zlib
 from numpy import uint8, uint16
 from numpy.typing import NDArray
-from zlib_ng import zlib_ng
 
 Bytes = NDArray[uint8]
 
 WIDTHS = (2, 4, 8)
-RAW, ZLIB, NIBBLES, WOVEN = range(4)  # how a plane is kept
+RAW, ZLIB, NIBBLES, WOVEN, ZSTD = range(5)  # how a plane is kept. Only format 1 wrote ZLIB and NIBBLES.
 
 _PLANE = struct.Struct("<BI")  # mode and size
 _NIBBLES = struct.Struct("<BI")  # base, and the number of exceptions
 _SAMPLE_RUNS, _RUN_BYTES = 4, 1 << 10
 _NOISE_BITS = 7.25  # a plane with more entropy than this per byte is left as it is
-_SPARSE_BITS = 1.2  # below this, Huffman's whole bit per byte is too much
-_BYTES_PER_EXCEPTION = 400  # at least: each exception costs five bytes
+# With so small a table zstd finds only runs, which leaves Huffman coding: all that helps in a plane.
+_HUFFMAN = zstandard.ZstdCompressionParameters(
+    window_log=17, hash_log=6, chain_log=6, search_log=1, min_match=7, strategy=zstandard.STRATEGY_FAST
+)
 
 # A sample gives 16 histograms: of each position in eight bytes, as it is and with every sign moved.
 _KEYS = numpy.tile(numpy.arange(16, dtype=numpy.intp) * 256, (_SAMPLE_RUNS * _RUN_BYTES // 8, 1))
@@ -44,6 +47,15 @@ _COUNTS = numpy.arange(4 * len(_KEYS) + 1)
 _WEIGHTS = _COUNTS * numpy.log2(_COUNTS.clip(1)) - 0.72 * (_COUNTS > 0)
 
 
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_HUFFMAN)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_zstd = _Contexts()
+
+
 def sample_of(content: Bytes) -> Bytes:
     if len(content) <= _SAMPLE_RUNS * _RUN_BYTES:
         return content[: len(content) & -8]
@@ -52,7 +64,7 @@ def sample_of(content: Bytes) -> Bytes:
 
 
 class Guess:
-    """The ``width`` whose planes have the least entropy, and each plane's ``bits`` and commonest byte."""
+    """The ``width`` whose planes have the least entropy, and each plane's ``bits``."""
 
     def __init__(self, sample: Bytes) -> None:
         count = len(sample) // 8
@@ -70,8 +82,7 @@ class Guess:
             bits = [(_WEIGHTS.item(total) - weight) / total for weight in weights[rows]]
             # A wider guess fits at least as well by chance, so it has to be clearly better.
             if sum(bits) / width < best - 0.1:
-                best, self.width, self.bits, chosen = sum(bits) / width, width, bits, rows
-        self.commonest: list[int] = histograms[chosen].argmax(axis=1).tolist()
+                best, self.width, self.bits = sum(bits) / width, width, bits
         self.ratio = sum(8 if bits > _NOISE_BITS else max(bits, 1) for bits in self.bits) / (8 * self.width)
 
 
@@ -92,7 +103,7 @@ def split(content: Bytes, guess: Guess) -> Bytes:
         else:
             pair = lane.astype(uint8), (lane >> 8).astype(uint8)
         for number, each in enumerate(pair, plane):
-            mode, data = _squeeze(each, guess.bits[number], guess.commonest[number])
+            mode, data = (RAW, each) if guess.bits[number] > _NOISE_BITS else squeeze(each)
             out[position : position + len(data)] = numpy.frombuffer(data, uint8)
             head += _PLANE.pack(mode, len(data))
             position += len(data)
@@ -115,7 +126,7 @@ def join(data: Bytes, width: int, out: Bytes) -> None:
     if rest:
         out[-rest:] = data[position:]
     numbers = out[: count * width].view(f"<u{width}")
-    high, low = _expand(*parts.pop(), count), _expand(*parts.pop(), count)
+    high, low = expand(*parts.pop(), count), expand(*parts.pop(), count)
     top = low.view(numpy.int8).astype(uint16)  # extends the sign up to where it belongs
     top &= 0x807F
     numpy.bitwise_or(top, numpy.multiply(high, 128, dtype=uint16), out=numbers)
@@ -124,8 +135,8 @@ def join(data: Bytes, width: int, out: Bytes) -> None:
         if low_part[0] == WOVEN:
             lane = low_part[1].view("<u2")
         else:
-            lane = numpy.multiply(_expand(*high_part, count), 256, dtype=uint16)
-            lane |= _expand(*low_part, count)
+            lane = numpy.multiply(expand(*high_part, count), 256, dtype=uint16)
+            lane |= expand(*low_part, count)
         numbers <<= 16
         numbers |= lane
 
@@ -163,35 +174,19 @@ def _split_top(lane: NDArray[Any]) -> tuple[Bytes, Bytes]:
     return low, (lane >> 7).astype(uint8)
 
 
-def _squeeze(plane: Bytes, bits: float, commonest: int) -> tuple[int, Any]:
-    if bits > _NOISE_BITS:
-        return RAW, plane
-    if bits < _SPARSE_BITS:
-        mode, data = ZLIB, deflate(plane)
-    elif bits < 4 and (nibbles := _as_nibbles(plane, max(0, commonest - 11))):
-        mode, data = NIBBLES, nibbles
-    else:
-        huffman = zlib_ng.compressobj(1, zlib_ng.DEFLATED, 15, 9, zlib_ng.Z_HUFFMAN_ONLY)
-        mode, data = ZLIB, huffman.compress(plane.data) + huffman.flush()
-    return (mode, data) if len(data) < len(plane) else (RAW, plane)
+def squeeze(plane: Bytes) -> tuple[int, Any]:
+    """Return a mode and bytes."""
+    data = _zstd.compressor.compress(plane.data)
+    return (ZSTD, data) if len(data) < len(plane) else (RAW, plane)
 
 
-def _as_nibbles(plane: Bytes, base: int) -> bytes | None:
-    """Nearly all exponents lie within 16 of each other, and two to a byte deflate in half the time."""
-    offsets = plane - uint8(base)
-    exceptions = numpy.flatnonzero(offsets > 15)
-    if len(exceptions) * _BYTES_PER_EXCEPTION > len(plane):
-        return None
-    offsets[exceptions] = 0
-    half = (len(plane) + 1) // 2
-    offsets[: len(plane) - half] |= offsets[half:] * uint8(16)
-    # With the smallest window isal finds hardly a match, which leaves Huffman coding: all that helps here.
-    stream = isal_zlib.compress(offsets[:half].data, 1, 9)
-    head = _NIBBLES.pack(base, len(exceptions))
-    return b"".join([head, exceptions.astype("<u4").tobytes(), plane[exceptions].tobytes(), stream])
-
-
-def _expand(mode: int, data: Bytes, count: int) -> Bytes:
+def expand(mode: int, data: Bytes, count: int) -> Bytes:
+    if mode == ZSTD:
+        try:
+            if zstandard.frame_content_size(data.data) == count:
+                return numpy.frombuffer(_zstd.decompressor.decompress(data.data), uint8)
+        except zstandard.ZstdError as error:
+            raise ValueError("not a zstd frame") from error
     if mode == RAW and len(data) == count:
         return data
     if mode == ZLIB:

@@ -10,10 +10,12 @@ from asyncluster.errors import CorruptObjectError, ResourceError, StoreError, Un
 from asyncluster.store.backend import BATCH_BYTES
 from asyncluster.store.records import BLOCK_BYTES, Block
 
-MAX_FRAME_BYTES = BATCH_BYTES + BLOCK_BYTES
+MAX_FRAME_BYTES = 2 * (BATCH_BYTES + BLOCK_BYTES)  # with their bases
 ERRORS = (StoreError, UnknownObjectError, CorruptObjectError)
 
-Heads = tuple[tuple[bytes, int, int], ...]  # each block's digest, size and codec
+Heads = tuple[
+    tuple[bytes, int, int, bool], ...
+]  # digest, size, codec, and whether the one before is its base
 
 
 class StoreRequest(Message):
@@ -32,7 +34,8 @@ class StoreReply(Answer):
 
 
 def split(blocks: Sequence[Block]) -> tuple[Heads, list[memoryview]]:
-    return tuple(block[:3] for block in blocks), [memoryview(block.data) for block in blocks]
+    flat = [each for block in blocks for each in (block.base, block) if each]
+    return tuple((*each[:3], bool(each.base)) for each in flat), [memoryview(each.data) for each in flat]
 
 
 def join(heads: Heads, buffers: Sequence[Any], place: str) -> list[Block]:
@@ -42,4 +45,7 @@ def join(heads: Heads, buffers: Sequence[Any], place: str) -> list[Block]:
         raise StoreError(str(error)) from None
     if len(heads) != len(buffers):
         raise ProtocolError(f"{len(heads)} blocks came with {len(buffers)} buffers")
-    return [Block(*head, data) for head, data in zip(heads, buffers, strict=True)]
+    blocks: list[Block] = []
+    for (digest, size, codec, has_base), data in zip(heads, buffers, strict=True):
+        blocks.append(Block(digest, size, codec, data, blocks.pop() if has_base else None))
+    return blocks

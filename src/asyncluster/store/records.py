@@ -1,11 +1,13 @@
 """What both `SHA1Store` and the back end know: blocks, records, names, and their hashes."""
 
 import hashlib
+import os
 import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -15,23 +17,27 @@ MIN_BUFFER_BYTES = 1 << 10  # a smaller tensor is not worth a block of its own
 MAX_NAME_LENGTH = 1024
 PAGE_ROWS = 1000  # long listings come in pieces, so that neither end holds a lock or the GIL for long
 
-FILE, VALUE = "file", "value"
+FILE, VALUE, FOLDER = "file", "value", "folder"
 TABLE_ROW = struct.Struct("<32sI")  # a block's digest and size
 
 _SHA1 = re.compile(r"[0-9a-fA-F]{40}")
 
 
 class Block(NamedTuple):
-    """``size`` bytes of content whose hash is ``digest``, as ``codec`` stores them in ``data``."""
+    """``size`` bytes of content whose hash is ``digest``, as ``codec`` stores them in ``data``.
+
+    A difference can be decoded only with its ``base``.
+    """
 
     digest: bytes
     size: int
     codec: int
     data: Any
+    base: "Block | None" = None
 
 
 class Record(NamedTuple):
-    """An object. ``table`` lists its blocks, and the first ``head`` bytes of a value are its manifest."""
+    """An object. ``table`` lists its blocks, and unless it is a file, ``head`` bytes are its manifest."""
 
     sha1: str
     kind: str
@@ -46,6 +52,24 @@ class Record(NamedTuple):
     def rows(self) -> list[tuple[bytes, int]]:
         return list(TABLE_ROW.iter_unpack(self.table))
 
+    @classmethod
+    def with_manifest(cls, kind: str, head: int, table: bytes) -> "Record":
+        text = f"asyncluster {kind} 1\0".encode() + struct.pack("<Q", head) + table
+        return cls(hashlib.sha1(text).hexdigest(), kind, "", head, table)
+
+    def fits_its_sha1(self) -> bool:
+        """As far as the record can tell: a file's is that of its content."""
+        return self.kind == FILE or self.with_manifest(self.kind, self.head, self.table).sha1 == self.sha1
+
+
+class Version(NamedTuple):
+    """A reference, as it is copied between stores. ``owner`` is 0 unless it is an actor's checkpoint."""
+
+    name: str | None
+    sha1: str
+    created: float
+    owner: int
+
 
 class Checkpoint(NamedTuple):
     """What makes a version of a name an actor's checkpoint. `fences` has the rules."""
@@ -59,7 +83,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectInfo:
-    """A stored object. ``kind`` is ``"file"`` or ``"value"``, and ``size`` is before compression.
+    """A stored object. ``kind`` is "file", "folder" or "value", and ``size`` is before compression.
 
     ``created`` is when it was first added; in a history, when it became that version of the name.
     """
@@ -90,10 +114,6 @@ def pack_table(rows: Iterable[tuple[bytes, int]]) -> bytes:
     return b"".join(TABLE_ROW.pack(*row) for row in rows)
 
 
-def value_sha1(head: int, table: bytes) -> str:
-    return hashlib.sha1(b"asyncluster value 1\0" + struct.pack("<Q", head) + table).hexdigest()
-
-
 def is_sha1(text: str) -> bool:
     return bool(_SHA1.fullmatch(text))
 
@@ -103,6 +123,17 @@ def check_ref(ref: object) -> str:
     if not isinstance(ref, str):
         raise TypeError(f"an object is known by its SHA-1 or a name, as a str, not by {type(ref).__name__}")
     return ref.lower() if is_sha1(ref) else ref.encode("utf-8", "backslashreplace").decode()
+
+
+def check_place(place: object) -> str | Path:
+    """Return the URL of a bucket, or the path of a folder as it is meant now."""
+    if not (isinstance(place, str | os.PathLike) and (text := os.fsdecode(place))):
+        raise TypeError(f"a store's copy is a folder or s3://bucket/prefix, not {place!r:.200}")
+    if re.fullmatch(r"s3://[\w.-]+(/.*)?", text):
+        return text
+    if re.match(r"\w+://|s3:", text):
+        raise ValueError(f"a store's copy is a folder or s3://bucket/prefix, as a str; not {text!r:.200}")
+    return Path(text).expanduser().absolute()
 
 
 def check_name(name: object) -> str:

@@ -80,6 +80,8 @@ class RemoteBackend:
 class RemoteSession:
     """One connection. It is made on the I/O thread, and its `Session` methods are for any loop."""
 
+    is_local = False
+
     def __init__(self, sock: socket.socket, owner: RemoteBackend) -> None:
         self.peer = Peer(sock, on_lost=lambda _: dropped.detach(), max_buffer_bytes=protocol.MAX_FRAME_BYTES)
         dropped = weakref.finalize(owner, _hang_up, self.peer, os.getpid())

@@ -34,15 +34,29 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",  # its shapes count numbers, and torch's count pairs
 }
+_MAX_HEADER_BYTES = 100_000_000  # as in its library
 _NAMES = {ours: theirs for theirs, ours in _DTYPES.items()}
 
 
-async def load(download: Download, keys: Sequence[Any] | None) -> dict[str, Any]:
-    """Return tensors, or numpy arrays if torch is not installed."""
-    (length,) = struct.unpack("<Q", (await _read(download, [(0, 8)]))[0])
+async def read_header(download: Download) -> dict[str, Any] | None:
+    """Return None for any other kind of file."""
+    if download.size < 10:
+        return None
+    (start,) = await _read(download, [(0, 9)])
+    length, first = struct.unpack("<Qc", start)
+    if first not in b"{ \t\r\n" or length > min(download.size - 8, _MAX_HEADER_BYTES):
+        return None
     (start,) = await _read(download, [(0, 8 + length)])
-    header = await threads.cpu.run(splitting.safetensors_header, start.tobytes(), download.size)
+    try:
+        return await threads.cpu.run(splitting.safetensors_header, start.tobytes(), download.size)
+    except splitting.MALFORMED:
+        return None
+
+
+async def load(download: Download, header: dict[str, Any], keys: Sequence[Any] | None) -> dict[str, Any]:
+    """Return tensors, or numpy arrays if torch is not installed."""
     if keys is not None:
         header = decoding.select(header, keys)
     buffers = await _read(download, [span for _, _, span in header.values()])
@@ -71,17 +85,22 @@ def _build(header: dict[str, Any], buffers: list[Any]) -> dict[str, Any]:
     for (key, (name, shape, _)), data in zip(header.items(), buffers, strict=True):
         try:
             if not has_torch:
-                loaded[key] = data.view(_DTYPES[name]).reshape(shape)
+                loaded[key] = data.view(_numpy_dtype(_DTYPES[name])).reshape(shape)
             elif len(data) or not math.prod(shape):
-                loaded[key] = tensors.join_tensor(_DTYPES[name], tuple(shape), data)
+                counted = (*shape[:-1], shape[-1] // 2) if name == "F4" else tuple(shape)
+                loaded[key] = tensors.join_tensor(_DTYPES[name], counted, data)
             else:
                 raise ValueError("no data")
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise StoreError(
                 f"cannot load {key!r}, of dtype {name} and shape {shape}, with the "
                 f"{'torch' if has_torch else 'numpy'} that is installed; export gives the file back as it was"
             ) from error
     return loaded
+
+
+def _numpy_dtype(name: str) -> Any:
+    return numpy.dtype(name) if hasattr(numpy, name) else decoding.dtype_of(["ml", name])
 
 
 def lay_out(manifest: Manifest, base: int, download: Download) -> list[bytes | range]:
@@ -96,10 +115,14 @@ def lay_out(manifest: Manifest, base: int, download: Download) -> list[bytes | r
         if type(key) is not str or key == "__metadata__" or not entry or entry[0] not in ("array", "tensor"):
             raise StoreError(f"cannot export value[{key!r:.80}]; {remedy}")
         tag, dtype, shape, data = entry
-        if tag == "array":
+        if tag == "array" and dtype[0] == "ml":
+            dtype = dtype[1]
+        elif tag == "array":
             dtype = numpy.dtype(dtype).name if type(dtype) is str and dtype[0] != ">" else dtype
         if type(dtype) is not str or dtype not in _NAMES:
             raise StoreError(f"safetensors has no dtype {dtype}, which value[{key!r}] has; export it as .pt")
+        if _NAMES[dtype] == "F4":
+            shape = [*shape[:-1], 2 * math.prod(shape[-1:])]
         size = len(data) if type(data) is bytes else data[1]
         part = data if type(data) is bytes else download.span(base + data[0], size)
         tensors.append((size // max(1, math.prod(shape)), key, _NAMES[dtype], shape, size, part))

@@ -117,7 +117,7 @@ class TensorSource(Source):
     def _copy(self) -> Any:
         import torch
 
-        return self.array.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return tensors.copyable(self.array).to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def _take_mark(self) -> object:
         return None if self.array.is_inference() else self.array._version

@@ -2,8 +2,10 @@
 
 Any file at all comes through here. One that is not understood is simply not cut at tensors, so a
 mistake costs some sharing and never any data: the blocks always cover the file, in order.
+A file must always be cut in the same way, or its second add would look like a collision of SHA-1s.
 """
 
+import contextlib
 import io
 import itertools
 import json
@@ -11,6 +13,7 @@ import pickle
 import pickletools
 import re
 import struct
+import tarfile
 import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -22,7 +25,8 @@ TORCH, SAFETENSORS = "torch", "safetensors"
 MAX_HEADER_BYTES = 16 << 20
 
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # a local header: signature, lengths of name and extra field
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGIC = _LEGACY_NUMBER.to_bytes(10, "little")
 _ITEM_SIZES = {
     **dict.fromkeys(["Bool", "Byte", "Char", "QInt8", "QUInt8", "QUInt4x2", "QUInt2x4", "Untyped"], 1),
     **dict.fromkeys(["BFloat16", "Half", "Short"], 2),
@@ -30,9 +34,9 @@ _ITEM_SIZES = {
     **dict.fromkeys(["ComplexFloat", "Double", "Long"], 8),
     "ComplexDouble": 16,
 }
-_MALFORMED = (
+MALFORMED = (
     *(ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, Warning),
-    *(struct.error, zipfile.BadZipFile, pickle.PickleError),
+    *(struct.error, zipfile.BadZipFile, pickle.PickleError, tarfile.TarError, EOFError),
 )
 
 Span = tuple[int, int]  # offset and size
@@ -42,7 +46,7 @@ def split(file: IO[bytes], size: int) -> tuple[str, list[Span]]:
     """Return the file's form, and its blocks."""
     try:
         form, tensors = _find_tensors(file, size)
-    except _MALFORMED:
+    except MALFORMED:
         form, tensors = "", []
     edges = [0]
     for start, length in sorted(tensors):
@@ -51,6 +55,30 @@ def split(file: IO[bytes], size: int) -> tuple[str, list[Span]]:
     edges.append(size)
     stretches = itertools.pairwise(edges)
     return form, [(a + start, length) for a, b in stretches for start, length in cut(b - a)]
+
+
+def is_for_torch(file: Any) -> bool:
+    """Whether ``torch.load`` would take a file for its own, although `split` has not."""
+    start = file.read(512)
+    file.seek(0)
+    try:
+        if start.startswith(b"PK\3\4"):
+            with zipfile.ZipFile(file) as archive:
+                return any(re.fullmatch("[^/]+/data.pkl", name) for name in archive.namelist())
+        if start[257:262] == b"ustar":
+            with tarfile.TarFile(fileobj=file) as tar:
+                return {"pickle", "storages", "tensors"} <= {each.name for each in itertools.islice(tar, 5)}
+        if (start[:1] == b"\x80" and _LEGACY_MAGIC in start[:32]) or start[:40].count(
+            b"L%dL" % _LEGACY_NUMBER
+        ):
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0)
+            with contextlib.suppress(KeyError):  # its pickles are whole, and only its storages are strange
+                return all(offset + length <= size for offset, length in _legacy_tensors(file))
+            return True
+    except MALFORMED:
+        pass
+    return False
 
 
 def safetensors_header(data: bytes, size: int) -> dict[str, tuple[str, list[int], Span]]:
@@ -78,7 +106,7 @@ def _find_tensors(file: IO[bytes], size: int) -> tuple[str, list[Span]]:
             return TORCH, list(_zip_tensors(file, size))
     elif start[:1] == b"\x80" and _LEGACY_MAGIC in start[:32]:
         file.seek(0)
-        tensors = list(_legacy_tensors(file))
+        tensors = list(_legacy_tensors(io.BytesIO(file.read(MAX_HEADER_BYTES))))
         if all(offset + length <= size for offset, length in tensors):
             return TORCH, tensors
     elif start[8:9] == b"{" and (length := int.from_bytes(start[:8], "little")) <= MAX_HEADER_BYTES:
@@ -98,9 +126,8 @@ def _zip_tensors(file: IO[bytes], size: int) -> Iterator[Span]:
             yield member.header_offset + _ZIP_ENTRY.size + name + extra, member.file_size
 
 
-def _legacy_tensors(file: IO[bytes]) -> Iterator[Span]:
+def _legacy_tensors(header: IO[bytes]) -> Iterator[Span]:
     """The file is five pickles, the last of which lists the storages that follow, each after its length."""
-    header = io.BytesIO(file.read(MAX_HEADER_BYTES))
     sizes: dict[str, int] = {}
     for _ in range(5):
         atoms = _scan_pickle(header, sizes)

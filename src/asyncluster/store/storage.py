@@ -8,21 +8,24 @@
 import contextlib
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
 from asyncluster._runtime.tasks import logger
 from asyncluster.errors import StoreError
-from asyncluster.store import codec, fences, index
+from asyncluster.store import catalog, codec, fences, index, threads
 from asyncluster.store.database import Database, is_error
-from asyncluster.store.index import Place
+from asyncluster.store.index import Place, Retry
 from asyncluster.store.packs import Draft, Packs
 from asyncluster.store.records import Block
 
 T = TypeVar("T")
 
 MAX_INLINE_BYTES = 64 << 10  # an add that brings no more than this keeps its blocks in the index
+_REBASE_BYTES = 64 << 20  # in one transaction, which is the room that it needs
 
 
 class Storage:
@@ -31,43 +34,63 @@ class Storage:
         self.database = Database(folder)
         self.packs = Packs(folder)
 
-    def read(self, digests: Iterable[bytes]) -> Iterator[Block]:
+    def read(self, digests: Iterable[bytes], *, with_bases: bool = True) -> Iterator[Block]:
         """Yield those of the blocks that are here, with stored bytes that pass their checksum."""
-        for digest, where in self._locate(digests):
-            while where:
-                if block := self.read_at(digest, where):
-                    yield block
+        for found in self._locate(digests, with_bases):
+            while not (block := self._read_found(*found)):
+                before, (found,) = found, self._locate([found[0]], with_bases)
+                if found == before:
                     break
-                with self.database.reading() as db:
-                    moved = index.place(db, digest)
-                where = moved if moved != where else None
+            else:
+                yield block
 
     def read_cached(self, digests: Iterable[bytes]) -> Iterator[Block] | None:
         """Yield the leading blocks that are in memory, and leave the rest, and every fault, to `read`.
 
         Iterating waits for no lock and no disk, so the thread that decodes a block can read it too, which
-        is quicker than handing it over. Over a network even opening a pack may hang, so none is tried.
+        is quicker than handing it over. That checks its hash, so no checksum is taken.
+        Over a network even opening a pack may hang, so none is tried.
         """
         if not self.database.is_local:
             return None
-        places = self._locate(digests)
+        places = self._locate(digests, with_bases=True)
 
         def blocks() -> Iterator[Block]:
-            for digest, where in places:
-                if not where or not (block := self.read_at(digest, where, only_cached=True)):
+            for found in places:
+                if not (block := self._read_found(*found, only_cached=True)):
                     return
                 yield block
 
         return blocks()
 
-    def _locate(self, digests: Iterable[bytes]) -> list[tuple[bytes, Place | None]]:
+    def _locate(self, digests: Iterable[bytes], with_bases: bool) -> list[tuple[bytes, list[Place | None]]]:
+        """Give each block's place, and then that of its base."""
+        found = []
         with self.database.reading() as db:
-            return [(digest, index.place(db, digest)) for digest in digests]
+            for digest in digests:
+                where = index.place(db, digest)
+                bases = [index.place(db, where.base)] if where and where.base and with_bases else []
+                found.append((digest, [where, *bases]))
+        return found
+
+    def _read_found(
+        self, digest: bytes, places: list[Place | None], only_cached: bool = False
+    ) -> Block | None:
+        where, *rest = places
+        block = self.read_at(digest, where, only_cached=only_cached) if where else None
+        if not (block and rest and where and where.base):
+            return block
+        base = self._read_found(where.base, rest, only_cached)
+        return block._replace(base=base) if base else None
 
     def read_at(self, digest: bytes, where: Place, *, only_cached: bool = False) -> Block | None:
         read = self.packs.read_cached if only_cached else self.packs.read
         data = read(where.pack, where.start or 0, where.stored) if where.pack else where.data
-        if isinstance(data, bytes | memoryview) and data and codec.checksum(data) == where.crc:
+        if (
+            isinstance(data, bytes | memoryview)
+            and data
+            and (only_cached or codec.checksum(data) == where.crc)
+        ):
             return Block(digest, where.size, where.codec, data)
         return None
 
@@ -77,7 +100,7 @@ class Storage:
         while True:
             is_committing = False
             try:
-                with self.database.writing() as db:
+                with self.database.writing(is_freeing=True) as db:
                     result = change(db)
                     is_committing = True
                 return result
@@ -91,10 +114,12 @@ class Storage:
                 else:
                     raise
 
-    def tidy(self) -> None:
+    def tidy(self, *, rebase: bool = False) -> None:
         """Free the space that a change has left unused. The change stands even if this fails."""
         try:
             self._compact("4 * live < 3 * size")
+            if rebase and self._replace_bare_bases() is not None:
+                self._compact("4 * live < 3 * size")
             self.database.shrink()
         except (OSError, sqlite3.Error, StoreError) as error:
             logger.warning("the store in %s will free its unused space later: %s", self.folder, error)
@@ -108,9 +133,11 @@ class Storage:
             by_draft.setdefault(pack.partition("-")[0], []).append(pack)
         freed = sum(self._sweep_draft(draft, packs) for draft, packs in by_draft.items())
         self.free(fences.remove_unused)
-        freed += self.sweep() + self._compact("live < size")
+        freed += self.sweep() + self._compact("live = 0") - (self._replace_bare_bases() or 0)
+        freed += self._compact("live < size")
+        self.free(catalog.renew)
         self.database.shrink(fully=True)
-        return freed
+        return max(freed, 0)
 
     def sweep(self) -> int:
         """Remove what dead writers have left. It looks at the drafts only, however large the store is."""
@@ -130,6 +157,41 @@ class Storage:
                 return [pack for pack in packs if not db.execute(query, [pack]).fetchone()]
 
             return sum(map(self.packs.remove, self.free(unknown)))
+
+    def _replace_bare_bases(self) -> int | None:
+        """Have bases that no object lists go. Return how many bytes that wrote, or None if there are none.
+
+        The newest of a base's differences becomes the base of the others, as it is likely to stay longest.
+        """
+        with self.database.reading() as db:
+            families = {base: index.dependents(db, base) for base in index.bare_bases(db)}
+        bases, written = deque(families), 0
+        while bases:
+            with contextlib.closing(Staging(self, inline_bytes=0)) as staging, contextlib.suppress(Retry):
+                while bases and staging.size < _REBASE_BYTES:
+                    some = [families[bases.popleft()] for _ in range(min(len(bases), 2 * threads.CORES))]
+                    running = [threads.cpu.submit(self._rebase, family, staging) for family in some]
+                    wait(running)
+                    for each in running:
+                        each.result()
+
+                def replace(db: sqlite3.Connection, places: dict[bytes, Place] = staging.places) -> None:
+                    index.delete_unused(db, [*places, *index.enter_blocks(db, places)])
+
+                if staging.places:
+                    staging.commit(replace)
+                    written += staging.size
+        return written if families else None
+
+    def _rebase(self, family: list[bytes], staging: "Staging") -> None:
+        base = None
+        for block in self.read(family):
+            with contextlib.suppress(codec.DamagedBlock):
+                content = codec.decode(block).data
+                new = codec.encode_difference(block.digest, content, base) if base else None
+                if not new:
+                    new = base = codec.encode({block.digest: content}, True)[0]
+                staging.put([new])
 
     def _compact(self, condition: str) -> int:
         with self.database.reading() as db:
@@ -176,11 +238,12 @@ class Storage:
 
             if staging.places:
                 staging.commit(move)
-            return sum(where.stored for where in staging.places.values())
+            return staging.size
 
 
-class Retry(Exception):
-    """Rolls a commit back, and leaves its staging open for another."""
+def _unplaced(block: Block) -> Place:
+    link, crc = codec.link_of(block), codec.checksum(block.data)
+    return Place(block.size, block.codec, len(block.data), crc, None, None, None, link.base if link else None)
 
 
 class Staging:
@@ -188,8 +251,9 @@ class Staging:
 
     def __init__(self, storage: Storage, inline_bytes: int = MAX_INLINE_BYTES) -> None:
         self.places: dict[bytes, Place] = {}
+        self.size = 0
         self._storage = storage
-        self._room = inline_bytes
+        self._inline_bytes = inline_bytes
         self._draft: Draft | None = None
         self._lock = threading.RLock()
         self._closed = False
@@ -199,13 +263,13 @@ class Staging:
     def put(self, blocks: Sequence[Block]) -> None:
         if not blocks:
             return
-        heads = [(block.size, block.codec, len(block.data), codec.checksum(block.data)) for block in blocks]
+        places = [_unplaced(block) for block in blocks]
         with self._lock:
             self._check_open()
-            self._room -= sum(len(block.data) for block in blocks)
-            if self._room >= 0:
-                for block, head in zip(blocks, heads, strict=True):
-                    self.places[block.digest] = Place(*head, None, None, bytes(block.data))
+            self.size += sum(where.stored for where in places)
+            if self.size <= self._inline_bytes:
+                for block, where in zip(blocks, places, strict=True):
+                    self.places[block.digest] = where._replace(data=bytes(block.data))
                 return
             if not self._draft:
                 self._storage.sweep()
@@ -216,19 +280,8 @@ class Staging:
                 self._failure = error
                 self.close()
                 raise
-            for block, head, spot in zip(blocks, heads, spots, strict=True):
-                self.places[block.digest] = Place(*head, *spot, None)
-
-    def read(self, digest: bytes) -> Block:
-        """Return a block that is staged or stored."""
-        self._check_open()
-        if where := self.places.get(digest):
-            if block := self._storage.read_at(digest, where):
-                return block
-            raise StoreError("a block that was just written cannot be read back; check the disk")
-        for block in self._storage.read([digest]):
-            return block
-        raise Retry
+            for block, where, (pack, start) in zip(blocks, places, spots, strict=True):
+                self.places[block.digest] = where._replace(pack=pack, start=start)
 
     def commit(self, change: Callable[[sqlite3.Connection], None]) -> None:
         """Make the packs durable, and then enter them in one transaction with ``change``."""

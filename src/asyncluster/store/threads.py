@@ -1,10 +1,11 @@
 """The store's threads, and a limit on the work that is in flight."""
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -66,6 +67,23 @@ async def to_the_end(work: Callable[[], T], undo: Callable[[BaseException], obje
         if not running.exception() and undo:
             await to_the_end(functools.partial(undo, cancelled))
         raise
+
+
+@contextlib.asynccontextmanager
+async def entered(manager: contextlib.AbstractContextManager[T]) -> AsyncIterator[T]:
+    """Enter and leave ``manager`` on disk threads. It is left even if the caller is cancelled meanwhile."""
+
+    def leave(error: BaseException) -> None:
+        with contextlib.suppress(OSError):
+            manager.__exit__(type(error), error, None)
+
+    given = await to_the_end(manager.__enter__, undo=leave)
+    try:
+        yield given
+    except BaseException as error:
+        await to_the_end(functools.partial(leave, error))
+        raise
+    await to_the_end(functools.partial(manager.__exit__, None, None, None))
 
 
 class Window:

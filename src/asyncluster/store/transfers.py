@@ -18,15 +18,17 @@ MAX_EAGER_BYTES = 16 << 10
 
 Progress = Callable[[int], object]  # told of each batch's bytes once they have been dealt with
 Reader = Callable[[], Sequence[Any]]  # gives the contents of a batch of blocks, in memory nobody changes
+Earlier = Sequence[bytes | None]
 
-_upload_ids = itertools.count(1)
+upload_ids = itertools.count(1)
 
 
 class Terms(NamedTuple):
-    """How an object is added: the arguments of the back end's commit."""
+    """How an object is added: its reference, and the object that it may be a difference from."""
 
     name: str | None
     checkpoint: Checkpoint | None = None
+    base: str | None = None  # by default, the name's newest version
 
 
 class Damaged(CorruptObjectError):
@@ -58,24 +60,31 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], whole: int) -> Iter
 
 
 class Upload:
-    """One pass over an object's content: `feed` it the batches in order, then take the `table`."""
+    """One pass over an object's content: `feed` it the batches in order, then take the `table`.
 
-    def __init__(self, session: Session, upload: int | None, compress: bool, progress: Progress) -> None:
+    ``earlier`` is empty, or has for each block the digest of one that it may be a difference from.
+    """
+
+    def __init__(
+        self, session: Session, upload: int | None, compress: bool, progress: Progress, earlier: Earlier
+    ) -> None:
         self.window = threads.Window()
         self.eager: list[Block] = []
         self._session, self._upload, self._compress, self._progress = session, upload, compress, progress
+        self._earlier, self._count = earlier, 0
         self._rows: list[list[tuple[bytes, int]]] = []
         self._seen: set[bytes] = set()
 
-    async def feed(self, read: Reader) -> None:
+    async def feed(self, read: Reader, count: int) -> None:
         rows: list[tuple[bytes, int]] = []
         self._rows.append(rows)
+        self._count += count
         if self._upload is None:
             contents, digests = _hash(read)
             self.eager += self._encode(self._fresh(contents, digests, rows))
             self._progress(sum(map(len, contents)))
         else:
-            await self.window.start(self._send, read, rows)
+            await self.window.start(self._send, read, rows, self._earlier[self._count - count : self._count])
 
     async def table(self) -> bytes:
         """Wait until every batch has been sent."""
@@ -83,13 +92,20 @@ class Upload:
         rows = itertools.chain.from_iterable(self._rows)
         return pack_table(rows) if len(self._rows) < 100 else await threads.cpu.run(pack_table, rows)
 
-    async def _send(self, read: Reader, rows: list[tuple[bytes, int]]) -> None:
+    async def _send(self, read: Reader, rows: list[tuple[bytes, int]], earlier: Earlier) -> None:
         fresh = self._fresh(*await threads.cpu.run(_hash, read), rows)
         if fresh and (lacking := (await self._session.call("lacking", self._upload, list(fresh))).result):
             fresh = {digest: fresh[digest] for digest in lacking}
-            blocks = await threads.cpu.run(self._encode, fresh) if self._compress else self._encode(fresh)
+            by_digest = {digest: each for (digest, _), each in zip(rows, earlier, strict=False)}
+            earlier = [by_digest.get(digest) for digest in fresh]
+            # The back end makes the differences, since it has their bases.
+            is_raw = not self._compress or (any(earlier) and self._session.is_local)
+            blocks = codec.encode(fresh, False) if is_raw else await threads.cpu.run(self._encode, fresh)
             fresh.clear()
-            await self._session.call("put", self._upload, blocks=blocks)
+            if any(earlier):
+                await self._session.call("put_changed", self._upload, earlier, blocks=blocks)
+            else:
+                await self._session.call("put", self._upload, blocks=blocks)
         self._progress(sum(size for _, size in rows))
 
     def _fresh(
@@ -116,28 +132,37 @@ async def upload(
     terms: Terms,
     compress: bool,
     progress: Progress,
+    earlier: Earlier = (),
 ) -> str:
     """Store the object that ``produce`` feeds to an upload, and return its SHA-1.
 
     Blocks that the store had are not pinned. If a delete takes one before the commit, the content
-    is gone through again, and then only that block is lacking.
+    is gone through again, and then only that block is lacking, and those that were differences.
     """
-    number = next(_upload_ids) if size > MAX_EAGER_BYTES else None
+    number = next(upload_ids) if size > MAX_EAGER_BYTES else None
     try:
         if number:
             await session.call("begin", number)
         while True:
-            attempt = Upload(session, number, compress, progress)
+            attempt = Upload(session, number, compress, progress, earlier)
             async with attempt.window:
                 record = await produce(attempt)
-            if (await session.call("commit", number, record, *terms, blocks=attempt.eager)).result:
+            if await commit(session, number, record, terms, attempt.eager):
                 return record.sha1
+            earlier = ()
     except GeneratorExit:
         raise  # its loop is gone, and nothing can be awaited
     except BaseException:
         if number:
             await session.abort(number)
         raise
+
+
+async def commit(
+    session: Session, number: int | None, record: Record, terms: Terms, blocks: Sequence[Block]
+) -> bool:
+    reply = await session.call("commit", number, record, terms.name, terms.checkpoint, blocks=blocks)
+    return bool(reply.result)
 
 
 class Download:
@@ -152,6 +177,16 @@ class Download:
 
     def of(self, record: Record) -> "Download":
         return Download(self._session, record, self._progress)
+
+    async def manifest(self) -> tuple[bytearray, int]:
+        """Return the manifest, and the number of the first block after it."""
+        if not self.record.fits_its_sha1():
+            raise CorruptObjectError(
+                f"the record of {self.record.sha1} is damaged; delete it and add it again"
+            )
+        blocks = self.span(0, self.record.head)
+        await self.fill([(0, data := bytearray(self.record.head))])
+        return data, blocks.stop
 
     async def fill(self, targets: Iterable[tuple[int, Any]]) -> None:
         """Fill each target with the whole blocks from the one whose number is given."""

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from asyncluster.errors import CorruptObjectError, StoreError
-from asyncluster.store import codec, parts, threads, transfers
+from asyncluster.errors import StoreError
+from asyncluster.store import codec, differences, lineage, parts, threads, transfers
 from asyncluster.store.backend import Session
 from asyncluster.store.decoding import Manifest
 from asyncluster.store.encoding import Encoder, TakesLong, spell
-from asyncluster.store.records import VALUE, Record, value_sha1
+from asyncluster.store.records import BLOCK_BYTES, VALUE, Record
 from asyncluster.store.sources import Source
 from asyncluster.store.transfers import Download, Progress, Terms, Upload
 
@@ -43,7 +43,7 @@ class ValueToAdd:
         async def produce(upload: Upload) -> Record:
             pieces = ((source, *block) for source in sources for block in transfers.cut(source.size))
             for batch in transfers.batched(pieces, lambda piece: piece[2], size):
-                await upload.feed(functools.partial(self._read, batch))
+                await upload.feed(functools.partial(self._read, batch), len(batch))
             table = await upload.table()
             read = list(self._checksums)
             if size <= transfers.MAX_EAGER_BYTES:
@@ -53,9 +53,14 @@ class ValueToAdd:
                     for start in range(0, len(read), 32):
                         await window.start(self._check_on_thread, [], read[start : start + 32])
                 await self._check_on_thread(encoder.watched, [])
-            return Record(value_sha1(head, table), VALUE, "", head, table)
+            return Record.with_manifest(VALUE, head, table)
 
-        return await transfers.upload(session, size, produce, terms, compress, progress)
+        def describe() -> list[differences.Piece]:
+            sizes = [size for source in sources for _, size in transfers.cut(source.size)]
+            return lineage.of_value(Manifest(encoder.manifest, 0), -(-head // BLOCK_BYTES), sizes)
+
+        earlier = await lineage.find(session, terms, size if encoder.sources and compress else 0, describe)
+        return await transfers.upload(session, size, produce, terms, compress, progress, earlier)
 
     def _encode(self) -> Encoder:
         encoder = Encoder(self._value, allow_pickle=self._allow_pickle)
@@ -87,13 +92,8 @@ class ValueToAdd:
 
 async def read_manifest(download: Download) -> tuple[Manifest, int]:
     """Return the manifest, and the number of the first block after it."""
-    record = download.record
-    if value_sha1(record.head, record.table) != record.sha1:
-        raise CorruptObjectError(f"the record of {record.sha1} is damaged; delete it and add it again")
-    blocks = download.span(0, record.head)
-    data = bytearray(record.head)
-    await download.fill([(0, data)])
-    return await threads.cpu.run(Manifest, data, download.size - record.head), blocks.stop
+    data, base = await download.manifest()
+    return await threads.cpu.run(Manifest, data, download.size - len(data)), base
 
 
 async def load(download: Download, keys: Sequence[Any] | None, allow_pickle: bool) -> Any:

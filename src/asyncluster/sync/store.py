@@ -43,9 +43,12 @@ class SHA1Store:
         *,
         snapshot: bool = False,
         allow_pickle: bool = False,
+        base: str | None = None,
     ) -> str:
         return block(
-            self._inner.add(path_or_value, compress, name, snapshot=snapshot, allow_pickle=allow_pickle)
+            self._inner.add(
+                path_or_value, compress, name, snapshot=snapshot, allow_pickle=allow_pickle, base=base
+            )
         )
 
     def get(self, ref: str, *, keys: Iterable[Any] | None = None, allow_pickle: bool = False) -> Any:
@@ -77,6 +80,12 @@ class SHA1Store:
 
     def prune(self, name: str, keep: int) -> int:
         return block(self._inner.prune(name, keep))
+
+    def push(self, target: StrPath, names: Iterable[str] | None = None) -> int:
+        return block(self._inner.push(target, names))
+
+    def pull(self, source: StrPath, names: Iterable[str] | None = None) -> int:
+        return block(self._inner.pull(source, names))
 
     def gc(self) -> int:
         return block(self._inner.gc())
