@@ -52,26 +52,8 @@ def main(path):
         Lan({"sender": "10.78.0.1", "reader": "10.78.0.2"}).running() as lan,
         contextlib.ExitStack() as stack,
     ):
-        run(
-            lan.on(
-                "sender",
-                *[
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    "to-reader",
-                    "root",
-                    "tbf",
-                    "rate",
-                    "1gbit",
-                    "burst",
-                    "256kb",
-                    "latency",
-                    "20ms",
-                ],
-            )
-        )
+        shape = "tc qdisc add dev to-reader root tbf rate 1gbit burst 256kb latency 20ms"
+        run(lan.on("sender", *shape.split()))
         master = stack.enter_context(
             master_process("--host", "0.0.0.0", "--cpu-num", 1, prefix=lan.on("sender"))
         )

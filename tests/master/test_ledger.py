@@ -85,7 +85,8 @@ class Process(Node):
     def put(self, inner, base=b""):
         value_id = b"%d" % next(self.world.numbers)
         self.refs.add(value_id)
-        self.making[value_id], self.world.inner[value_id] = inner, inner
+        self.making[value_id] = (*inner, base) if base else inner
+        self.world.inner[value_id], self.world.bases[value_id] = inner, base
         self.keeper.shelf[value_id] = copy = k.Copy(value_id, inner, False, base)
         self.keeper.send(k.Kept(copy, self.name))
         self.report()
@@ -108,7 +109,7 @@ class World:
 
     def __init__(self, seed, workers=2):
         self.rng, self.numbers, self.now = random.Random(seed), itertools.count(1), 0.0
-        self.inner, self.left, self.processes = {}, set(), []
+        self.inner, self.bases, self.left, self.processes = {}, {}, set(), []
         self.all_workers = [Worker(self, f"w{n}") for n in range(workers)]
         self.processes = [Process(self, f"p{n}") for n in range(3)]
         self.new_master()
@@ -174,7 +175,9 @@ class World:
         if draw < 0.6:
             self.move(rng.choice(self.nodes), rng.random() < 0.5)
         elif draw < 0.67 and process.peer:
-            process.put((ref,) if ref and rng.random() < 0.5 else ())
+            process.put(
+                (ref,) if ref and rng.random() < 0.5 else (), rng.choice([b"", *sorted(process.refs)])
+            )
         elif draw < 0.74 and ref:
             process.pass_on(ref, other)
         elif draw < 0.84 and ref:
@@ -203,8 +206,10 @@ class World:
         self.now += seconds
         self.handle(0, None)
 
-    def reachable(self):
-        found = set().union(*(p.refs | {value_id for value_id, _ in p.inbox} for p in self.processes))
+    def reachable(self, bases=()):
+        found = set(filter(None, bases)).union(
+            *(p.refs | {value_id for value_id, _ in p.inbox} for p in self.processes)
+        )
         while more := {inner for value_id in found for inner in self.inner[value_id]} - found:
             found |= more
         return found
@@ -229,7 +234,8 @@ def test_nothing_is_freed_early_and_nothing_is_left(seed):
         world.step()
         assert world.reachable() <= world.stored()
     world.settle()
-    assert world.reachable() == world.stored() == set(world.ledger.values)
+    bases = {world.bases[value_id] for value_id in world.reachable()}
+    assert world.reachable() <= world.stored() == set(world.ledger.values) <= world.reachable(bases)
     for process in world.processes:
         process.refs.clear()
     world.settle()
@@ -253,6 +259,21 @@ def test_a_copy_serves_two_others_at_most_and_a_machine_pulls_once():
                 world.handle(reader.peer, k.Kept(first.shelf[tag.value_id], ""))
     assert sources.pop(neighbour) == "w8"
     assert max(map(list(sources.values()).count, sources.values())) == 2
+
+
+def test_a_run_of_updates_keeps_only_the_last_and_its_base():
+    world = World(0)
+    world.settle()
+    process, made = world.processes[0], [b""]
+    for _ in range(4):
+        process.put((), made[-1])
+        process.refs.discard(made[-1])
+        made += process.refs
+        world.settle()
+        assert world.stored() == set(made[1:][-2:])
+    process.refs.clear()
+    world.settle()
+    assert not world.stored() and not world.ledger.values
 
 
 def test_a_pinned_value_outlives_its_holders_for_a_while():

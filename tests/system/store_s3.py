@@ -117,7 +117,8 @@ def killed_copies():
     for state in states:
         store.add(state, name="run")
     for folder, command in ("own", "push"), ("new", "pull"):
-        for attempt in range(1, 9):
+        for attempt in itertools.count(1):
+            assert attempt < 9
             moved = []
 
             def kill_in_time(method, path, moved=moved):
@@ -135,7 +136,7 @@ def killed_copies():
             shutil.rmtree("check", ignore_errors=True)
             (check := sync.SHA1Store("check")).pull("s3://runs/k")
             assert check.verify() == sync.SHA1Store(folder).verify() == []
-        assert victim.returncode == 0 and attempt > 2
+        assert attempt > 2
     new = sync.SHA1Store("new")
     assert_same([new.get(each.sha1) for each in new.history("run")], states[::-1])
 
