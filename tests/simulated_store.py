@@ -5,7 +5,7 @@ import sqlite3
 from collections import defaultdict
 
 from asyncluster import StoreError
-from asyncluster.store import database, fences, index
+from asyncluster.store import fences, index, schema
 from asyncluster.store.records import VALUE, Checkpoint, Record
 
 KEEP = 2
@@ -17,7 +17,7 @@ class Store:
         self.promised = defaultdict(list)  # SHA-1s by owner, oldest first
         self.discarded = []  # actors' records
         self.db = sqlite3.connect(":memory:")
-        self.db.executescript(database.SCHEMA)
+        schema.create(self.db)
         self._numbers = itertools.count()
         self.change_master()
 
@@ -45,7 +45,8 @@ class Store:
         if owner in self._ended or not self.claim(start):
             return False
         fences.admit(self.db, name, sha1, Checkpoint(owner, start.incarnation.epoch, KEEP, b"", continues))
-        index.add_object(self.db, Record(sha1, VALUE, "", 0, b""), {}, name, owner)
+        object_id = index.add_object(self.db, Record(sha1, VALUE, "", 0, b""), {}, 0.0)
+        index.add_ref(self.db, object_id, name, 0.0, owner)
         fences.retain(self.db, name, owner, KEEP)
         inherited = self.promised.pop(continues, []) if continues != owner else []
         self.promised[owner] = sorted([*inherited, *self.promised[owner], sha1])[-KEEP:]

@@ -451,6 +451,8 @@ def test_plain_pickle_and_bad_input():
         put(np.ones(LARGE))
     with pytest.raises(TypeError, match="put"):
         Ref(1)
+    with pytest.raises(TypeError, match="base"):
+        put(1, base=1)
 
 
 HOLDER = """

@@ -206,13 +206,20 @@ class World:
         self.now += seconds
         self.handle(0, None)
 
-    def reachable(self, bases=()):
-        found = set(filter(None, bases)).union(
-            *(p.refs | {value_id for value_id, _ in p.inbox} for p in self.processes)
-        )
+    def reachable(self):
+        found = set().union(*(p.refs | {value_id for value_id, _ in p.inbox} for p in self.processes))
         while more := {inner for value_id in found for inner in self.inner[value_id]} - found:
             found |= more
         return found
+
+    def wanted(self):
+        """A base is no holder of its own base, but it is one of the refs inside it."""
+        held = self.reachable()
+        while True:
+            kept = held | {self.bases[value_id] for value_id in held} - {b""}
+            if not (more := {inner for value_id in kept for inner in self.inner[value_id]} - held):
+                return kept
+            held |= more
 
     def stored(self):
         return set().union(*(worker.shelf for worker in self.all_workers))
@@ -234,8 +241,7 @@ def test_nothing_is_freed_early_and_nothing_is_left(seed):
         world.step()
         assert world.reachable() <= world.stored()
     world.settle()
-    bases = {world.bases[value_id] for value_id in world.reachable()}
-    assert world.reachable() <= world.stored() == set(world.ledger.values) <= world.reachable(bases)
+    assert world.reachable() <= world.stored() == set(world.ledger.values) <= world.wanted()
     for process in world.processes:
         process.refs.clear()
     world.settle()
