@@ -19,8 +19,9 @@ ACCESS = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def on_host(tmp_path_factory):
+    """One server at a time can run on a machine: its Unix sockets have fixed names."""
     require("weed")
     folder = tmp_path_factory.mktemp("s3")
     keys = [{"accessKey": "key", "secretKey": "secret"}]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _REUSED_BYTES = 32 << 20
 _HUGE_BYTES = 64 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class NoRoom(tuple[int, ...]):
@@ -42,6 +43,17 @@ def check_received(buffers: Sequence[Any], place: str) -> None:
 def allocate(size: int) -> NDArray[Any]:
     """Return aligned, writable memory that costs nothing until it is written."""
     return _allocator()(size)  # type: ignore[no-any-return]
+
+
+def allocate_fresh(size: int) -> NDArray[Any]:
+    """The same, for memory that is unlikely to have been used before, where page faults are most of the cost.
+
+    numpy asks for huge pages from 4 MiB on, but gets only those that lie wholly inside the block.
+    """
+    if size < _HUGE_PAGE_BYTES:
+        return allocate(size)
+    memory = allocate(size + _HUGE_PAGE_BYTES)
+    return memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:size]
 
 
 @functools.cache

@@ -19,7 +19,7 @@ import msgpack
 import numpy
 
 from asyncluster._serialization import tensors
-from asyncluster._wire.buffers import allocate
+from asyncluster._wire.buffers import allocate_fresh
 from asyncluster.errors import CorruptObjectError, StoreError
 from asyncluster.store import everyday
 from asyncluster.store.encoding import PARAMETER, REQUIRES_GRAD, SPARSE_PARTS
@@ -113,7 +113,7 @@ class Manifest:
                     self._room -= size
                     if self._room < 0 or type(first) is not int or first < 0:
                         raise ValueError("the buffers do not fit the blocks")
-                    self._memory[first] = bytes_buffer(size) if tag == "bytes" else allocate(size)
+                    self._memory[first] = bytes_buffer(size) if tag == "bytes" else allocate_fresh(size)
         return [
             (first, memory.getbuffer() if isinstance(memory, io.BytesIO) else memory.data)
             for first, memory in self._memory.items()

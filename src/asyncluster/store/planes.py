@@ -21,11 +21,12 @@ from numpy.typing import NDArray
 Bytes = NDArray[uint8]
 
 WIDTHS = (2, 4, 8)
-RAW, ZLIB, NIBBLES, WOVEN, ZSTD = range(5)  # how a plane is kept. Only format 1 wrote ZLIB and NIBBLES.
+RAW, ZLIB, ZLIB_NIBBLES, WOVEN, ZSTD, NIBBLES = range(6)  # how a plane is kept. Only format 1 wrote zlib.
 
 _PLANE = struct.Struct("<BI")  # mode and size
 _NIBBLES = struct.Struct("<BI")  # base, and the number of exceptions
 _SAMPLE_RUNS, _RUN_BYTES = 4, 1 << 10
+_MIN_NIBBLES_BYTES = 32 << 10
 _NOISE_BITS = 7.25  # a plane with more entropy than this per byte is left as it is
 # With so small a table zstd finds only runs, which leaves Huffman coding: all that helps in a plane.
 _HUFFMAN = zstandard.ZstdCompressionParameters(
@@ -176,8 +177,27 @@ def _split_top(lane: NDArray[Any]) -> tuple[Bytes, Bytes]:
 
 def squeeze(plane: Bytes) -> tuple[int, Any]:
     """Return a mode and bytes."""
+    if len(plane) >= _MIN_NIBBLES_BYTES and (data := _as_nibbles(plane)):
+        return NIBBLES, data
     data = _zstd.compressor.compress(plane.data)
     return (ZSTD, data) if len(data) < len(plane) else (RAW, plane)
+
+
+def _as_nibbles(plane: Bytes) -> bytes | None:
+    """Where nearly all bytes are among 16 neighbours, as exponents are, pairs are coded thrice as fast."""
+    sample = plane[:: len(plane) >> 10 | 1]
+    covered = numpy.convolve(numpy.bincount(sample, minlength=256), numpy.ones(16, int), "valid")
+    if covered[base := int(covered.argmax())] < 0.997 * len(sample):
+        return None
+    nibbles, half = plane - uint8(base), (len(plane) + 1) // 2
+    exceptions = numpy.flatnonzero(nibbles > 15)
+    if len(exceptions) > len(plane) // 200:
+        return None
+    nibbles[exceptions] = 0
+    pairs = nibbles[:half]
+    pairs[: len(plane) - half] |= nibbles[half:] * uint8(16)
+    head = _NIBBLES.pack(base, len(exceptions)) + exceptions.astype("<u4").tobytes()
+    return head + plane[exceptions].tobytes() + _zstd.compressor.compress(pairs.data)
 
 
 def expand(mode: int, data: Bytes, count: int) -> Bytes:
@@ -191,11 +211,12 @@ def expand(mode: int, data: Bytes, count: int) -> Bytes:
         return data
     if mode == ZLIB:
         return inflate(data, count)
-    if mode != NIBBLES or len(data) < _NIBBLES.size:
+    if mode not in (NIBBLES, ZLIB_NIBBLES) or len(data) < _NIBBLES.size:
         raise ValueError("not a plane")
     base, exceptions = _NIBBLES.unpack_from(data.data)
     data, half = data[_NIBBLES.size :], (count + 1) // 2
-    pairs, plane = inflate(data[5 * exceptions :], half), numpy.empty(2 * half, uint8)
+    pairs = expand(ZSTD if mode == NIBBLES else ZLIB, data[5 * exceptions :], half)
+    plane = numpy.empty(2 * half, uint8)
     numpy.bitwise_and(pairs, 15, out=plane[:half])
     numpy.right_shift(pairs, 4, out=plane[half:])
     plane += uint8(base)
