@@ -59,7 +59,8 @@ def main(path):
         )
         # With a /proc of its own, the reader's host cannot reach the sender's shared memory.
         apart = lan.on("reader", "unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
-        stack.enter_context(worker_process(master.address, "--resources", "reader=1", prefix=apart))
+        worker = stack.enter_context(worker_process(master.address, "--resources", "reader=1", prefix=apart))
+        stack.callback(worker.kill)  # unshare ignores SIGTERM
         command = lan.on("sender", sys.executable, __file__, master.address, path)
         print(run(command, cwd=Path(__file__).parent, timeout=300).stdout, end="")
 

@@ -43,10 +43,11 @@ class Intake(Staging):
         with self._storage.database.reading() as db:  # a block that is being healed may be a base
             earlier = [None if index.place(db, b.digest) else e for b, e in zip(blocks, earlier, strict=True)]
         kept, whole = [], {}
+        stored = {block.digest: block for block in self._storage.read(filter(None, earlier))}
         for block, digest in zip(blocks, earlier, strict=True):
             if (content := block.data if self._trusted else self._content_of(block)) is None:
                 continue
-            previous = next(self._storage.read([digest]), None) if digest else None
+            previous = stored.get(digest) if digest else None
             if previous and (difference := codec.encode_difference(block.digest, content, previous)):
                 kept.append(difference)
             elif self._trusted:

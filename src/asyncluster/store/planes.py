@@ -186,8 +186,10 @@ def squeeze(plane: Bytes) -> tuple[int, Any]:
 def _as_nibbles(plane: Bytes) -> bytes | None:
     """Where nearly all bytes are among 16 neighbours, as exponents are, pairs are coded thrice as fast."""
     sample = plane[:: len(plane) >> 10 | 1]
-    covered = numpy.convolve(numpy.bincount(sample, minlength=256), numpy.ones(16, int), "valid")
-    if covered[base := int(covered.argmax())] < 0.997 * len(sample):
+    counts = numpy.bincount(sample, minlength=256)
+    covered = numpy.convolve(counts, numpy.ones(16, int), "valid")
+    is_runs = counts.max() > 0.97 * len(sample)  # which zstd is quick at
+    if is_runs or covered[base := int(covered.argmax())] < 0.997 * len(sample):
         return None
     nibbles, half = plane - uint8(base), (len(plane) + 1) // 2
     exceptions = numpy.flatnonzero(nibbles > 15)
