@@ -18,7 +18,7 @@ from stores import (
 from support import sql
 
 from asyncluster import CorruptObjectError, SHA1Store, UnknownObjectError
-from asyncluster.store import differences
+from asyncluster.store import differences, planes
 from asyncluster.store.records import Checkpoint
 
 SIZE = MIB + 200_000
@@ -144,3 +144,13 @@ async def test_a_base_that_is_deleted_during_an_add_is_done_without(store, folde
     assert_same(await store.get(await store.add(second := nudged(first, 1), base=base)), second)
     del session.call
     assert_books_balance(folder)
+
+
+@pytest.mark.parametrize("count", [1 << 15, (1 << 18) - 1])
+@pytest.mark.parametrize("lowest", [0, 120, 240])
+def test_a_plane_of_neighbouring_bytes_is_coded_in_pairs_with_its_outliers(count, lowest):
+    plane = numpy.random.default_rng(0).integers(lowest, lowest + 16, count).astype("u1")
+    plane[[1, count // 2 + 1, -1]] = 100
+    mode, data = planes.squeeze(before := plane.copy())
+    assert mode == planes.NIBBLES and len(data) < 0.51 * count and (before == plane).all()
+    assert (planes.expand(mode, numpy.frombuffer(data, "u1"), count) == plane).all()
