@@ -60,6 +60,7 @@ from asyncluster.master import Master
 from asyncluster.placement import Slot, Slots, context, gang, reserve
 from asyncluster.ref import Ref, put
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, Context, GangInfo, WorkerInfo
+from asyncluster.timelines import timeline
 from asyncluster.worker import Worker
 
 __version__ = "0.1.0"
@@ -119,5 +120,6 @@ __all__ = [
     "set_attr",
     "stop",
     "sync",
+    "timeline",
     "wait",
 ]

@@ -12,7 +12,7 @@ import uvloop
 
 from asyncluster._caller import echo as echoing
 from asyncluster._caller import functions, preamble, session
-from asyncluster._caller.membership import Membership, inherit, inherited
+from asyncluster._caller.membership import Echo, Membership, inherit, inherited
 from asyncluster._code import bundle, collect
 from asyncluster._master.store import TEMPORARY, store_folder
 from asyncluster._private_cluster import PrivateCluster
@@ -30,6 +30,8 @@ from asyncluster.worker import Worker
 
 T = TypeVar("T")
 
+POST_MORTEM_VARIABLE = "ASYNCLUSTER_POST_MORTEM"
+
 
 def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     """`asyncio.run` on uvloop, which makes calls quicker."""
@@ -43,7 +45,8 @@ def connect(
     setup: Callable[[], object] | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
-    echo: bool | None = None,
+    echo: Echo | None = None,
+    post_mortem: bool | None = None,
     master_timeout: float | None = None,
     token: str | None = None,
     tls: tokens.TlsFolder = None,
@@ -62,7 +65,8 @@ def connect(
     theirs, before their code. It is for what the script has registered or configured in libraries.
 
     What this process's actors print also appears on its own standard output, unless ``echo`` is
-    False, or is not given and ``$ASYNCLUSTER_ECHO`` is 0.
+    False or ``"stderr"``. With ``post_mortem``, a call that raises stops there, as at a breakpoint.
+    These two default to ``$ASYNCLUSTER_ECHO`` and ``$ASYNCLUSTER_POST_MORTEM``.
 
     A master that is lost later is waited for for ``master_timeout`` seconds: by default, what it says.
     """
@@ -70,7 +74,9 @@ def connect(
         raise ValueError(
             "store is for a cluster that connect() starts; give it to `asyncluster master` instead"
         )
-    echoing.is_wanted(echo)
+    echoing.choice(echo)
+    if not isinstance(post_mortem, bool | None):
+        raise TypeError(f"post_mortem must be True or False, not {post_mortem!r}")
     if cpu_num is not None:
         cpu_num = checks.amount("cpu_num", cpu_num)
         if address is not None:
@@ -89,6 +95,7 @@ def connect(
             tls=tls,
             master_timeout=checks.master_timeout(master_timeout),
             setup=None if setup is None else (setup, preamble.pack_setup(setup)),
+            post_mortem=post_mortem,
         )
     )
 
@@ -104,12 +111,13 @@ class _Request:
     files: list[str | os.PathLike[str]] | None
     cpu_num: float | None
     token: str | None
-    echo: bool | None
+    echo: Echo | None
     embedded: bool = False
     store: str | None = None
     tls: tokens.TlsFolder = None
     master_timeout: float | None = None
     setup: tuple[preamble.Setup, bytes] | None = None
+    post_mortem: bool | None = None
 
 
 class Connecting:
@@ -171,7 +179,7 @@ class LocalCluster(Service):
         preload: str | Iterable[str] = (),
         value_memory: int | str | None = None,
         monitor_port: int = 0,
-        echo: bool | None = None,
+        echo: Echo | None = None,
         token: str | None = None,
         tls: tokens.TlsFolder = None,
     ) -> None:
@@ -184,7 +192,7 @@ class LocalCluster(Service):
         self._resources = checks.resources(resources)
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         self._value_memory = value_memory
-        self._echo = echoing.is_wanted(echo)
+        self._echo = echoing.choice(echo)
         self._credentials = credentials_for_own_cluster(token, tls)
         self._master = Master(
             0,
@@ -261,8 +269,13 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
             else:
                 _ignore_own_cluster_options(request, "this process is connected already")
             if is_new or request.echo is not None:
-                membership.echo = echoing.is_wanted(request.echo)
-            code_before = membership.shipped, membership.packed_setup
+                membership.echo = echoing.choice(request.echo)
+            code_before = membership.shipped, membership.packed_setup, membership.post_mortem
+            if request.post_mortem is not None:
+                membership.post_mortem = request.post_mortem
+            elif is_new:
+                text = addresses.tidy(os.environ.get(POST_MORTEM_VARIABLE, "")).lower()
+                membership.post_mortem = text not in ("", "0", "false", "no", "off")
             if request.setup:
                 membership.setup, membership.packed_setup = request.setup
             current = session.current()
@@ -270,7 +283,7 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
             # An actor passes on the code that it came with.
             if membership.ships and (request.files or not membership.permanent):
                 await _ship(current, request.files)
-            if code_before != (membership.shipped, membership.packed_setup):
+            if code_before != (membership.shipped, membership.packed_setup, membership.post_mortem):
                 functions.start_afresh()
         except BaseException:
             if is_new:

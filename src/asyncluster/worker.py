@@ -19,7 +19,7 @@ from asyncluster._runtime.cleaners import keep_fresh
 from asyncluster._runtime.service import Service
 from asyncluster._runtime.sizes import parse_size
 from asyncluster._runtime.tasks import Tasks, logger, off_loop, one_round
-from asyncluster._wire import addresses, handshake, http, keeping, sockets
+from asyncluster._wire import addresses, debugging, handshake, http, keeping, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.frames import MAX_BUFFER_BYTES, ProtocolError
 from asyncluster._wire.peer import Peer, Received, ask_master_once
@@ -29,8 +29,10 @@ from asyncluster._worker import hardware, logs
 from asyncluster._worker.hosting import Hosting
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.pool import Pool
+from asyncluster._worker.profiler import Profiler
 from asyncluster._worker.scratch import Scratch
 from asyncluster._worker.shelf import Shelf
+from asyncluster._worker.stops import Stops
 from asyncluster._worker.values import Values
 from asyncluster.errors import ClusterError, NotConnectedError, ResourceError
 
@@ -105,6 +107,7 @@ class Worker(Service):
         timeout = checks.master_timeout(master_timeout)
         self._uplink = Uplink(self._master_address, self._credentials, timeout, self._receive, logger.warning)
         self._callers: set[Peer] = set()
+        self._stops = Stops(lambda job_id: self._hosting.job(job_id), self._hang_up)
         self._tasks = Tasks()
         self._cleanup = contextlib.AsyncExitStack()
 
@@ -138,6 +141,7 @@ class Worker(Service):
         cleanup.push_async_callback(listener.close)
         self._scratch = Scratch()
         cleanup.push_async_callback(off_loop, self._scratch.remove, to_the_end=True)
+        self._profiler = Profiler(self._scratch)
         self._inspector = Inspector(
             self._scratch, logs.Logs(self._log_dir or self._scratch.path, *self._log_limits)
         )
@@ -323,6 +327,14 @@ class Worker(Service):
         self._callers.discard(caller)
         self._inspector.forget(caller)
         self._values.forget(caller)
+        self._stops.forget(caller)
+
+    def _hang_up(self, caller: Peer) -> None:
+        caller.close()
+        self._forget(caller)
+
+    async def _profile(self, received: Received, question: debugging.ProfileQuery) -> None:
+        received.answer(await self._profiler.profile(self._hosting.job(question.job_id), question))
 
     def _hear(self, received: Received) -> None:
         match message := received.message:
@@ -335,5 +347,9 @@ class Worker(Service):
                     job.control.send(message)
             case keeping.ToKeeper() if self.worker_id:
                 self._values.receive(received)
+            case debugging.ProfileQuery():
+                self._tasks.spawn(self._profile(received, message))
+            case debugging.AboutStop():
+                self._stops.receive(received)
             case _:
                 self._inspector.receive(received)

@@ -25,7 +25,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Final, Protocol
 
-from asyncluster._caller import outcomes, passing
+from asyncluster._caller import outcomes, passing, tracing
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.outcomes import FAILED, Outcome
 from asyncluster._caller.pending import PendingCalls, Phase
@@ -96,6 +96,8 @@ class Channel:
 
     def submit(self, waiter: Waiter, request: calls.Outgoing) -> None:
         """Send a call. It raises only `ResourceError`, past the limits: other failures go to the waiter."""
+        if tracing.is_on:
+            request = tracing.stamped(request)
         home = waiter._home
         if home is self._batching_home and not (
             request[_BUFFERS] or postponed or type(request[_PAYLOAD]) is Parcel
@@ -112,6 +114,8 @@ class Channel:
 
     def call_and_wait(self, handle: object, request: calls.Outgoing) -> Outcome:
         """Send a call and return its outcome. An interruption cancels it."""
+        if tracing.is_on:
+            request = tracing.stamped(request)
         waiter, signals = BlockedThread(handle), Deferral()
         try:
             # A small call can bear a KeyboardInterrupt, so signals are deferred only while the job works.
@@ -411,7 +415,9 @@ class Channel:
     def _collect(self, connection: Connection, reader: object, to_finish: list[Call], thorough: bool) -> None:
         pending, arriving, replies = self.pending, self.passing.arriving, connection.receive(thorough)
         try:
-            for (outcome, call_id, payload, _), buffers in replies:
+            for (outcome, call_id, payload, extras), buffers in replies:
+                if extras:
+                    tracing.note(extras)
                 if (waiter := pending.answer(call_id)) is None:
                     if outcome == calls.DEFINITION:
                         values.receive_class(self.peers[0], *payload)

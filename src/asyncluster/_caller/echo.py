@@ -1,4 +1,4 @@
-"""Showing the output of this process's actors on its own ``sys.stdout``.
+"""Showing the output of this process's actors on its own ``sys.stdout`` or ``sys.stderr``.
 
 A terminal or a pipe may block for as long as it likes, so the I/O thread leaves the writing to a
 thread that exists only while there is something to write.
@@ -14,7 +14,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Final
 
+from asyncluster._caller.membership import Echo
 from asyncluster._runtime import forks
 from asyncluster._runtime.lock import locked
 from asyncluster._wire import messages as m
@@ -22,19 +24,21 @@ from asyncluster._wire.addresses import tidy
 from asyncluster._wire.observing import Output
 
 ECHO_VARIABLE = "ASYNCLUSTER_ECHO"
+STDERR: Final = "stderr"
 MAX_UNWRITTEN_CHARACTERS = 4 << 20
 _POLL_SECONDS = 0.002
 _FORK_SECONDS = 1.0
 
-# Set in a job, whose own output is its log and nothing else: it passes its actors' output to its creator.
-relay: Callable[[Output], object] | None = None
+# Set in a job, whose own output is its log and nothing else: it tells its creator of its actors.
+relay: Callable[[m.Message], object] | None = None
 
 
-def is_wanted(given: bool | None) -> bool:
+def choice(given: Echo | None) -> Echo:
     if given is None:
-        return tidy(os.environ.get(ECHO_VARIABLE, "")).lower() not in ("0", "false", "no", "off")
-    if not isinstance(given, bool):
-        raise TypeError(f"echo must be True or False, not {given!r}")
+        text = tidy(os.environ.get(ECHO_VARIABLE, "")).lower()
+        return STDERR if text == STDERR else text not in ("0", "false", "no", "off")
+    if not (isinstance(given, bool) or given == STDERR):
+        raise TypeError(f"echo must be True, False or 'stderr', not {given!r}")
     return given
 
 
@@ -45,10 +49,11 @@ def label(request: m.Create) -> str:
     return f"{title if title.isprintable() else ascii(title)} {request.ref.job_id[:8]}"
 
 
-def show(output: Output) -> None:
+def show(output: Output, *, to_stderr: bool) -> None:
     if relay:
         relay(output)
     else:
+        _printer.to_stderr = to_stderr
         _printer.add(output.text)
 
 
@@ -62,7 +67,7 @@ class _Printer:
     def __init__(self) -> None:
         self.is_busy = False  # for as long as the thread runs
         self.writing = threading.RLock()
-        self.closed = False
+        self.closed = self.to_stderr = False
         self._queue: deque[str] = deque()
         self._size = self._dropped = 0
 
@@ -99,9 +104,10 @@ class _Printer:
     def _drain(self) -> None:
         while text := self._take():
             with self.writing, contextlib.suppress(Exception):  # it may be closed, None, or anything at all
-                encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-                sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
-                sys.stdout.flush()
+                stream = sys.stderr if self.to_stderr else sys.stdout
+                encoding = getattr(stream, "encoding", None) or "utf-8"
+                stream.write(text.encode(encoding, "replace").decode(encoding))
+                stream.flush()
 
 
 _printer = _Printer()

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from asyncluster._caller import deadlock, mapping, passing, refs, session
+from asyncluster._caller import deadlock, mapping, passing, refs, session, tracing
 from asyncluster._caller.futures import new_call
 from asyncluster._caller.leases import NO_REQUEST, Definition, Task
 from asyncluster._caller.options import FunctionOptions
@@ -155,6 +155,8 @@ class RemoteFunction:
         make: Callable[[Task], Any] | None,
     ) -> tuple[Task, Any]:
         """Return the task and its future, which has failed if the call cannot be made."""
+        if tracing.is_on:
+            extras = tracing.stamp(calls.CALL, extras)
         source, options, pool, failure = self._source, self._options, self._pool, None
         try:
             pool = pool if pool and pool.is_current else self._current_pool()

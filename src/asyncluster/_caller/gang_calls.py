@@ -9,7 +9,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asyncluster._caller import refs
+from asyncluster._caller import refs, tracing
 from asyncluster._caller.fanout import Gathering, Part
 from asyncluster._caller.handles import Handle
 from asyncluster._caller.outcomes import CANCELLED, FAILED, FAILURES, GATHERED, Outcome
@@ -58,6 +58,8 @@ class GangCall(Gathering):
         return made
 
     def _send(self, request: calls.Outgoing, count: int) -> None:
+        if tracing.is_on:
+            request = tracing.stamped(request)
         if lock.is_held():  # so the step will be postponed
             request = (*request[:2], *values.frozen(request[2:4]), request[4])
         self._requests += [request] * count

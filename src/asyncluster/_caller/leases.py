@@ -157,9 +157,7 @@ class Lease(Link):
         if title != self.ref.class_name and (session := self._session) and (address := self.worker_address):
             self.ref = replace(self.ref, class_name=title)
             session.order(m.Rename(self.ref.job_id, title))
-            session.workers.follow_output(
-                address, self.ref.job_id, echo.label(replace(self.request, ref=self.ref))
-            )
+            session.workers.follow(address, self.ref.job_id, echo.label(replace(self.request, ref=self.ref)))
 
     def withdraw(self) -> None:
         """Give it up, unless it has been placed by now."""

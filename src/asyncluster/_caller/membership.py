@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
@@ -14,6 +14,8 @@ from asyncluster._wire.tokens import Credentials
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
+
+Echo = bool | Literal["stderr"]
 
 
 @dataclass(eq=False)
@@ -26,7 +28,8 @@ class Membership:
     files: tuple[str, ...] = ()  # the patterns that went into it
     ships: bool = True  # false for a cluster that a script started, where every worker sees its files
     permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
-    echo: bool = True
+    echo: Echo = True
+    post_mortem: bool = False
     master_timeout: float | None = None  # until the master has said
     has_store: bool = False
     own_worker: Place | None = None  # of a job, and of its children

@@ -28,9 +28,16 @@ def pack_setup(setup: object) -> bytes:
 
 def make(membership: Membership) -> list[Later]:
     steps = [Later(log_settings.apply, log_settings.capture())]
+    if membership.post_mortem:
+        steps.append(Later(_stop_at_failures))
     if packed := membership.packed_setup:
         steps.append(Later(_run_setup, membership.setup, packed))
     return steps
+
+
+def _stop_at_failures() -> None:
+    if membership := inherited():
+        membership.post_mortem = True
 
 
 def _run_setup(setup: Setup | None, packed: bytes) -> None:

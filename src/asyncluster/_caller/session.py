@@ -402,7 +402,7 @@ class Session:
                     and interest.request.ref.kind != "slot"
                     and incarnation != interest.incarnation
                 ):
-                    self.workers.follow_output(address, job_id, echo.label(interest.request))
+                    self.workers.follow(address, job_id, echo.label(interest.request))
                 interest.incarnation, interest.address, interest.name = incarnation, address, None
                 for order in interest.orders:  # it may have come before this master knew the actor
                     self.send(order)

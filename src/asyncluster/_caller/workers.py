@@ -10,12 +10,14 @@ import contextlib
 from collections.abc import Callable, Mapping
 
 from asyncluster._caller import echo
+from asyncluster._caller.debugging import Terminal
 from asyncluster._caller.membership import Membership
 from asyncluster._runtime.tasks import Tasks, patiently
+from asyncluster._wire import debugging, observing
 from asyncluster._wire import messages as m
-from asyncluster._wire import observing
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.dialling import Target, dial
+from asyncluster._wire.inquiries import Inquirer
 from asyncluster._wire.peer import Peer, Received
 from asyncluster.errors import ClusterError
 
@@ -28,6 +30,7 @@ class Workers:
     ) -> None:
         self._membership, self._tasks, self._on_lost = membership, tasks, on_lost
         self._dialled: dict[Address, asyncio.Task[Peer | None]] = {}
+        self._terminal = Terminal(Inquirer(membership.address, membership.credentials))
         self._peers: dict[Address, Peer] = {}
         self._echoing: set[Address] = set()  # those that have been asked for output
         self._backlogs: Mapping[tuple[Address, str], int] = {}  # as they last heard them
@@ -48,10 +51,12 @@ class Workers:
                 lambda _: self.tell(address, message) if address in self._peers else None
             )
 
-    def follow_output(self, address: Address, job_id: str, label: str) -> None:
+    def follow(self, address: Address, job_id: str, label: str) -> None:
+        """Hear of the output and the stops of an actor that this process has created."""
+        self.watch(address)
+        self.tell(address, debugging.WatchStops(job_id))
         # A child of an actor has the actor's log for its output, and nowhere to relay to.
         if self._membership.echo and (echo.relay or not self._membership.permanent):
-            self.watch(address)
             self._echoing.add(address)
             self.tell(address, observing.Follow(job_id, label))
 
@@ -106,10 +111,16 @@ class Workers:
         return self._peers[address]
 
     def _hear(self, received: Received) -> None:
-        if not isinstance(message := received.message, observing.Output):
-            raise received.unexpected()
-        if self._membership.echo:
-            echo.show(message)
+        match message := received.message:
+            case observing.Output():
+                if self._membership.echo:
+                    echo.show(message, to_stderr=self._membership.echo == echo.STDERR)
+            case debugging.Stop() if echo.relay:
+                echo.relay(message)
+            case debugging.Stop():
+                self._tasks.spawn(self._terminal.serve(message, is_echoed=bool(self._membership.echo)))
+            case _:
+                raise received.unexpected()
 
     def _lose(self, address: Address, reason: str) -> None:
         self._dialled.pop(address, None)

@@ -47,6 +47,7 @@ class Caller(call_queue.Caller):
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.streams: dict[int, Source] = {}
         self.passed: dict[int, Sequence[Holding]] = {}  # with replies, until the caller holds them itself
+        self.reply_extras: dict[int, calls.Extras] = {}  # for the calls that have just ended
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         self.poll, self.polling = poller.poll, Polling()
@@ -55,7 +56,8 @@ class Caller(call_queue.Caller):
         return not self.connection.lost and bool(self.poll(0))
 
     def reply(self, call_id: int, outcome: int, payload: object, buffers: Sequence[memoryview] = ()) -> None:
-        lock.call(self.connection.write, (encode((outcome, call_id, payload, None), buffers), buffers))
+        extras = self.reply_extras.pop(call_id, None) if self.reply_extras else None
+        lock.call(self.connection.write, (encode((outcome, call_id, payload, extras), buffers), buffers))
         self.replies += 1
 
     def pass_on(self, call_id: int, held: Sequence[Holding]) -> None:

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 
-from asyncluster._caller import deadlock, echo, holdings
+from asyncluster._caller import deadlock, echo, holdings, tracing
 from asyncluster._caller.membership import Membership, inherit
 from asyncluster._job import environment, inspection, script, signals
 from asyncluster._job.circle import Circle
@@ -44,8 +44,8 @@ class WorkerControl:
         self._tag = tag
         self._handover = forks.adopt(handover)
         self._tasks = Tasks()
-        inspection.ignore_stack_signal()
-        loop.call_soon(self._report, forks.adopt(control))
+        inspection.admit_worker(to_worker := forks.adopt(control))
+        loop.call_soon(self._report, to_worker)
 
     def announce_exit(self, ending: Ending) -> None:
         self._loop.remove_reader(self._handover.fileno())
@@ -116,6 +116,8 @@ class WorkerControl:
         host = Host(start, assignment.worker_id, deadlock.hosted, durability, watch)
         host.activity = inspection.expose(assignment.stem)
         watch.cells = host.activity.cells
+        inspection.allow_debugging(watch.paused)
+        tracing.process = f"{echo.label(start.request)} on {assignment.worker_id}"
         self.host.set_result(host)
         try:
             environment.prepare(assignment)

@@ -115,7 +115,8 @@ class Durability:
                 "add it to client.store, and return its SHA-1"
             )
             outcome, (payload, buffers) = calls.RAISED, failures.encode_failure(error, "the actor")
-        frame = b"".join([encode((outcome, call_id, payload, None), buffers), *buffers])
+        fields = outcome, call_id, payload, caller.reply_extras.pop(call_id, None)
+        frame = b"".join([encode(fields, buffers), *buffers])
         if saved:
             saved.frames[call_id] = frame
             if saved.gone_since is not None and not self._asking:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from asyncluster._caller import holdings
 from asyncluster._caller.deadlock import HostedActor
-from asyncluster._job import eager, invoking, refs, unheard
+from asyncluster._job import eager, inspection, invoking, refs, spans, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
 from asyncluster._job.caller import Caller, Failure, Request
 from asyncluster._job.durability import Durability
@@ -81,6 +81,7 @@ class Host:
         self._is_slice_scheduled = False
         self._is_poll_scheduled = False
         self._clock = 0.0  # when the last call of this slice ended
+        self._free_since = 0.0  # when any call last ended, or the constructor
         self._quick: dict[str, bool] = {}  # by method
         self._holding: list[Caller] = []  # whose replies wait to share a write
         self._checked: set[Caller] | None = None  # for cancellations, since a method that was not instant
@@ -275,7 +276,7 @@ class Host:
         self.actor.blocked_callers = request.blocked if request.extras else ()
         if name != activity.method:
             activity.name(name)
-        activity.cells[SINCE] = self._clock
+        (cells := activity.cells)[SINCE] = self._clock
         try:
             if request.operation == _CALL and type(request.payload) is tuple and not is_watched:
                 result = getattr(self.instance, name)(*request.payload)  # the commonest, made short
@@ -284,7 +285,10 @@ class Host:
             elif is_watched:
                 if not (self._is_lease and request.operation != _CALL):  # which only defines a function
                     self.watch.name(request)
-                result = self.watch.call(request, *invoking.prepare(self.instance, request, self.place))
+                function, args, kwargs = invoking.prepare(self.instance, request, self.place)
+                if request.extras and calls.TRACE in request.extras:
+                    function, args = spans.timed, (request, self._free_since, function, *args)
+                result = self.watch.call(request, function, args, kwargs)
             else:
                 function, args, kwargs = invoking.prepare(self.instance, request, self.place)
                 result = function(*args, **kwargs)
@@ -300,8 +304,11 @@ class Host:
                 self._succeed(request, result, self._reply_in_slice)
         if is_watched and not self.ending.done():  # else this call may be why
             self.watch.clear()
-        began, self._clock = self._clock, monotonic()
-        self._quick[name] = (seconds := self._clock - began) < QUICK_SECONDS
+        seconds = (now := monotonic()) - self._clock
+        self._clock = self._free_since = now
+        self._quick[name] = seconds < QUICK_SECONDS
+        cells[row := activity.row] += 1.0
+        cells[row + SECONDS] += seconds
         if seconds > INSTANT_SECONDS and self.calls.queue:
             self._checked = set()
         return True
@@ -372,8 +379,10 @@ class Host:
         del request.caller.tasks[request.call_id], self.actor.tasks[task]
         if not self.ending.done():
             self.watch.forget_task(task)
-        cells[CALLS] += 1
-        cells[SECONDS] += monotonic() - began
+        self._free_since = monotonic()
+        for row in 0, self.activity.row_of(request.name):
+            cells[row + CALLS] += 1
+            cells[row + SECONDS] += self._free_since - began
         cells[TASKS] = self.calls.running = len(self._task_starts)
         self._run_later()
 
@@ -406,6 +415,7 @@ class Host:
             self.exit_for(error)
             return
         self.watch.cells[DEADLINE] = 0.0
+        inspection.after_failure(error)
         self.durability.before_failing(error)
         caller, origin = request.caller, f"{self._prefix}{request.title} {self.place} (pid {self._pid})"
         _, payload, buffers = refs.prepare_reply(
@@ -416,8 +426,10 @@ class Host:
         is_unheard = caller.has_given_up(request.call_id, is_expired=isinstance(error, CallTimeoutError))
         self._reply(request, calls.RAISED, payload, buffers)
         if not isinstance(error, asyncio.CancelledError):
-            self.count_error()
-            text = f"{origin} has failed, and its caller is no longer waiting:\n{failures.trace_of(payload)}"
+            trace = failures.trace_of(payload)
+            self.count_error(f"in {origin}:\n{trace}")
+            self.activity.cells[self.activity.row_of(request.name) + ERRORS] += 1
+            text = f"{origin} has failed, and its caller is no longer waiting:\n{trace}"
             if is_unheard:
                 unheard.write(text)
             else:
@@ -425,8 +437,9 @@ class Host:
                 if request.call_id in self.durability.replies.held.get(caller, ()):
                     caller.held_failures.add(request.call_id)
 
-    def count_error(self) -> None:
+    def count_error(self, text: str) -> None:
         self.activity.cells[ERRORS] += 1
+        self.activity.note_failure(text)
 
     def _reply(self, request: Request, outcome: int, payload: object, buffers: Sequence[memoryview]) -> None:
         if self.durability.is_active:
@@ -446,8 +459,11 @@ class Host:
             or (request.extras and calls.ALONE in request.extras)
         ):
             request.caller.reply(request.call_id, outcome, payload, buffers)
-        elif request.caller.connection.held.add(encode((outcome, request.call_id, payload, None))):
-            self._holding.append(request.caller)
+        else:
+            caller, call_id = request.caller, request.call_id
+            extras = caller.reply_extras.pop(call_id, None) if caller.reply_extras else None
+            if caller.connection.held.add(encode((outcome, call_id, payload, extras))):
+                self._holding.append(caller)
 
     def _flush(self) -> None:
         for caller in self._holding:
@@ -460,6 +476,7 @@ class Host:
         """Begin to run calls on ``instance``."""
         del self.creation  # and with it the constructor's arguments
         self.calls.open()
+        self._free_since = monotonic()
         self.actor.checkpoint = self._checkpoint_here
         self.durability.start_clock()
         self._run_later()

@@ -38,12 +38,12 @@ class _Task(asyncio.Task[Any]):
 
 
 class Background:
-    """Watches the actor's own tasks, callbacks and threads. ``count`` is told of each failure.
+    """Watches the actor's own tasks, callbacks and threads. ``count`` is given the traceback of each failure.
 
     asyncio reports a task's failure only when the task is dropped, and an actor usually keeps it.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, count: Callable[[], object]) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, count: Callable[[str], object]) -> None:
         self._loop, self._count = loop, count
         self._failed: dict[_Task, list[asyncio.Future[Any]]] = {}  # with their collectors
         self._thread_hook, threading.excepthook = threading.excepthook, self._thread_failed
@@ -75,17 +75,17 @@ class Background:
         for future in (task, *self._failed.pop(task, ())):
             error = future.exception() if future._log_traceback else None
             if error and not isinstance(error, SystemExit | KeyboardInterrupt | asyncio.CancelledError):
-                self._count()
                 name = getattr(task.get_coro(), "__qualname__", task.get_name())
                 trace = failures.format_failure(error)
+                self._count(f"in the task {name}:\n{trace}")
                 write(f"the task {name} has failed, and nothing has awaited it so far:\n{trace}")
 
     def _callback_failed(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "exception" in context:
-            self._count()
+            self._count(f"in a callback:\n{failures.format_failure(context['exception'])}")
         loop.default_exception_handler(context)
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_type is not SystemExit:
-            self._count()
+        if failure.exc_value and failure.exc_type is not SystemExit:
+            self._count(f"in a thread:\n{failures.format_failure(failure.exc_value)}")
         self._thread_hook(failure)

@@ -8,6 +8,7 @@ job if that does not help. A task is cancelled by a timer of the job's own loop.
 """
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import math
@@ -22,11 +23,21 @@ from typing import Any
 from asyncluster._job.caller import Request
 from asyncluster._runtime import interrupts, lock
 from asyncluster._wire import calls
-from asyncluster._wire.activity import CALL, CALLER, DEADLINE, IS_GUESS, LAST_STARTED, TIMEOUT, Activity
+from asyncluster._wire.activity import (
+    CALL,
+    CALLER,
+    DEADLINE,
+    IS_GUESS,
+    LAST_STARTED,
+    PAUSES,
+    TIMEOUT,
+    Activity,
+)
 from asyncluster._wire.observing import DEADLINE_SIGNAL
 from asyncluster.errors import CallTimeoutError
 
 _TIMED = calls.CALL, calls.NEXT
+_PAUSE_SECONDS = 0.1  # between looks at a task's deadline, while a thread is in the debugger
 _UNBREAKABLE = lock.call.__code__, interrupts.deferred.__code__
 
 
@@ -58,6 +69,7 @@ class Watch:
         self._stack: str | None = None  # of the plain method that has been sent `Expired`
         self._tasks: dict[asyncio.Task[None], _TimedTask] = {}
         self._due: list[tuple[float, int, asyncio.Task[None]]] = []  # a heap, in which ended ones may linger
+        self._paused_since = 0.0
         self._serials = itertools.count()
 
     @property
@@ -72,6 +84,29 @@ class Watch:
 
     def clear(self) -> None:
         self.cells[CALL] = self.cells[DEADLINE] = 0.0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For any thread that waits for a debugger. Every deadline stands still meanwhile."""
+        self._count_pause(1)
+        try:
+            yield
+        finally:
+            self._count_pause(-1)
+
+    @lock.locked
+    def _count_pause(self, change: int) -> None:
+        cells, since, self._paused_since = self.cells, self._paused_since, monotonic()
+        if cells[PAUSES]:
+            seconds = self._paused_since - since
+            for timed in list(self._tasks.values()):
+                timed.deadline += seconds
+            if cells[DEADLINE]:
+                cells[DEADLINE] += seconds
+        cells[PAUSES] += change
+
+    def _is_over(self, deadline: float) -> bool:
+        return deadline <= monotonic() and not self.cells[PAUSES]
 
     # Plain methods, and the first step of the others
 
@@ -100,7 +135,7 @@ class Watch:
         return result
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if self._stack is not None or not 0 < self.cells[DEADLINE] <= monotonic():
+        if self._stack is not None or not (self.cells[DEADLINE] and self._is_over(self.cells[DEADLINE])):
             return
         frames = []
         while frame and frame.f_code is not _call.__code__:
@@ -130,14 +165,14 @@ class Watch:
 
     def timeout_of(self, task: asyncio.Task[None]) -> CallTimeoutError | None:
         timed = self._tasks.get(task)
-        if timed and (timed.stack is not None or timed.deadline <= monotonic()):
+        if timed and (timed.stack is not None or self._is_over(timed.deadline)):
             return _timeout_error(timed.request, timed.seconds, timed.stack or "")
         return None
 
     def overdue(self, request: Request) -> CallTimeoutError | None:
         """For an ``async def`` that has ended in its first step, where nothing could cancel it."""
         return (
-            _timeout_error(request, self.cells[TIMEOUT], "") if self.cells[DEADLINE] <= monotonic() else None
+            _timeout_error(request, self.cells[TIMEOUT], "") if self._is_over(self.cells[DEADLINE]) else None
         )
 
     def name_task(self, running: Collection[tuple[Request, float]]) -> None:
@@ -155,6 +190,10 @@ class Watch:
 
     def _expire(self, task: asyncio.Task[None]) -> None:
         timed = self._tasks[task]
+        if not self._is_over(timed.deadline):  # it has been put off
+            seconds = _PAUSE_SECONDS if self.cells[PAUSES] else timed.deadline - monotonic()
+            timed.timer = task.get_loop().call_later(seconds, self._expire, task)
+            return
         timed.stack, timed.deadline = _describe(_awaiting(task)), monotonic()
         task.cancel()
 

@@ -9,12 +9,23 @@ import os
 import struct
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # The page begins with these doubles. SINCE is on the monotonic clock, and 0 when nothing runs.
 # From CALLER on they are about one call, as `_job.watch` explains. CALL is 0 if there is none.
-CALLS, ERRORS, SECONDS, SINCE, TASKS, CALLER, CALL, LAST_STARTED, IS_GUESS, DEADLINE, TIMEOUT = range(11)
-_LAYOUT = struct.Struct("11d200s")  # then the running method's name
+CALLS, ERRORS, SECONDS, SINCE, TASKS, PAUSES, CALLER, CALL, LAST_STARTED, IS_GUESS, DEADLINE, TIMEOUT = range(
+    12
+)
+_LAYOUT = struct.Struct("12d200s")  # then the running method's name
 _NAME_OFFSET = _LAYOUT.size - 200
+
+# Then come a row for each method, which begins with the first three of those, and the latest failure.
+MAX_METHODS = 64
+OTHER_METHODS = "(others)"  # the name of the last row
+_ROW = struct.Struct("3d104s")
+_FAILURE = struct.Struct("d8184s")  # its time and its text
+_FAILURE_OFFSET = _LAYOUT.size + MAX_METHODS * _ROW.size
+_SIZE = _FAILURE_OFFSET + _FAILURE.size
 
 
 @dataclass(frozen=True)
@@ -33,22 +44,56 @@ class Reading:
     timeout: float = 0.0
 
 
+class MethodFigures(NamedTuple):
+    """Of finished calls. ``seconds`` is their running time."""
+
+    name: str
+    calls: int
+    errors: int
+    seconds: float
+
+
+class Details(NamedTuple):
+    """``failure`` is the latest exception with its traceback, from the wall-clock time ``failed_at``."""
+
+    methods: tuple[MethodFigures, ...] = ()
+    failure: str = ""
+    failed_at: float = 0.0
+
+
 class Activity:
     """The job's side. Without a ``path``, nobody can read it."""
 
     def __init__(self, path: str | None = None) -> None:
         if path is None:
-            self._page = mmap.mmap(-1, _LAYOUT.size)
+            self._page = mmap.mmap(-1, _SIZE)
         else:
             with open(path, "w+b", buffering=0) as file:
-                file.write(bytes(_LAYOUT.size))  # a hole would be a SIGBUS on a full disk
-                self._page = mmap.mmap(file.fileno(), _LAYOUT.size)
+                file.write(bytes(_SIZE))  # a hole would be a SIGBUS on a full disk
+                self._page = mmap.mmap(file.fileno(), _SIZE)
         self.cells = memoryview(self._page).cast("d")
-        self.method = ""
+        self._rows: dict[str, int] = {}
+        self.method, self.row = "", self.row_of("")
 
     def name(self, method: str) -> None:
-        self.method = method
+        self.method, self.row = method, self._rows.get(method) or self.row_of(method)
         struct.pack_into("200s", self._page, _NAME_OFFSET, method.encode("utf-8", "replace"))
+
+    def row_of(self, method: str) -> int:
+        """Return the index in ``cells`` at which the method's own figures begin."""
+        if method not in self._rows:
+            if len(self._rows) >= MAX_METHODS - 1 and method != OTHER_METHODS:
+                return self.row_of(OTHER_METHODS)
+            offset = _LAYOUT.size + len(self._rows) * _ROW.size
+            _ROW.pack_into(self._page, offset, 0, 0, 0, method.encode("utf-8", "replace"))
+            self._rows[method] = offset // 8
+        return self._rows[method]
+
+    def note_failure(self, text: str) -> None:
+        data, room = text.encode("utf-8", "replace"), _FAILURE.size - 8
+        if len(data) > room:
+            data = data[: room // 4] + b"\n[...]\n" + data[room // 4 + 7 - room :]
+        _FAILURE.pack_into(self._page, _FAILURE_OFFSET, time.time(), data)
 
     def begin(self, method: str) -> None:
         self.name(method)
@@ -67,15 +112,35 @@ def read(path: str) -> Reading:
         return Reading()
     call = (int(cells[CALLER]), int(cells[CALL]), int(cells[LAST_STARTED])) if cells[CALL] else None
     totals = int(cells[CALLS]), int(cells[ERRORS]), cells[SECONDS]
-    if not cells[SINCE]:
+    if not (cells[SINCE] or cells[PAUSES]):
         return Reading(*totals, call=call)
+    method = _text(name) if cells[SINCE] else ""
     return Reading(
         *totals,
         max(1, int(cells[TASKS])),
-        name.rstrip(b"\0").decode("utf-8", "ignore"),
-        max(0.0, now - cells[SINCE]),
+        f"{method} (in the debugger)".lstrip() if cells[PAUSES] else method,
+        max(0.0, now - (cells[SINCE] or now)),
         call,
         bool(cells[IS_GUESS]),
-        cells[DEADLINE],
+        0.0 if cells[PAUSES] else cells[DEADLINE],
         cells[TIMEOUT],
     )
+
+
+def read_details(path: str) -> Details:
+    try:
+        with open(path, "rb") as file:
+            page = file.read(_SIZE)
+        failed_at, failure = _FAILURE.unpack_from(page, _FAILURE_OFFSET)
+    except (OSError, struct.error):
+        return Details()
+    methods = [
+        MethodFigures(_text(name), int(calls), int(errors), seconds)
+        for calls, errors, seconds, name in _ROW.iter_unpack(page[_LAYOUT.size : _FAILURE_OFFSET])
+        if name[0] and (calls or errors)
+    ]
+    return Details(tuple(methods), _text(failure), failed_at)
+
+
+def _text(padded: bytes) -> str:
+    return padded.rstrip(b"\0").decode("utf-8", "ignore")

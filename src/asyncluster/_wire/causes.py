@@ -39,6 +39,7 @@ class Code(enum.Enum):
     CLUSTER_STOPPED = Kind.ASKED, "was ended because the cluster was stopped"
     GIVEN_UP = Kind.ASKED, "was killed because the call that it was running had been cancelled"
     RELEASED = Kind.ASKED, "was ended because its slot was released"
+    KILLED_BY_COMMAND = Kind.ASKED, "was killed by `asyncluster kill`"
     DESTROYED = Kind.ASKED, "was ended by destroy()"
 
     CONSTRUCTOR_FAILED = Kind.FATAL, "failed in its constructor:\n{}"

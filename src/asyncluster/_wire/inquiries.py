@@ -1,6 +1,7 @@
 """Asking a cluster about its actors without joining it, as the monitor and the commands do."""
 
 import contextlib
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -67,8 +68,7 @@ class Inquirer:
     async def jobs(self, *, client_id: str | None = None, job: str | None = None) -> o.Jobs:
         return await self._ask(o.JobsQuery(client_id, job), o.Jobs)
 
-    @contextlib.asynccontextmanager
-    async def at_worker_of(self, actor: ActorInfo, jobs: o.Jobs) -> AsyncIterator["ActorQueries"]:
+    async def dial_worker_of(self, actor: ActorInfo, jobs: o.Jobs) -> socket.socket:
         """Connect to the worker of ``actor``, which is one of ``jobs``."""
         if actor.worker not in jobs.addresses:
             raise NotConnectedError(f"its worker, {actor.worker}, has left the cluster")
@@ -77,12 +77,12 @@ class Inquirer:
         if text.startswith(":"):
             address = address._replace(host=self.master.host)
         target = dialling.Target(opening=f"cannot reach the worker {actor.worker} at {{}}: ")
-        sock, _ = await dialling.dial(address, self.credentials, target, ANSWER_SECONDS)
-        worker = Peer(sock)
-        try:
+        return (await dialling.dial(address, self.credentials, target, ANSWER_SECONDS))[0]
+
+    @contextlib.asynccontextmanager
+    async def at_worker_of(self, actor: ActorInfo, jobs: o.Jobs) -> AsyncIterator["ActorQueries"]:
+        with contextlib.closing(Peer(await self.dial_worker_of(actor, jobs))) as worker:
             yield ActorQueries(actor, worker)
-        finally:
-            worker.close()
 
     async def _ask(self, question: m.Message, kind: type[A]) -> A:
         try:

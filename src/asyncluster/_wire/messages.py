@@ -208,6 +208,12 @@ class Shutdown(Message):
     """End the cluster. The sender gets its `Goodbye` when all has ended."""
 
 
+class Kill(Message):
+    """From a command: end the actor for good. Answered by the `ActorReport` from before."""
+
+    job_id: str
+
+
 class Leave(Message):
     """A client's actors are to end, and then it gets its `Goodbye`. A worker takes no more actors."""
 

@@ -6,18 +6,21 @@ import math
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
 from asyncluster._runtime import processes
 from asyncluster._runtime.tasks import FairTimer
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, because
+from asyncluster._wire.debugging import Stop
 from asyncluster._wire.keeping import CatchUp
 from asyncluster._wire.observing import Output
 from asyncluster._wire.peer import Peer, Received
 
 BUSY_GRACE_SECONDS = 1.0  # for a job that is asked to end to finish its running method
 _HANDOVER_RETRY_SECONDS = 0.05
+_MAX_UNTOLD_STOPS = 100
 _LOG_TAIL_BYTES = 2000
 _LOG_TAIL_LINES = 10
 
@@ -40,6 +43,8 @@ class Job:
         self.has_timeouts = asyncio.Event()
         self.control = Peer(control, self._receive, self._hung_up)
         self.on_output: Callable[[Output], object] = lambda _: None  # from the actors that it created
+        self._creator: Peer | None = None
+        self._untold_stops: deque[Stop] = deque(maxlen=_MAX_UNTOLD_STOPS)
         self._handover = handover
         self._on_change = on_change
         self._orphaned = False
@@ -56,6 +61,18 @@ class Job:
             else:
                 sock.close()
                 return
+
+    def watch_stops(self, creator: Peer) -> None:
+        self._creator = creator
+        while self._untold_stops:
+            creator.send(self._untold_stops.popleft())
+
+    def tell_creator(self, stop: Stop) -> None:
+        """Of this job, or of one that it has created."""
+        if self._creator:
+            self._creator.send(stop)
+        else:
+            self._untold_stops.append(stop)
 
     def end(self, request: m.End) -> None:
         if not request.graceful:
@@ -115,6 +132,8 @@ class Job:
                 self.has_timeouts.set()
             case Output():
                 self.on_output(message)
+            case Stop():
+                self.tell_creator(message)
             case _:
                 raise received.unexpected()
 

@@ -11,10 +11,13 @@ from asyncluster.errors import ClusterError
 # The module that defines each command. It is loaded only when needed, so that every command starts quickly.
 _MODULES = {
     "certificates": "certificates",
+    "debug": "debugging",
     "demo": "demo",
+    "kill": "debugging",
     "logs": "inspection",
     "master": "servers",
     "monitor": "servers",
+    "profile": "debugging",
     "stack": "inspection",
     "run": "run",
     "status": "admin",

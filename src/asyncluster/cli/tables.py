@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
-from asyncluster.cli.inspection import printable
+from asyncluster.cli.jobs import printable
 from asyncluster.status import ClusterStatus
 
 _URGENCY = ("failed", "restarting", "pending", "starting", "alive")

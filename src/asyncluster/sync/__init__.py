@@ -26,6 +26,7 @@ from asyncluster._caller.classes import RemoteClass, decorate
 from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.handles import BlockingHandle, Handle
+from asyncluster._caller.membership import Echo
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._code.collect import Patterns
 from asyncluster._runtime import checks, io_thread, lazy
@@ -54,6 +55,7 @@ from asyncluster.placement import Slot, context
 from asyncluster.ref import Ref, put
 from asyncluster.status import ActorInfo, ClusterStatus
 from asyncluster.sync.placement import Slots, gang, reserve
+from asyncluster.timelines import timeline
 
 if TYPE_CHECKING:
     from asyncluster.sync.store import SHA1Store
@@ -101,6 +103,7 @@ __all__ = [
     "restart",
     "set_attr",
     "stop",
+    "timeline",
     "unwrap",
     "wait",
     "wrap",
@@ -222,7 +225,8 @@ def connect(
     setup: Callable[[], object] | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
-    echo: bool | None = None,
+    echo: Echo | None = None,
+    post_mortem: bool | None = None,
     master_timeout: float | None = None,
     token: str | None = None,
     tls: TlsFolder = None,
@@ -235,6 +239,7 @@ def connect(
         cpu_num=cpu_num,
         store=store,
         echo=echo,
+        post_mortem=post_mortem,
         master_timeout=master_timeout,
         token=token,
         tls=tls,

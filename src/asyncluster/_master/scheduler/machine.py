@@ -80,6 +80,8 @@ class Scheduler(Gangs):
                 self.stopping = True
                 for actor in list(self.actors.values()):
                     self._end(actor, because(Code.CLUSTER_STOPPED), graceful=True)
+            case m.Kill(job_id):
+                self._kill(peer, self.actors.get(job_id))
             case m.WorkerHello() | m.ClientHello():
                 self._join(peer, event)
             case _:
@@ -90,6 +92,12 @@ class Scheduler(Gangs):
             if len(self.actors) <= _FEW_ACTORS:
                 self._ask_leases_back()
         return self._outgoing
+
+    def _kill(self, peer: int, actor: ActorRecord | None) -> None:
+        self._send(peer, self._report(actor))
+        if actor:
+            for member in list(actor.gang.living) if actor.gang else [actor]:
+                self._end(member, because(Code.KILLED_BY_COMMAND), graceful=False)
 
     def status(self) -> ClusterStatus:
         workers = tuple(worker.info() for worker in self.workers.values())
