@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 
 import pytest
 from stores import assert_books_balance, assert_same, everything_in, flip_a_bit, nudged, pack_files, weights
@@ -81,7 +82,7 @@ async def test_bad_places_and_names(local, tmp_path, buckets):
         with pytest.raises(StoreError, match="there is no store"):
             await local.pull(missing)
     assert not (tmp_path / "missing").exists()
-    for place, names in ("gs://bucket", None), ("s3://", None), (1, None), ("copy", "run"):
+    for place, names in ("gs://bucket", None), ("s3://", None), ("", None), (1, None), ("copy", "run"):
         with pytest.raises((TypeError, ValueError), match=r"s3://bucket/prefix|a list"):
             local.push(place, names)
 
@@ -102,6 +103,34 @@ async def test_what_comes_from_a_bucket_is_checked(local, other, buckets):
     with pytest.raises(CorruptObjectError, match=block.name):
         await other.pull("s3://bucket")
     assert await other.list() == []
+
+
+async def test_recheck_mends_a_store_from_its_copy_and_a_bucket_from_the_store(local, folder, other, buckets):
+    await fill(local, [0])
+    await local.push("s3://bucket")
+    flip_a_bit(pack_files(folder)[0], 5000)
+    assert await local.verify()
+    assert await local.pull("s3://bucket", recheck=True) == 0 and not await local.verify()
+    max(buckets.glob("bucket/blocks/*"), key=os.path.getsize).unlink()
+    (buckets / "bucket/versions/.DS_Store").touch()
+    with pytest.raises(CorruptObjectError, match="--recheck"):
+        await other.pull("s3://bucket")
+    await local.push("s3://bucket", recheck=True)
+    assert await other.pull("s3://bucket") == 1
+
+
+async def test_a_backup_in_the_stores_place_takes_nothing_from_the_replica(local, folder, other, tmp_path):
+    await fill(local, [0])
+    shutil.copytree(folder, tmp_path / "backup")
+    await fill(local, [1, 2])
+    await (replica := Replica(local, folder, tmp_path / "copy")).catch_up()
+    shutil.rmtree(folder)
+    (tmp_path / "backup").rename(folder)
+    await replica.catch_up()
+    assert await other.pull(tmp_path / "copy") == 3
+    shutil.rmtree(tmp_path / "copy")
+    await replica.finish()
+    assert (tmp_path / "copy/store.sqlite").exists()
 
 
 async def test_a_replica_follows_and_drops_only_what_it_has_seen_go(local, folder, place, other, buckets):

@@ -1,5 +1,6 @@
 """Folders as objects."""
 
+import itertools
 import os
 import shutil
 
@@ -88,3 +89,26 @@ async def test_what_a_folder_cannot_hold_is_named(local, tree, tmp_path):
     with pytest.raises(StoreError, match="changed while"):
         await local.add(tree)
     assert await local.list() == []
+
+
+@pytest.mark.parametrize("failing", range(6))
+async def test_an_export_that_fails_half_way_leaves_the_old_files(local, tmp_path, monkeypatch, failing):
+    for folder in "old", "new":
+        (tmp_path / folder).mkdir()
+        for name in "a", "b", ".c":
+            (tmp_path / folder / name).write_text(folder)
+    sha1, rename, renames = await local.add(tmp_path / "new"), os.rename, itertools.count()
+
+    def rename_or_fail(*paths):
+        if next(renames) == failing:
+            raise PermissionError(13, "Permission denied")
+        rename(*paths)
+
+    monkeypatch.setattr(os, "rename", rename_or_fail)
+    with pytest.raises(PermissionError):
+        await local.export(sha1, tmp_path / "old")
+    assert [each.read_text() for each in (tmp_path / "old").iterdir()] == ["old"] * 3
+    (tmp_path / "new/.0123456789abcdef.part/new").mkdir(parents=True)  # as a killed export leaves it
+    assert await local.add(tmp_path / "new") == sha1
+    await local.export(sha1, tmp_path / "new")
+    assert len(os.listdir(tmp_path / "new")) == 3

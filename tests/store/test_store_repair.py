@@ -1,10 +1,12 @@
 """Rebuilding the index from the catalog."""
 
+import contextlib
 import os
 import shutil
+import sqlite3
 
 import pytest
-from stores import assert_books_balance, everything_in, flip_a_bit, noise, nudged, weights
+from stores import assert_books_balance, everything_in, flip_a_bit, noise, nudged, pack_files, weights
 from test_store_on_disk import VERSION_1
 
 from asyncluster import SHA1Store, StoreError
@@ -69,6 +71,40 @@ async def test_damage_to_the_catalog_costs_only_what_it_touches(folder, before, 
         verdict, (objects, _, damaged) = await repaired(copy)
         assert verdict == (True, True) and len(before[0].keys() - objects.keys()) <= 1
         assert len(objects.keys() - damaged) >= 3
+
+
+async def test_packs_that_a_damaged_catalog_does_not_account_for_are_kept(folder, before):
+    packs = {each.name for each in pack_files(folder)}
+    (folder / "store.sqlite").unlink()
+    os.truncate(folder / "store.packs/catalog", 0)
+    assert (await repaired(folder))[0] == (True, True)
+    async with SHA1Store(folder) as store:
+        await store.add([2])
+        await store.gc()
+    assert packs and set(os.listdir(folder / "store.packs/lost")) == packs
+
+
+@pytest.mark.parametrize("is_renewed", [False, True])
+async def test_an_index_that_is_behind_the_catalog_is_rebuilt(folder, before, is_renewed):
+    old = (folder / "store.sqlite").read_bytes()
+    async with SHA1Store(folder) as store:
+        for step in range(2):
+            await store.add(weights(5 + step), name="later")
+        if is_renewed:
+            await store.gc()
+        after = await everything_in(store)
+    (folder / "store.sqlite").write_bytes(old)
+    if not is_renewed:
+        with pytest.raises(StoreError, match="older than its catalog"):
+            async with SHA1Store(folder) as store:
+                await store.add([3])
+    assert await repaired(folder) == ((True, False), after)
+
+
+async def test_damage_that_sqlite_cannot_see_is_repaired(folder, before):
+    with contextlib.closing(sqlite3.connect(folder / "store.sqlite")) as db, db:
+        db.execute("UPDATE objects SET blocks = zeroblob(length(blocks))")
+    assert await repaired(folder) == ((True, False), before)
 
 
 async def test_the_catalog_does_not_grow_without_end(local, folder):

@@ -286,23 +286,30 @@ async def verify(session: _Session) -> None:
         raise click.ClickException("the store is damaged; adding the same content again heals it")
 
 
+_recheck = click.option(
+    "--recheck", is_flag=True, help="Also mend the versions that are there already, where they lack blocks."
+)
+
+
 @_command()
 @click.argument("target")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-async def push(session: _Session, target: str, names: Sequence[str]) -> None:
+@_recheck
+async def push(session: _Session, target: str, names: Sequence[str], recheck: bool) -> None:
     """Copy what TARGET lacks: another store's folder, or s3://bucket/prefix."""
     with session.progress(target, None):
-        count = await session.store.push(target, names or None)
+        count = await session.store.push(target, names or None, recheck=recheck)
     session.report({"copied": count}, f"Versions copied: {count}")
 
 
-@_command(creates=True)
+@_command(creates=True, opens=False)
 @click.argument("source")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-async def pull(session: _Session, source: str, names: Sequence[str]) -> None:
+@_recheck
+async def pull(session: _Session, source: str, names: Sequence[str], recheck: bool) -> None:
     """Copy what this store lacks from SOURCE: another store's folder, or s3://bucket/prefix."""
     with session.progress(source, None):
-        count = await session.store.pull(source, names or None)
+        count = await session.store.pull(source, names or None, recheck=recheck)
     session.report({"copied": count}, f"Versions copied: {count}")
 
 
@@ -314,9 +321,12 @@ async def repair(session: _Session) -> None:
     lines = [f"The index has been rebuilt. Objects: {count}" if is_rebuilt else "The index is sound."]
     if has_gaps:
         lines.append("The catalog was damaged too: some versions may be missing, and some deleted ones back.")
+        lines.append("Packs that nothing is known to use are kept in store.packs/lost.")
     if is_rebuilt:
         lines.append("`asyncluster store verify` checks their content.")
     session.report({"rebuilt": is_rebuilt, "complete": not has_gaps, "objects": count}, *lines)
+    if has_gaps:
+        raise click.exceptions.Exit(1)
 
 
 @_command()

@@ -208,19 +208,24 @@ class SHA1Store:
                 await window.start(check, *batch[1:])
         return sorted(damaged)
 
-    def push(self, target: StrPath, names: Iterable[str] | None = None) -> Coroutine[Any, Any, int]:
+    def push(
+        self, target: StrPath, names: Iterable[str] | None = None, *, recheck: bool = False
+    ) -> Coroutine[Any, Any, int]:
         """Copy what another store's folder, or ``s3://bucket/prefix``, lacks. Returns the number of versions.
 
-        ``names`` picks histories. Nothing is deleted on either side.
+        ``names`` picks histories. Nothing is deleted on either side. With ``recheck``, the versions that are
+        there already get the blocks that they have lost.
         """
-        return self._copy(target, names, is_push=True)
+        return self._copy(target, names, recheck, is_push=True)
 
-    def pull(self, source: StrPath, names: Iterable[str] | None = None) -> Coroutine[Any, Any, int]:
+    def pull(
+        self, source: StrPath, names: Iterable[str] | None = None, *, recheck: bool = False
+    ) -> Coroutine[Any, Any, int]:
         """As `push`, in the other direction."""
-        return self._copy(source, names, is_push=False)
+        return self._copy(source, names, recheck, is_push=False)
 
     def _copy(
-        self, place: StrPath, names: Iterable[str] | None, *, is_push: bool
+        self, place: StrPath, names: Iterable[str] | None, recheck: bool, *, is_push: bool
     ) -> Coroutine[Any, Any, int]:
         if isinstance(names, str | bytes):
             raise TypeError(f"names is a list of names, as in names=[{names!r}]")
@@ -231,7 +236,7 @@ class SHA1Store:
             own = copying.StoreEnd(await self._backend.session())
             async with copying.opened(checked, may_be_new=is_push) as other:
                 ends = (own, other) if is_push else (other, own)
-                return int(await copying.copy(*ends, chosen, self._progress))
+                return int(await copying.copy(*ends, chosen, self._progress, recheck))
 
         return copy()
 

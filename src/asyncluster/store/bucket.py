@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import struct
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
@@ -29,6 +30,7 @@ LEASE_SECONDS = 60.0
 RETRY_SECONDS = 30.0
 
 _MARKER = "store.json"
+_KEY = re.compile(r"\w+/\d+-[0-9a-f]{40}")
 _BLOCK = struct.Struct("<IB")  # size and codec
 _requests = threads.Pool("s3", 16)
 
@@ -69,7 +71,8 @@ class Bucket:
 
     async def keys(self) -> set[str]:
         self._blocks = None  # they are listed after the versions, and so include all of theirs
-        return {path.removeprefix("versions/") for path in await self._list("versions")}
+        keys = (path.removeprefix("versions/") for path in await self._list("versions"))
+        return set(filter(_KEY.fullmatch, keys))
 
     async def find(self, key: str) -> tuple[Version, Record] | None:
         if (data := await self._get(f"versions/{key}")) is None:
@@ -84,14 +87,19 @@ class Bucket:
 
     async def read(self, digests: Sequence[bytes], *, whole: bool) -> Sequence[Block]:
         async def read(digest: bytes) -> list[Block]:
-            for base in self._forms(digest, whole)[:1]:
+            for base in forms[digest][:1]:
                 if (data := await self._get(_path(digest, base))) and len(data) > _BLOCK.size:
                     size, codec_id = _BLOCK.unpack_from(data)
                     return [Block(digest, size, codec_id, memoryview(data)[_BLOCK.size :])]
+            missed.append(digest)
             return []
 
         await self._list_blocks()
-        return [block for found in await _all(map(read, digests)) for block in found]
+        forms, missed = {digest: self._forms(digest, whole) for digest in digests}, list[bytes]()
+        blocks = [block for found in await _all(map(read, digests)) for block in found]
+        if missed:  # a sweep may have left it in another form, which the next try will find
+            self._blocks = None
+        return blocks
 
     def _forms(self, digest: bytes, whole: bool) -> list[bytes | None]:
         """Return the bases from which the block can be had, or None for itself, which comes first."""
@@ -152,12 +160,10 @@ class Bucket:
         async with self._lease("sweep") as is_opposed:
             if await is_opposed():
                 return
-            tables = {}
-            for key in await self.keys():
-                if key in self._tables:
-                    tables[key] = self._tables[key]
-                elif found := await self.find(key):
-                    tables[key] = {digest for digest, _ in found[1].rows()}
+            there = await self.keys()
+            tables = {key: self._tables[key] for key in there & self._tables.keys()}
+            for version, record in filter(None, await _all(map(self.find, there - tables.keys()))):
+                tables[key_of(version)] = {digest for digest, _ in record.rows()}
             self._tables, blocks, needed = tables, await self._list_blocks(), set()
             for digest in set().union(*tables.values()):
                 for base in self._forms(digest, whole=False):

@@ -9,7 +9,7 @@ import contextlib
 import mmap
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, NamedTuple
@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 import msgpack
 from isal import isal_zlib
 
+from asyncluster.errors import StoreError
 from asyncluster.store import packs
 
 _MAGIC = b"\x89CAT"
 _FRAME = struct.Struct("<4sI8sI")  # magic, CRC-32 of all that follows it, the catalog's mark, and size
-_FRAME_BYTES = 16 << 10  # so that damage takes little with it
 _SPARE_BYTES = 1 << 20
 
 Row = tuple[str, Any, Any]  # table, key, and the other columns, or None if it has been deleted
+_END: Row = "end", 0, ()  # of a transaction
 
 
 class _Table(NamedTuple):
@@ -126,9 +127,14 @@ def _append(
         if found < size or os.pread(file.fileno(), 8, 8) != mark:
             return None
         if found > size:
+            if list(parse(os.pread(file.fileno(), found - size, size))).count(_END) > 1:
+                raise StoreError(
+                    f"the index in {path.parent.parent} is older than its catalog, as after damage or "
+                    "a partial restore; run `asyncluster store repair`"
+                )
             file.truncate(size)
         file.seek(size)
-        file.writelines(_frames(mark, (row(*each) for each in changed)))
+        file.writelines(_frame(mark, each) for each in [*(row(*each) for each in changed), _END])
         file.flush()
         if any(name == "packs" for name, _ in changed):
             packs.sync(file.fileno())
@@ -136,18 +142,26 @@ def _append(
     return None
 
 
-def _rewrite(db: Connection, path: Path) -> tuple[bytes, int]:
-    def rows() -> Iterator[Row]:
-        yield "meta", 0, db.execute("SELECT created FROM meta").fetchone()
-        for name, table in _TABLES.items():
-            for key, *columns in db.execute(f"SELECT {table.key}, {table.columns} FROM {name}"):
-                yield name, key, columns
+def rows_of(db: Connection) -> Iterator[Row]:
+    yield "meta", 0, db.execute("SELECT created FROM meta").fetchone()
+    for name, table in _TABLES.items():
+        for key, *columns in db.execute(f"SELECT {table.key}, {table.columns} FROM {name}"):
+            yield name, key, tuple(columns)
 
+
+def is_up_to_date(db: Connection, path: Path) -> bool:
+    """Whether the file has all that the index has written to it."""
+    mark, size = db.execute("SELECT catalog, catalog_size FROM meta").fetchone()
+    with open(path, "rb") as file:
+        return bool(os.pread(file.fileno(), 8, 8) == mark and os.fstat(file.fileno()).st_size >= size)
+
+
+def _rewrite(db: Connection, path: Path) -> tuple[bytes, int]:
     mark, draft = os.urandom(8), path.with_suffix(".new")
     packs.make_folder(path.parent, parents=False)
     try:
         with open(draft, "wb") as file:
-            file.writelines(_frames(mark, rows()))
+            file.writelines(_frame(mark, row) for row in rows_of(db))
             file.flush()
             packs.sync(file.fileno())
             size = file.tell()
@@ -158,17 +172,8 @@ def _rewrite(db: Connection, path: Path) -> tuple[bytes, int]:
     return mark, size
 
 
-def _frames(mark: bytes, rows: Iterable[Row]) -> Iterator[bytes]:
-    body = bytearray()
-    for row in rows:
-        body += msgpack.packb(row)
-        if len(body) >= _FRAME_BYTES:
-            yield _frame(mark, body)
-            body.clear()
-    if body:
-        yield _frame(mark, body)
-
-
-def _frame(mark: bytes, body: bytearray) -> bytes:
+def _frame(mark: bytes, row: Row) -> bytes:
+    """One for each row, so that damage takes little with it."""
+    body: bytes = msgpack.packb(row)
     covered = _FRAME.pack(_MAGIC, 0, mark, len(body))[8:] + body
     return _MAGIC + isal_zlib.crc32(covered).to_bytes(4, "little") + covered

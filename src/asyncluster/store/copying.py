@@ -76,20 +76,22 @@ async def opened(place: str | Path, *, may_be_new: bool) -> AsyncIterator[End]:
             await backend.close()
 
 
-async def copy(source: End, target: End, names: Collection[str] | None, progress: Progress) -> int:
+async def copy(
+    source: End, target: End, names: Collection[str] | None, progress: Progress, recheck: bool = False
+) -> int:
     """Return how many versions were lacking. A damaged one is reported once the others are there."""
     count, damage = 0, dict[str, CorruptObjectError]()
     async with target.writing():
         for _ in range(_MAX_PASSES):
             keys, is_complete = _select(await source.keys(), names), True
-            newest = newest_of(keys)
-            for key in by_age(keys - await target.keys() - damage.keys()):
+            newest, there = newest_of(keys), await target.keys()
+            for key in by_age((keys if recheck else keys - there) - damage.keys()):
                 try:
                     is_copied = await copy_version(source, target, key, progress)
                 except CorruptObjectError as error:
                     damage[key] = error
                 else:
-                    count += is_copied
+                    count += is_copied and key not in there
                     # If a name's versions have all been pruned meanwhile, there are newer ones to take.
                     is_complete &= is_copied or key not in newest
             if is_complete:
@@ -132,7 +134,10 @@ async def copy_version(source: End, target: End, key: str, progress: Progress) -
             what = (
                 f"block {error.digest.hex()} is missing or damaged" if isinstance(error, Damaged) else error
             )
-            failure = CorruptObjectError(f"cannot copy {version.sha1} ({version.name or 'unnamed'}): {what}")
+            failure = CorruptObjectError(
+                f"cannot copy {version.sha1} ({version.name or 'unnamed'}): {what}. To mend the source, "
+                "push to it with --recheck, in S3 after deleting that block's files"
+            )
     raise failure
 
 

@@ -45,7 +45,7 @@ class Database:
         self._folder = folder
         self._file = folder / FILE_NAME
         self._lock = threading.RLock()
-        self._inode = 0
+        self._inode = self.replacements = 0
         with _every_lock:
             _every.add(self)
 
@@ -117,7 +117,8 @@ class Database:
         while not self._connection:
             try:
                 self._connection = self._open()
-                self._inode = _inode(self._file)
+                before, self._inode = self._inode, _inode(self._file)
+                self.replacements += before != self._inode
             except sqlite3.OperationalError as error:
                 # SQLite does not wait for the lock that changing the journal takes.
                 if not is_error(error, sqlite3.SQLITE_BUSY) or time.monotonic() > deadline:

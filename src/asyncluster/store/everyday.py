@@ -47,6 +47,8 @@ def split_tensor(value: Any) -> Parts | None:
     if not (torch := sys.modules.get("torch")):
         return None
     kind = type(value)
+    if kind in (torch.UntypedStorage, torch.TypedStorage) and value.device.type == "meta":
+        return None
     if kind is torch.UntypedStorage:
         return "torch.storage", torch.empty(0, dtype=torch.uint8, device=value.device).set_(value), None
     if kind is torch.TypedStorage:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ from asyncluster.store.transfers import Download
 
 STDOUT = Path("/dev/stdout")
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
-_DRAFT = re.compile(r"\.[0-9a-f]{16}\.part")
 
 
 async def export(download: Download, path: Path, allow_pickle: bool) -> None:
@@ -71,7 +69,9 @@ def _creating(path: Path, mode: int) -> Iterator[IO[Any]]:
 @contextlib.contextmanager
 def _replacing_folder(path: Path, entries: list[listing.Entry]) -> Iterator[Path]:
     """Give a new folder with all the subfolders. It holds no link, so nothing can be written outside it."""
-    real = path.resolve()
+    if path == STDOUT:
+        raise ValueError("a folder cannot be written to standard output; export it to a path")
+    real = _outside_stores(path)
     below = {Path(each.path) for each in entries if each.kind == listing.EMPTY_FOLDER}
     below |= {parent for each in entries for parent in Path(each.path).parents}
     if is_there := real.exists():
@@ -87,17 +87,34 @@ def _replacing_folder(path: Path, entries: list[listing.Entry]) -> Iterator[Path
         for folder in below:
             packs.sync_folder(draft / folder)
         if is_there:
-            (work / "old").mkdir()
-            names = os.listdir(draft)
-            for name in filter(set(os.listdir(real)).__contains__, names):
-                os.rename(real / name, work / "old" / name)
-            for name in names:
-                os.rename(draft / name, real / name)
+            _swap(draft, real, work / "old")
+            for name in filter(listing.DRAFT.fullmatch, os.listdir(real)):
+                shutil.rmtree(real / name, ignore_errors=True)
         else:
             os.rename(draft, real)
         packs.sync_folder(work.parent)
     finally:
-        shutil.rmtree(work, ignore_errors=True)
+        if not any(work.glob("old/*")):  # else they could not be put back
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _swap(new: Path, folder: Path, old: Path) -> None:
+    """Move the entries of ``new`` into ``folder``, and those that they replace to ``old``; or else none."""
+    old.mkdir()
+    with contextlib.ExitStack() as undo:
+        for name in os.listdir(new):
+            moves = [(folder / name, old / name)] if os.path.lexists(folder / name) else []
+            for source, target in [*moves, (new / name, folder / name)]:
+                os.rename(source, target)
+                undo.callback(os.rename, target, source)
+        undo.pop_all()
+
+
+def _outside_stores(path: Path) -> Path:
+    real = path.resolve()
+    if real.name.startswith("store.sqlite") or "store.packs" in real.parts[-2:]:
+        raise StoreError(f"{path} would overwrite a part of a store; export to another name")
+    return real
 
 
 def _check_replaceable(path: Path, coming: set[Path], below: set[Path]) -> None:
@@ -107,7 +124,7 @@ def _check_replaceable(path: Path, coming: set[Path], below: set[Path]) -> None:
             errno.ENOTDIR, "The object is a folder; export it to another name", str(path)
         )
     for parent, subfolders, names in os.walk(path):
-        subfolders[:] = [name for name in subfolders if not _DRAFT.fullmatch(name)]  # of a killed export
+        subfolders[:] = [name for name in subfolders if not listing.DRAFT.fullmatch(name)]
         for name in [*subfolders, *names]:
             if (found := Path(parent, name).relative_to(path)) not in (coming if name in names else below):
                 reason = (
@@ -123,9 +140,7 @@ def _replacing(path: Path) -> Iterator[IO[Any]]:
         with open(1, "wb", closefd=False) if path == STDOUT else open(path, "ab") as file:
             yield file
         return
-    real = path.resolve()
-    if real.name.startswith("store.sqlite") or real.parent.name == "store.packs":
-        raise StoreError(f"{path} would overwrite a part of a store; export to another name")
+    real = _outside_stores(path)
     draft = real.with_name(f".{os.urandom(8).hex()}.part")
     try:
         with open(draft, "xb") as file:

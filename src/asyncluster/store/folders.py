@@ -78,7 +78,8 @@ def _walk(root: Path) -> Iterator[_Found]:
             raise OSError(errno.EINVAL, "Neither a file nor a folder; move it out of the way", str(here))
         if (identity := (status.st_dev, status.st_ino)) in above:
             raise OSError(errno.ELOOP, "A link leads back to a folder that holds it; remove it", str(here))
-        if "store.packs" in (names := os.listdir(here)) or "store.sqlite" in names:
+        names = [name for name in os.listdir(here) if not listing.DRAFT.fullmatch(name)]
+        if "store.packs" in names or "store.sqlite" in names:
             raise StoreError(f"{here} is a store, which cannot be added; add what is beside it, or push it")
         if path and not names:
             yield _Found(path, listing.EMPTY_FOLDER)

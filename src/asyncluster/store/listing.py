@@ -1,6 +1,7 @@
 """A folder's manifest: its files and empty folders. Each file's blocks follow, in the same order."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import msgpack
 from asyncluster.store.decoding import well_formed
 
 PLAIN, EXECUTABLE, EMPTY_FOLDER = "file", "executable", "folder"
+
+DRAFT = re.compile(r"\.[0-9a-f]{16}\.part")  # the name of an export that is under way, or was killed
 
 
 class Entry(NamedTuple):

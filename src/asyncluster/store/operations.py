@@ -174,6 +174,10 @@ class Operations:
         with self._database.reading() as db:
             return float(db.execute("SELECT created FROM meta").fetchone()[0])
 
+    def do_identity(self) -> tuple[float, int]:
+        """Return what changes when the index is replaced, even by a copy of itself."""
+        return self.do_open(), self._database.replacements
+
     def do_find(self, ref: str) -> tuple[Record, float]:
         with self._database.reading() as db:
             return index.record(db, index.find(db, ref))

@@ -127,11 +127,11 @@ def check_ref(ref: object) -> str:
 
 def check_place(place: object) -> str | Path:
     """Return the URL of a bucket, or the path of a folder as it is meant now."""
-    if not (isinstance(place, str | os.PathLike) and (text := os.fsdecode(place))):
+    if not isinstance(place, str | os.PathLike):
         raise TypeError(f"a store's copy is a folder or s3://bucket/prefix, not {place!r:.200}")
-    if re.fullmatch(r"s3://[\w.-]+(/.*)?", text):
+    if re.fullmatch(r"s3://[\w.-]+(/.*)?", text := os.fsdecode(place)):
         return text
-    if re.match(r"\w+://|s3:", text):
+    if not text or re.match(r"\w+://|s3:", text):
         raise ValueError(f"a store's copy is a folder or s3://bucket/prefix, as a str; not {text!r:.200}")
     return Path(text).expanduser().absolute()
 

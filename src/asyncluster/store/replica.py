@@ -15,6 +15,7 @@ from asyncluster.store.records import Version, check_place
 PAUSE_SECONDS = 2.0
 LAST_SECONDS = 20.0  # for the push as the master stops
 _MAX_PAUSE_SECONDS = 30.0
+_LOOK_SECONDS = 300.0  # between looks at the replica, while nothing changes here
 
 
 class Replica:
@@ -28,7 +29,8 @@ class Replica:
         self._marker = folder / "store.pulling"
         self._seen: set[str] = set()  # here, and perhaps there
         self._identity: object = None
-        self._is_due = True
+        self._due_at = 0.0
+        self._bucket: End | None = None  # kept, as it remembers what its versions need
         self._pause = PAUSE_SECONDS
 
     async def fill_if_empty(self) -> None:
@@ -64,6 +66,7 @@ class Replica:
             await asyncio.sleep(self._pause)
 
     async def finish(self) -> None:
+        self._due_at = 0.0
         try:
             await asyncio.wait_for(self.catch_up(), LAST_SECONDS)
         except (StoreError, TimeoutError) as error:
@@ -72,17 +75,25 @@ class Replica:
 
     async def catch_up(self) -> None:
         began, own = time.monotonic(), await self._own()
-        keys, identity = await own.keys(), await self._store._created()
+        keys, identity = await own.keys(), await self._store._call("identity")
         pause = max(PAUSE_SECONDS, 10 * (time.monotonic() - began))
-        if identity != self._identity:  # another store has been put in the folder
+        if identity != self._identity:  # another store, or a backup of this one, has been put in the folder
             self._seen, self._identity = set(), identity
-        if self._is_due or keys != self._seen:
-            self._is_due = True
+        if began >= self._due_at or keys != self._seen:
+            self._due_at = 0.0
             self._seen |= keys
-            async with copying.opened(self._place, may_be_new=True) as target:
+            async with self._opened() as target:
+                self._bucket = target if isinstance(self._place, str) else None
                 await self._mirror(own, keys, target)
-            self._is_due = False
+            self._due_at = time.monotonic() + _LOOK_SECONDS
         self._pause = pause
+
+    def _opened(self) -> contextlib.AbstractAsyncContextManager[End]:
+        return (
+            contextlib.nullcontext(self._bucket)
+            if self._bucket
+            else copying.opened(self._place, may_be_new=True)
+        )
 
     async def _mirror(self, own: StoreEnd, keys: set[str], target: End) -> None:
         """What has gone is dropped last, when every name's newest version is there."""

@@ -81,11 +81,11 @@ class SHA1Store:
     def prune(self, name: str, keep: int) -> int:
         return block(self._inner.prune(name, keep))
 
-    def push(self, target: StrPath, names: Iterable[str] | None = None) -> int:
-        return block(self._inner.push(target, names))
+    def push(self, target: StrPath, names: Iterable[str] | None = None, *, recheck: bool = False) -> int:
+        return block(self._inner.push(target, names, recheck=recheck))
 
-    def pull(self, source: StrPath, names: Iterable[str] | None = None) -> int:
-        return block(self._inner.pull(source, names))
+    def pull(self, source: StrPath, names: Iterable[str] | None = None, *, recheck: bool = False) -> int:
+        return block(self._inner.pull(source, names, recheck=recheck))
 
     def gc(self) -> int:
         return block(self._inner.gc())
