@@ -85,5 +85,8 @@ class Gate:
     def is_reached(self):
         return os.path.exists(self.reached_path)
 
+    def is_open(self):
+        return os.path.exists(self.opened)
+
     def open(self):
         open(self.opened, "w").close()

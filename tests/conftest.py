@@ -45,6 +45,7 @@ def own_settings(tmp_path_factory):
         for name in (
             "ASYNCLUSTER_ADDRESS",
             "ASYNCLUSTER_ECHO",
+            "ASYNCLUSTER_POST_MORTEM",
             "ASYNCLUSTER_TOKEN",
             "ASYNCLUSTER_TLS",
             "CUDA_VISIBLE_DEVICES",

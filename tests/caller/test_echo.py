@@ -76,3 +76,12 @@ async def test_echo_can_be_turned_off(monkeypatch, capsys):
             async with asyncluster.connect(master.address, echo=echo):
                 await Probe().run(print, "hello")
             assert ("hello" in capsys.readouterr().out) == shown
+
+
+def test_output_can_go_to_stderr(blocking_cluster, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := Screen())
+    monkeypatch.setattr(sys, "stderr", err := Screen())
+    sync.connect(echo="stderr")
+    (actor := BlockingProbe()).run(print, "aside")
+    eventually(lambda: err.getvalue() == f"{label(actor)} aside\n")
+    assert out.getvalue() == ""

@@ -33,7 +33,7 @@ def _stacks() -> list[str]:
         if ident != threading.get_ident():
             codes = [frame.f_code for frame, _ in traceback.walk_stack(innermost)]
             frames = [
-                f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" for code in reversed(codes)
+                f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})" for code in reversed(codes)
             ]
             found.append(";".join([f"thread ({ident}): {names.get(ident, '')}", *frames]))
     return found

@@ -62,7 +62,7 @@ def _from_the_call_on(frames: list[Frame]) -> tuple[Frame, ...]:
     caller = frames[first - 1]
     if first < len(frames) and "/asyncluster/_job/" in caller.file:
         return tuple(frames[first:])
-    return (IDLE,) if caller.function in ("_run_until", "spin") else (RUNTIME, *frames[first:])
+    return (IDLE,) if caller.function.endswith(("_run_until", "spin")) else (RUNTIME, *frames[first:])
 
 
 def top_functions(threads: dict[str, Stacks]) -> Iterator[str]:
