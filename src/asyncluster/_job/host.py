@@ -26,7 +26,7 @@ from asyncluster._job.watch import Watch
 from asyncluster._serialization import failures, values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
-from asyncluster._wire.activity import CALLS, DEADLINE, ERRORS, SECONDS, SINCE, TASKS, Activity
+from asyncluster._wire.activity import DEADLINE, ERRORS, SINCE, TASKS, Activity
 from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.frames import ProtocolError, encode
 from asyncluster.errors import CallTimeoutError
@@ -210,10 +210,10 @@ class Host:
         self.context.run(self._run_slice)
 
     def _run_slice(self) -> None:
-        queue, cells, finished = self.calls, self.activity.cells, 0
+        queue, activity, finished = self.calls, self.activity, 0
         if queue.is_moving and (self._is_move_overdue or queue.is_ready_to_move):
             self._finish(None)
-        began = self._clock = monotonic()
+        began = counted = self._clock = monotonic()
         self._checked = None
         if self._task_starts:
             self.watch.clear()
@@ -221,6 +221,10 @@ class Host:
         try:
             while not self._is_slice_scheduled and (request := queue.take()) is not None:
                 if self._prepare(request):
+                    if request.name != activity.method:
+                        activity.count(activity.row, finished, self._clock - counted)
+                        activity.name(request.name)
+                        finished, counted = 0, self._clock
                     finished += self._run(request)
                     if self._clock - began > SLICE_SECONDS:
                         self._run_later()
@@ -231,9 +235,8 @@ class Host:
         finally:
             _set_running_loop(self._loop)
             self.actor.blocked_callers = None
-            cells[CALLS] += finished
-            cells[SECONDS] += self._clock - began
-            cells[SINCE] = self._name_oldest_task() if self.actor.tasks else 0.0
+            activity.count(activity.row, finished, self._clock - counted)
+            activity.cells[SINCE] = self._name_oldest_task() if self.actor.tasks else 0.0
         if self._holding:
             self._flush()
         if queue.has_finished:
@@ -272,11 +275,9 @@ class Host:
 
     def _run(self, request: Request) -> bool:
         """Run a call, and return whether it has ended. If not, it goes on as a task."""
-        name, activity, is_watched = request.name, self.activity, request.extras or self._watches_all
+        name, is_watched = request.name, request.extras or self._watches_all
         self.actor.blocked_callers = request.blocked if request.extras else ()
-        if name != activity.method:
-            activity.name(name)
-        (cells := activity.cells)[SINCE] = self._clock
+        self.activity.cells[SINCE] = self._clock
         try:
             if request.operation == _CALL and type(request.payload) is tuple and not is_watched:
                 result = getattr(self.instance, name)(*request.payload)  # the commonest, made short
@@ -304,11 +305,9 @@ class Host:
                 self._succeed(request, result, self._reply_in_slice)
         if is_watched and not self.ending.done():  # else this call may be why
             self.watch.clear()
-        seconds = (now := monotonic()) - self._clock
-        self._clock = self._free_since = now
-        self._quick[name] = seconds < QUICK_SECONDS
-        cells[row := activity.row] += 1.0
-        cells[row + SECONDS] += seconds
+        began = self._clock
+        self._clock = self._free_since = monotonic()
+        self._quick[name] = (seconds := self._clock - began) < QUICK_SECONDS
         if seconds > INSTANT_SECONDS and self.calls.queue:
             self._checked = set()
         return True
@@ -380,9 +379,7 @@ class Host:
         if not self.ending.done():
             self.watch.forget_task(task)
         self._free_since = monotonic()
-        for row in 0, self.activity.row_of(request.name):
-            cells[row + CALLS] += 1
-            cells[row + SECONDS] += self._free_since - began
+        self.activity.count(self.activity.row_of(request.name), 1, self._free_since - began)
         cells[TASKS] = self.calls.running = len(self._task_starts)
         self._run_later()
 

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 # The page begins with these doubles. SINCE is on the monotonic clock, and 0 when nothing runs.
 # From CALLER on they are about one call, as `_job.watch` explains. CALL is 0 if there is none.
-CALLS, ERRORS, SECONDS, SINCE, TASKS, PAUSES, CALLER, CALL, LAST_STARTED, IS_GUESS, DEADLINE, TIMEOUT = range(
-    12
-)
+CALLS, ERRORS, SECONDS, SINCE, TASKS, PAUSES = range(6)
+CALLER, CALL, LAST_STARTED, IS_GUESS, DEADLINE, TIMEOUT = range(6, 12)
 _LAYOUT = struct.Struct("12d200s")  # then the running method's name
 _NAME_OFFSET = _LAYOUT.size - 200
 
@@ -88,6 +87,13 @@ class Activity:
             _ROW.pack_into(self._page, offset, 0, 0, 0, method.encode("utf-8", "replace"))
             self._rows[method] = offset // 8
         return self._rows[method]
+
+    def count(self, row: int, calls: int, seconds: float) -> None:
+        cells = self.cells
+        cells[CALLS] += calls
+        cells[SECONDS] += seconds
+        cells[row + CALLS] += calls
+        cells[row + SECONDS] += seconds
 
     def note_failure(self, text: str) -> None:
         data, room = text.encode("utf-8", "replace"), _FAILURE.size - 8

@@ -25,9 +25,7 @@ ALONE = "alone"  # should the job die, the caller has to learn whether this call
 BY_REF = "by ref"  # a large result stays with the worker, and the reply is `STORED`
 TAGS = "tags"  # of the values that the arguments refer to, which the job holds and then says `HELD`
 VALUES = "values"  # for arguments that were refs: [position or keyword, outcome, payload, buffers]
-TRACE = (
-    "trace"  # [a timeline's id, when it was made]; and in its reply's, [that id, its times, inner records]
-)
+TRACE = "trace"  # [a timeline's id, when it was made]; in its reply's, [that id, its times, inner records]
 # In those of a connection's first receipt:
 CLIENT = "client"  # the id by which the master knows the caller
 EPOCH = "epoch"  # of the incarnation that it means to call
