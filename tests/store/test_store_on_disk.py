@@ -252,7 +252,7 @@ async def test_no_step_of_an_add_or_a_delete_scans_a_table(local):
     # The first finds what there is to tidy, and the second stops at one row.
     allowed = {"SCAN packs USING INDEX wasteful_packs", "SCAN packs", "SCAN CONSTANT ROW"}
     allowed |= {"SCAN meta", "SCAN changes", "SCAN blocks USING INDEX bare_bases"}  # none of which grows
-    assert {step for step in steps if step.startswith("SCAN")} <= allowed
+    assert {step.replace("COVERING ", "") for step in steps if step.startswith("SCAN")} <= allowed
     assert "SCAN packs USING INDEX wasteful_packs" in steps
 
 
