@@ -17,7 +17,7 @@ from asyncluster._code import bundle, collect
 from asyncluster._master.store import TEMPORARY, store_folder
 from asyncluster._private_cluster import PrivateCluster
 from asyncluster._runtime import checks, forks, io_thread
-from asyncluster._runtime.service import Service
+from asyncluster._runtime.service import Service, start_together
 from asyncluster._runtime.tasks import logger, off_loop
 from asyncluster._wire import addresses, sockets, tokens
 from asyncluster._wire import messages as m
@@ -221,10 +221,7 @@ class LocalCluster(Service):
             )
             for index in range(self._count)
         ]
-        starts = [self._cleanup.enter_async_context(worker) for worker in self._workers]
-        for outcome in await asyncio.gather(*starts, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        await start_together(self._cleanup, self._workers)
         address, token, tls = addresses.parse_address(self.address), *astuple(self._credentials)
         request = _Request(address, [], None, token, self._echo, embedded=True, tls=tls)
         self.client = await self._cleanup.enter_async_context(Connecting(request))

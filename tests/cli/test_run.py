@@ -10,10 +10,12 @@ import subprocess
 
 import psutil
 import pytest
+from click.testing import CliRunner
 from support import ASYNCLUSTER, descendants, eventually, is_running, read_until, run, soon, started, write
 
 from asyncluster import sync
 from asyncluster._wire import http, tokens
+from asyncluster.cli import main
 from asyncluster.cli.script import Script
 
 RUN = [*ASYNCLUSTER, "run"]
@@ -217,3 +219,18 @@ def test_a_task_that_cannot_start_ends_the_others_wait(srun):
 def test_a_step_that_cannot_form_says_why(srun, rank, variables, expected):
     printed, code = outcome(srun(rank, "--host", "127.0.0.1", "--join-timeout", 0.1, os.devnull, **variables))
     assert code == 1 and expected in printed and printed.count("\n") == 1
+
+
+@pytest.mark.parametrize("host", ["-oProxyCommand=x", "a;b", "$(id)", "`id`", "me@-x", "a|b", "%h", ","])
+def test_a_host_name_is_never_an_option_or_for_a_shell(host):
+    done = CliRunner().invoke(main, ["run", f"--ssh={host}", "script.py"])
+    assert done.exit_code == 2 and "Invalid value for '--ssh'" in done.stderr
+
+
+def test_beside_a_running_cluster_it_points_to_submit(tmp_path):
+    script = write(tmp_path / "main.py", "print('ran')")
+    done = run([*ASYNCLUSTER, "run", script], env={"ASYNCLUSTER_ADDRESS": "127.0.0.1:1"})
+    assert done.stdout == "ran\n" and "`asyncluster submit` uses the one at 127.0.0.1:1" in done.stderr
+    assert (
+        "asyncluster submit" in CliRunner().invoke(main, ["run", "--address=127.0.0.1:1", str(script)]).stderr
+    )

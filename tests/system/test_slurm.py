@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import shlex
 import sys
 
 import psutil
 import pytest
 from slurm_site import ADDRESSES, Slurm
 from support import ASYNCLUSTER, ROOT, eventually, read_until, run, started, write
+from terminals import terminal
 
 from asyncluster import sync
 from asyncluster._wire import http, tokens
@@ -184,3 +186,13 @@ def test_scancel_lets_busy_actors_on_both_nodes_finish_their_calls_and_checkpoin
         assert job.wait(20) == 143 and "warned" not in job.stdout.read()
     with sync.SHA1Store(tmp_path / "store") as store:
         assert [store.get(name) for name in "ab"] == [{"steps": 1}] * 2
+
+
+def test_in_an_interactive_shell_of_several_tasks_it_runs_alone_and_under_srun_on_all(slurm, tmp_path):
+    script = write(tmp_path / "main.py", SCRIPT)
+    command = shlex.join([*RUN, str(script), "0"])
+    with terminal(slurm.on("login", "srun", "-N2", "-n4", "--pty", "bash", "--norc")) as user:
+        for prefix, workers in ("", "1 worker"), ("srun --overlap -N2 -n2", "2 workers"):
+            user.child.sendline(f"{prefix} {command}; echo code=$?")
+            assert f"has {workers}," in user.until("code=0")
+        user.finish("exit")

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import requests
 from actors import Probe
+from cryptography import x509
 from durable import ExactDiary, crash
 from relays import relayed
 from support import ASYNCLUSTER, master_process, read_until, run, run_script, worker_process
@@ -27,7 +28,7 @@ from asyncluster.paramserver import listen_and_serve, send
 from asyncluster.paramserver._protocol import ROUTE
 
 
-def make_folder(path, days=1):
+def make_folder(path, days=90):
     path.mkdir()
     for name, data in make_files(["127.0.0.1"], days).items():
         (path / name).write_bytes(data)
@@ -232,3 +233,13 @@ async def test_listening_beyond_loopback_without_tls_says_so_once(folder, caplog
         assert not caplog.records
     async with Master(0, host="0.0.0.0"), listen_and_serve("0.0.0.0:0", lambda values: values):
         assert len(caplog.records) == 1 and "without TLS" in caplog.text
+
+
+def test_default_certificates_suit_apple_and_their_expiry_is_warned_of(tmp_path, caplog):
+    run([*ASYNCLUSTER, "certificates", tmp_path / "new"])
+    for name in "ca.crt", "tls.crt":
+        made = x509.load_pem_x509_certificate((tmp_path / "new" / name).read_bytes())
+        assert 800 < (made.not_valid_after_utc - made.not_valid_before_utc).days < 825
+    for folder, warnings in (tmp_path / "new", 0), (make_folder(tmp_path / "old", days=5), 1):
+        with sync.LocalCluster(1, tls=folder):
+            assert caplog.text.count("certificate expires within 5 days") == warnings

@@ -1,8 +1,10 @@
 """The life cycle that masters, workers and local clusters share."""
 
 import asyncio
+import contextlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Self
 
 
@@ -52,3 +54,10 @@ class Service(ABC):
             self._teardown = asyncio.create_task(self._stop())
             self._teardown.add_done_callback(lambda _: self._ended.set())
         return self._teardown
+
+
+async def start_together(stack: contextlib.AsyncExitStack, services: Iterable[Service]) -> None:
+    """Those that have started are on ``stack``, even if another has failed."""
+    for outcome in await asyncio.gather(*map(stack.enter_async_context, services), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

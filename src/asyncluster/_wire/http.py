@@ -62,8 +62,11 @@ def dashboard_url(monitor_url: str | None, credentials: Credentials) -> str | No
 
 def public_host(host: str) -> str:
     """Return ``host``, or for a wildcard this machine's likeliest address, found without a resolver."""
-    if not addresses.is_wildcard(host):
-        return host
+    return own_hosts(host)[0] if addresses.is_wildcard(host) else host
+
+
+def own_hosts(host: str) -> list[str]:
+    """Return this machine's addresses that the wildcard ``host`` stands for, the likeliest first."""
     import psutil
 
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
@@ -77,5 +80,5 @@ def public_host(host: str) -> str:
         and not entry.address.startswith(("fe80", "169.254."))
     ]
     if not candidates:
-        return addresses.reachable_here(addresses.Address(host, 0)).host
-    return min(candidates, key=lambda candidate: candidate[0])[1]
+        return [addresses.reachable_here(addresses.Address(host, 0)).host]
+    return [address for _, address in sorted(candidates, key=lambda candidate: candidate[0])]

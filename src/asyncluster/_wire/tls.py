@@ -7,15 +7,18 @@ the authority is the cluster's own, and workers come and go under addresses that
 import functools
 import socket
 import ssl
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
+from asyncluster._runtime.tasks import logger
 from asyncluster._wire.frames import ProtocolError
 from asyncluster.errors import AuthenticationError
 
 AUTHORITY, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"  # as in a Kubernetes secret
 
+_WARNING_DAYS, _DAY_SECONDS = 30, 86400
 _RECORD_HEADER_BYTES = 5
 _RECORD_BYTES = 16 << 10
 _PIECE_BYTES = 96 << 10
@@ -108,6 +111,8 @@ class Cipher:
         while True:
             try:
                 self._session.do_handshake()
+                if not self._session.server_side:
+                    _check_expiry(self._session)
                 return
             except ssl.SSLWantReadError:
                 pass
@@ -121,6 +126,22 @@ class Cipher:
         if len(piece) != size:
             raise ProtocolError("the handshake inside TLS is malformed")
         return piece
+
+
+def _check_expiry(session: ssl.SSLObject) -> None:
+    expires = str((session.getpeercert() or {})["notAfter"])
+    if (days := int((ssl.cert_time_to_seconds(expires) - time.time()) // _DAY_SECONDS)) < _WARNING_DAYS:
+        _warn_of_expiry(expires, days)
+
+
+@functools.cache
+def _warn_of_expiry(expires: str, days: int) -> None:
+    logger.warning(
+        "asyncluster: the cluster's certificate expires within %d days, on %s, and then nothing can connect; "
+        "make a new one with `asyncluster certificates`",
+        days + 1,
+        expires,
+    )
 
 
 async def _read_record(read: Callable[[int], Awaitable[bytes]]) -> bytes:

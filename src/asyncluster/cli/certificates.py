@@ -16,6 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from asyncluster._wire import http, tls, tokens
 
 _CLOCK_SKEW = datetime.timedelta(days=1)
+_DAYS = 820  # Apple's systems refuse a certificate of over 825, which includes that day
 
 
 @click.command()
@@ -28,7 +29,7 @@ _CLOCK_SKEW = datetime.timedelta(days=1)
     help="A name or address at which browsers reach the dashboard or logs. This machine's own are included.",
 )
 @click.option(
-    "--days", type=click.IntRange(1, 36500), default=825, show_default=True, help="How long they last."
+    "--days", type=click.IntRange(1, 36500), default=_DAYS, show_default=True, help="How long they last."
 )
 def certificates(folder: Path, hosts: tuple[str, ...], days: int) -> None:
     """Make a FOLDER for --tls. Every machine of the cluster needs a copy."""

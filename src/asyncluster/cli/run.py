@@ -1,4 +1,4 @@
-"""``asyncluster run``: a cluster that lasts as long as one script, here or on the nodes of a Slurm job."""
+"""``asyncluster run``: a cluster that lasts as long as one script: here, over ssh or in a Slurm job."""
 
 import asyncio
 import contextlib
@@ -15,23 +15,23 @@ import click
 
 import asyncluster
 from asyncluster._master.store import TEMPORARY
+from asyncluster._runtime.service import start_together
 from asyncluster._wire import addresses, http, tokens
 from asyncluster._wire import messages as m
-from asyncluster.cli import options, servers, slurm
+from asyncluster.cli import options, servers, slurm, ssh
 from asyncluster.cli.script import SIGNALS, Script
 from asyncluster.cluster import credentials_for_own_cluster
 from asyncluster.errors import ClusterError
 from asyncluster.master import Master
 from asyncluster.worker import Worker
 
-JOIN_SECONDS = 300.0
-_REJOIN_SECONDS = 30.0  # no other master will come, but a network can falter
 _SIGNAL_SPREAD_SECONDS = 2.0  # for Slurm's SIGTERM to reach every node
 _POLL_SECONDS = 0.02
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
+@ssh.options
 @click.option(
     "--cpu-num",
     type=servers._CPUS,
@@ -47,7 +47,7 @@ _POLL_SECONDS = 0.02
 @options.replica
 @click.option(
     "--host",
-    help="Where the master listens.  [default: 127.0.0.1; everywhere under srun on several nodes]",
+    help="Where the master listens.  [default: 127.0.0.1; everywhere with --ssh or several nodes]",
 )
 @click.option("--port", type=servers._PORT, default=0, help="The master's port.  [default: a free one]")
 @click.option(
@@ -56,19 +56,23 @@ _POLL_SECONDS = 0.02
 @click.option(
     "--join-timeout",
     type=servers._SECONDS,
-    default=JOIN_SECONDS,
+    default=ssh.JOIN_SECONDS,
     show_default=True,
     metavar="SECONDS",
-    help="Under srun, how long to wait for all nodes.",
+    help="How long to wait for all hosts or nodes.",
 )
 @servers._worker_options
 @options.token_file
+@click.option("--address", hidden=True)
 @click.argument("script")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def run(
     script: str,
     arguments: tuple[str, ...],
     is_module: bool,
+    hosts: list[str],
+    ssh_python: str | None,
+    address: str | None,
     cpu_num: float | None,
     store: Path | None,
     replica: str | None,
@@ -83,13 +87,27 @@ def run(
 
     Under srun, with one task per node, the cluster spans the nodes and the script runs on the first.
     """
+    if address is not None:
+        raise click.UsageError(
+            "run starts a cluster of its own; for one that is running, use `asyncluster submit`"
+        )
     task = slurm.Task.find()
+    if hosts and task and task.count > 1:
+        raise click.UsageError("srun has started this on each node already; leave out --ssh")
+    if (other := addresses.address_from_environment()) and not (task and task.rank):
+        click.echo(
+            f"asyncluster: run starts a cluster of its own; `asyncluster submit` uses the one at {other}",
+            err=True,
+        )
     if task and worker_options["gpus"] is None:
         worker_options["gpus"] = task.gpus
     plan = _Plan(
         script=script,
         is_module=is_module,
         arguments=arguments,
+        hosts=hosts,
+        ssh_python=ssh_python,
+        join_timeout=join_timeout,
         cpu_num=cpu_num,
         store=store,
         replica=replica,
@@ -108,6 +126,9 @@ class _Plan:
     script: str
     is_module: bool
     arguments: tuple[str, ...]
+    hosts: list[str]
+    ssh_python: str | None
+    join_timeout: float
     cpu_num: float | None
     store: Path | None
     replica: str | None
@@ -202,14 +223,23 @@ class _Node:
             monitor_port=plan.monitor_port,
             store=plan.store or TEMPORARY,
             replica=plan.replica,
-            master_timeout=_REJOIN_SECONDS if meeting else 0,
+            master_timeout=servers._REJOIN_SECONDS if meeting or plan.hosts else 0,
             **vars(self._credentials),
         )
         async with contextlib.AsyncExitStack() as workers, master:  # stopping the master stops them all
             public = addresses.parse_address(master.address)._replace(host=public_host)
             if meeting:
                 meeting.announce(str(public))
-            worker = await workers.enter_async_context(self._make_worker(master.address, host=host))
+            worker = self._make_worker(master.address, host=host)
+            hosts = ssh.Hosts(
+                plan.hosts,
+                plan.ssh_python,
+                master,
+                plan.worker_options | {"cpu_num": plan.cpu_num},
+                ration_cpus=worker._ration_cpus,
+                seconds=plan.join_timeout,
+            )
+            await start_together(workers, [hosts, worker])
             if meeting:
                 meeting.report_joined()
                 await meeting.wait_for_all()
@@ -217,6 +247,7 @@ class _Node:
             click.echo(_describe(master, public), err=True)
             code = await self._run_script(master)
             if self._is_terminated or code == 128 + signal.SIGTERM:  # ours may be on its way
+                hosts.drain()
                 await worker._end()
                 await _wait_for_drains(master)
             return code
@@ -224,6 +255,8 @@ class _Node:
     async def _choose_hosts(self) -> tuple[str, str]:
         """Return where the master listens, and where other nodes find it."""
         given = self._plan.host and addresses.parse_listen_address(self._plan.host, self._plan.port).host
+        if self._plan.hosts:
+            given = given or "0.0.0.0"
         if not (self._meeting and self._task) or (given and not addresses.is_wildcard(given)):
             return given or "127.0.0.1", http.public_host(given or "127.0.0.1")
         public = await self._task.node_address()
@@ -238,7 +271,7 @@ class _Node:
     def _make_worker(self, address: str, *, host: str | None) -> Worker:
         plan = self._plan
         cpus = self._task.cpus if self._task and plan.cpu_num is None else plan.cpu_num
-        timeout = _REJOIN_SECONDS if self._meeting else 0
+        timeout = servers._REJOIN_SECONDS if self._meeting else 0
         self._worker = servers._make_worker(
             address, cpus, host=host, master_timeout=timeout, **vars(self._credentials), **plan.worker_options
         )

@@ -36,7 +36,7 @@ class Script:
 
     def __init__(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, *arguments], env={**os.environ, **variables}, preexec_fn=_die_with(os.getpid())
+            [sys.executable, *arguments], env={**os.environ, **variables}, preexec_fn=die_with(os.getpid())
         )
         self._sentinel = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _SENTINEL],
@@ -77,7 +77,7 @@ class Script:
         return False
 
 
-def _die_with(parent: int) -> Callable[[], None] | None:
+def die_with(parent: int) -> Callable[[], None] | None:
     """Return what a child calls so that it is killed with its parent."""
     if sys.platform != "linux":
         return None

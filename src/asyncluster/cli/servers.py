@@ -14,18 +14,20 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import asyncluster
 from asyncluster._wire import addresses, dialling, http, tokens
 from asyncluster._wire.uplink import MASTER_TIMEOUT
 from asyncluster._worker import logs
-from asyncluster.cli import options
+from asyncluster.cli import options, ssh
 from asyncluster.worker import DRAIN_SECONDS
 
 _CPUS = click.FloatRange(min=0)
 _SECONDS = click.FloatRange(min=0)
 _PORT = click.IntRange(0, 65535)
 _MONITOR_PORT = 8011
+_REJOIN_SECONDS = 30.0  # where no other master will come, but a network can falter
 _YOUNG_OBJECTS = 50_000  # between collections; a large registry would otherwise be scanned over and over
 
 _listening_host = click.option(
@@ -127,6 +129,7 @@ def _make_worker(
     help="On SIGINT or SIGTERM, leave the cluster running for the next master.",
 )
 @click.option("--cpu-num", type=_CPUS, metavar="N", help="Also run a worker here, with this many CPUs.")
+@ssh.options
 @_worker_options
 @click.option("--detach", is_flag=True, help="Go to the background once it is ready.")
 @options.token_file
@@ -139,13 +142,19 @@ def master(
     master_timeout: float,
     keep_cluster: bool,
     cpu_num: float | None,
+    hosts: list[str],
+    ssh_python: str | None,
     detach: bool,
     token_file: Path | None,
     **worker_options: Any,
 ) -> None:
     """Run a master, which places actors on the workers that join it."""
-    if cpu_num is None and (name := next((name for name, value in worker_options.items() if value), None)):
-        raise click.UsageError(f"--{name.replace('_', '-')} is for a worker; add --cpu-num")
+    if (given := [name for name, value in worker_options.items() if value]) and cpu_num is None and not hosts:
+        raise click.UsageError(f"--{given[0].replace('_', '-')} is for a worker; add --cpu-num or --ssh")
+    if hosts and keep_cluster:
+        raise click.UsageError("workers from --ssh end with this master; leave out --keep-cluster")
+    if hosts and click.get_current_context().get_parameter_source("host") is ParameterSource.DEFAULT:
+        host = "0.0.0.0"
     token = options.read_token(token_file)
     server = asyncluster.Master(
         port,
@@ -161,10 +170,14 @@ def master(
     announce = _go_to_background() if detach else click.echo
 
     async def serve() -> None:
-        async with server, contextlib.AsyncExitStack() as stack:
+        # The master ends the hosts' workers in order, so ssh goes after it.
+        async with contextlib.AsyncExitStack() as remote, server, contextlib.AsyncExitStack() as local:
             if cpu_num is not None:
                 worker = _make_worker(server.address, cpu_num, host=host, token=token, **worker_options)
-                await stack.enter_async_context(worker)
+                await local.enter_async_context(worker)
+            await remote.enter_async_context(
+                ssh.Hosts(hosts, ssh_python, server, worker_options | {"cpu_num": None})
+            )
             announce(_instructions(host, server, token_file))
             await server.serve_forever()
 

@@ -43,7 +43,7 @@ class Task:
         if "SLURM_JOB_ID" not in variables or "SLURMD_NODENAME" not in variables:
             return None
         # Not $SLURM_NTASKS, which a batch script has too.
-        count = _number("SLURM_STEP_NUM_TASKS", 1)
+        count = 1 if _is_typed_in_a_pty_shell() else _number("SLURM_STEP_NUM_TASKS", 1)
         if count > (nodes := _number("SLURM_STEP_NUM_NODES", count)):
             raise ResourceError(
                 f"srun started {count} tasks on {nodes} node{'s' * (nodes > 1)}, and a cluster takes one "
@@ -168,6 +168,20 @@ class Meeting:
                 f"cannot write in {self._folder}, where the tasks meet: {error.strerror}; "
                 "set $XDG_CONFIG_HOME to a folder that all nodes share"
             ) from None
+
+
+def _is_typed_in_a_pty_shell() -> bool:
+    """After ``srun -n8 --pty bash`` the step has eight tasks, but only the first has run this command.
+
+    A task that srun starts leads its process group, and one that srun starts from that shell has no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.getpgrp() == _number("SLURM_TASK_PID", 0):
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _number(name: str, default: int) -> int:
