@@ -70,10 +70,8 @@ async def _find_master(settings: Settings, credentials: tokens.Credentials) -> A
         (await dialling.dial_master(address := Address(host, settings.port), credentials)).close()
         return address
 
-    tries = [
-        asyncio.create_task(reach(h))
-        for h in ([came_from] if came_from in settings.hosts else settings.hosts)
-    ]
+    hosts = [came_from] if came_from in settings.hosts else settings.hosts
+    tries = [asyncio.create_task(reach(host)) for host in hosts]
     failures = []
     try:
         for attempt in asyncio.as_completed(tries):
