@@ -11,7 +11,7 @@ NODES = "node1", "node2", "node3"
 
 # ssh and sshd take the home folder from /etc/passwd. `ip netns exec` has made the mounts private.
 ENTER = """
-    mount --bind "$0/passwd" /etc/passwd && mount --bind /dev/null /etc/shadow &&
+    mount --bind "$0/passwd" /etc/passwd && mount --bind "$0/shadow" /etc/shadow &&
     mount -t tmpfs none /run && mkdir /run/sshd &&
     exec env -u XDG_CONFIG_HOME HOME="$0" "$@"
 """
@@ -50,6 +50,7 @@ class SshSite:
         for host in ADDRESSES:
             users = f"root:*:0:0::{folder / host}:/bin/bash\nsshd:*:100:65534::/run/sshd:/bin/false\n"
             write(folder / host / "passwd", users)
+            write(folder / host / "shadow", "root:*:::::::\n")  # no password, and not locked
         names = "".join(f"Host {host}\n  HostName {address}\n" for host, address in ADDRESSES.items())
         write(self.config, f"{names}Host dead\n  HostName 10.80.0.99\n")
         for key in folder / "host_key", folder / "laptop/.ssh/id_ed25519":

@@ -25,7 +25,7 @@ SCRIPT = """
             return socket.gethostname()
 
     workers = sync.connect().status().workers
-    actors = [Actor.options(on=worker)() for worker in workers]
+    actors = [Actor.options(on=worker.worker_id)() for worker in workers]
     print("hosts", *sorted(actor.host() for actor in actors), flush=True)
     sys.exit(int(sys.argv[1] if sys.argv[1:] else input()))
 """
@@ -124,7 +124,7 @@ def test_after_sigterm_actors_on_the_hosts_leave_a_last_checkpoint(site):
             return self.count
 
     (far,) = (worker for worker in sync.connect().status().workers if worker.hostname == "node1")
-    counter = Counter.options(on=far)()
+    counter = Counter.options(on=far.worker_id)()
     print("count", counter.add(), flush=True)
     time.sleep(600)
     """
