@@ -45,12 +45,17 @@ class Template:
                 start_new_session=True,
             )
 
-    def start_module(self, module, channel, *, env=None, output=None):
-        if module != forkserver.__name__ or (os.getpid(), python_settings(env)) != (
-            self._owner,
-            self._settings,
+    def start_module(self, module, channel, *, env=None, output=None, interpreter=None):
+        if (
+            interpreter
+            or module != forkserver.__name__
+            or (os.getpid(), python_settings(env))
+            != (
+                self._owner,
+                self._settings,
+            )
         ):
-            return _start_really(module, channel, env=env, output=output)
+            return _start_really(module, channel, env=env, output=output, interpreter=interpreter)
         socket.send_fds(
             self._socket, [json.dumps([env, os.getcwd()]).encode()], [channel.fileno(), output.fileno()]
         )

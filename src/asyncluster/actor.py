@@ -21,7 +21,7 @@ from asyncluster._caller.link import Link
 from asyncluster._caller.outcomes import died
 from asyncluster._caller.refs import Ref
 from asyncluster._caller.waiters import ASYNC, CallFromActor
-from asyncluster._runtime import checks, io_thread
+from asyncluster._runtime import checks, io_thread, namespaces
 from asyncluster._wire import calls as operations
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, because
@@ -46,6 +46,7 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``n_cpu=1``, ``n_gpu=0``, ``resources``: what the actor holds while it lives. Fractions will do.
     - ``max_memory``: MiB, or a string such as ``"2GiB"``. Past it the actor is killed.
     - ``env``: environment variables.
+    - ``python``, ``packages``: as for `connect`, in place of what that was given.
     - ``on``: a slot from `reserve`, a worker's id, or a handle for that actor's machine.
     - ``timeout``: the seconds for which a method may run. ``actor.method.options(timeout=)`` overrides it.
     - ``max_concurrency=1000``: how many ``async def`` calls may be in progress at once.
@@ -177,15 +178,20 @@ async def info(actor: Handle) -> ActorInfo:
     )
     if report.info is None:
         raise died(link.ref, link.death or "is unknown to this cluster, or ended long ago")
-    return report.info
+    return session.current().membership.as_seen(report.info)
 
 
 async def get_actor(name: str) -> Any:
     """Return a handle to the actor that has ``name``, or a gang's group. If none has, `LookupError`."""
-    question = m.ActorQuery(None, options.check_name("name", name))
-    report = await io_thread.run(session.current().find_actor(question))
+    options.check_name("name", name)
+    current = session.current()
+    question = m.ActorQuery(None, namespaces.full(current.membership.namespace, str(name)))
+    report = await io_thread.run(current.find_actor(question))
     if report.ref is None:
-        raise LookupError(f"no actor is named {name!r}; create it with Cls.options(name={name!r})(...)")
+        where = f" in the namespace {own!r}" if (own := current.membership.namespace) else ""
+        raise LookupError(
+            f"no actor is named {name!r}{where}; create it with Cls.options(name={name!r})(...)"
+        )
     handle = handles.handle_for(report.ref, report.ref.face)
     return with_members(handles.whole([handle]), report.ref.face) if report.ref.gang else handle
 

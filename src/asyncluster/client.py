@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from asyncluster._caller import session
@@ -41,6 +42,11 @@ class Client:
         return self._session().client_id
 
     @property
+    def namespace(self) -> str:
+        """Where the names that this process uses lie. The default one is empty."""
+        return self._membership.namespace
+
+    @property
     def monitor_url(self) -> str | None:
         """``http://host:port`` of the master's monitor, or None if it has none."""
         port = self._session().welcome.monitor_port
@@ -59,11 +65,18 @@ class Client:
     def store(self) -> SHA1Store | None:
         """The cluster's store, or None if its master has none. Paths and decoding are on this side."""
         self._session()
-        return self._membership.open_store() if self._membership.has_store else None
+        membership = self._membership
+        return membership.open_store()._in(membership.namespace) if membership.has_store else None
 
     async def status(self) -> ClusterStatus:
         """Return a frozen snapshot of the cluster."""
-        return (await io_thread.run(self._session().ask(m.StatusQuery(), m.StatusReport))).status
+        status = (await io_thread.run(self._session().ask(m.StatusQuery(), m.StatusReport))).status
+        return dataclasses.replace(
+            status,
+            actors=tuple(self._membership.as_seen(each) for each in status.actors),
+            gangs=tuple(self._membership.as_seen(each) for each in status.gangs),
+            runs=tuple(self._membership.as_seen(each) for each in status.runs),
+        )
 
     def _session(self) -> session.Session:
         current = session.current()

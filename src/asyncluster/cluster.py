@@ -4,19 +4,19 @@ import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any, TypeVar
 
 import uvloop
 
 from asyncluster._caller import echo as echoing
-from asyncluster._caller import functions, preamble, session
+from asyncluster._caller import functions, options, preamble, session, specs
 from asyncluster._caller.membership import Echo, Membership, inherit, inherited
 from asyncluster._code import bundle, collect
 from asyncluster._master.store import TEMPORARY, store_folder
 from asyncluster._private_cluster import PrivateCluster
-from asyncluster._runtime import checks, forks, io_thread
+from asyncluster._runtime import checks, forks, io_thread, namespaces
 from asyncluster._runtime.service import Service, start_together
 from asyncluster._runtime.tasks import logger, off_loop
 from asyncluster._wire import addresses, sockets, tokens
@@ -43,6 +43,9 @@ def connect(
     *,
     files: collect.Patterns | None = None,
     setup: Callable[[], object] | None = None,
+    namespace: str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    packages: Sequence[str] | str | os.PathLike[str] | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: Echo | None = None,
@@ -63,6 +66,10 @@ def connect(
 
     ``setup`` is called in the process of each actor and function that this one starts from now on, and of
     theirs, before their code. It is for what the script has registered or configured in libraries.
+
+    Those processes run on the interpreter at ``python`` on their workers, and with ``packages`` (a list, or
+    a requirements file) installed over its own. The names of actors and those in the cluster's store lie in
+    ``namespace``, which defaults to ``$ASYNCLUSTER_NAMESPACE``.
 
     What this process's actors print also appears on its own standard output, unless ``echo`` is
     False or ``"stderr"``. With ``post_mortem``, a call that raises stops there, as at a breakpoint.
@@ -96,6 +103,9 @@ def connect(
             master_timeout=checks.master_timeout(master_timeout),
             setup=None if setup is None else (setup, preamble.pack_setup(setup)),
             post_mortem=post_mortem,
+            namespace=None if namespace is None else namespaces.check(namespace),
+            python=options.check_python("python", python),
+            packages=options.check_packages("packages", packages),
         )
     )
 
@@ -118,6 +128,9 @@ class _Request:
     master_timeout: float | None = None
     setup: tuple[preamble.Setup, bytes] | None = None
     post_mortem: bool | None = None
+    namespace: str | None = None
+    python: str | None = None
+    packages: tuple[str, ...] | str | None = None
 
 
 class Connecting:
@@ -265,22 +278,14 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
                 )
             else:
                 _ignore_own_cluster_options(request, "this process is connected already")
-            if is_new or request.echo is not None:
-                membership.echo = echoing.choice(request.echo)
-            code_before = membership.shipped, membership.packed_setup, membership.post_mortem
-            if request.post_mortem is not None:
-                membership.post_mortem = request.post_mortem
-            elif is_new:
-                text = addresses.tidy(os.environ.get(POST_MORTEM_VARIABLE, "")).lower()
-                membership.post_mortem = text not in ("", "0", "false", "no", "off")
-            if request.setup:
-                membership.setup, membership.packed_setup = request.setup
+            terms_before = membership.start_terms
+            _apply_settings(request, membership, is_new=is_new)
             current = session.current()
             await current.joined()
             # An actor passes on the code that it came with.
             if membership.ships and (request.files or not membership.permanent):
                 await _ship(current, request.files)
-            if code_before != (membership.shipped, membership.packed_setup, membership.post_mortem):
+            if terms_before != membership.start_terms:
                 functions.start_afresh()
         except BaseException:
             if is_new:
@@ -289,6 +294,24 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
         if _client is None or _client._membership is not membership:
             _client = Client(membership)
         return _client, is_new
+
+
+def _apply_settings(request: _Request, membership: Membership, *, is_new: bool) -> None:
+    """What is not given stays as it is, or at first comes from the environment."""
+    membership.environment = specs.override(membership.environment, request.python, request.packages)
+    if is_new or request.echo is not None:
+        membership.echo = echoing.choice(request.echo)
+    if request.post_mortem is not None:
+        membership.post_mortem = request.post_mortem
+    elif is_new:
+        text = addresses.tidy(os.environ.get(POST_MORTEM_VARIABLE, "")).lower()
+        membership.post_mortem = text not in ("", "0", "false", "no", "off")
+    if request.namespace is not None:
+        membership.namespace = request.namespace
+    elif is_new:
+        membership.namespace = namespaces.from_environment()
+    if request.setup:
+        membership.setup, membership.packed_setup = request.setup
 
 
 def _ignore_own_cluster_options(request: _Request, reason: str) -> None:

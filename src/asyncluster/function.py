@@ -32,8 +32,8 @@ def remote_function(function: Callable[..., Any] | None = None, /, **options: An
     ``f(*args)`` then returns a `Call`, ``f.ref(*args)`` a `Ref`, and ``f.map(items)`` runs it on many.
     ``f.options(...)`` changes the options for some calls. They are:
 
-    - ``n_cpu=1``, ``n_gpu=0``, ``resources``, ``max_memory``, ``env``, ``placement_timeout=300``, ``on``:
-      as for `remote_class`, for each of its processes.
+    - ``n_cpu=1``, ``n_gpu=0``, ``resources``, ``max_memory``, ``env``, ``placement_timeout=300``, ``on``,
+      ``python``, ``packages``: as for `remote_class`, for each of its processes.
     - ``timeout``: the seconds for which a call may run. Past them it is a `CallTimeoutError`.
     - ``retries=0``: how often a call is run again after its process or worker is lost; -1 for always.
     - ``retry_on=()``: the types of exceptions that are worth a retry too.

@@ -42,6 +42,7 @@ class ActorInfo:
     ``log_path`` is the file on that worker that takes the actor's output; ``log_url`` gives its last
     lines and ``download_url`` all of it. ``cause`` says why it is dead, and ``restart_cause`` why it
     was last restarted. A gang's member has its `GangInfo.gang_id`, and its ``rank``.
+    A submitted script's ``kind`` is ``"run"``, and once it has ended by itself it has an ``exit_code``.
     """
 
     job_id: str
@@ -63,6 +64,7 @@ class ActorInfo:
     kind: str = "actor"
     gang_id: str | None = None
     rank: int | None = None
+    exit_code: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +107,10 @@ class Context:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterStatus:
-    """The cluster at one moment. ``actors`` holds those that have not ended, but no waiting gang's."""
+    """The cluster at one moment. ``actors`` holds those that have not ended, but no waiting gang's.
+
+    ``runs`` holds the submitted scripts, with the latest that have ended.
+    """
 
     workers: tuple[WorkerInfo, ...]
     clients: tuple[ClientInfo, ...]
@@ -113,3 +118,4 @@ class ClusterStatus:
     total_cpus: float
     vacant_cpus: float
     gangs: tuple[GangInfo, ...] = ()
+    runs: tuple[ActorInfo, ...] = ()

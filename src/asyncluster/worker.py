@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from asyncluster._code import packages
 from asyncluster._code.cache import CodeCache, CodeMissing
 from asyncluster._runtime import checks, processes
 from asyncluster._runtime.cleaners import keep_fresh
@@ -26,6 +27,7 @@ from asyncluster._wire.peer import Peer, Received, ask_master_once
 from asyncluster._wire.tokens import TlsFolder, find_credentials
 from asyncluster._wire.uplink import Uplink
 from asyncluster._worker import hardware, logs
+from asyncluster._worker.environments import Environments
 from asyncluster._worker.hosting import Hosting
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.pool import Pool
@@ -158,12 +160,14 @@ class Worker(Service):
         self._pool = Pool(math.ceil(self._cpus), self._preload, self._scratch)
         cleanup.push_async_callback(self._pool.close)
         await self._pool.start()
+        environments = Environments(self._pool, self._preload, self._scratch)
+        cleanup.push_async_callback(environments.close)
         shelf = Shelf(self._value_memory, self._scratch)
         self._values = Values(shelf, self._uplink, self._master_address, self._credentials)
         cleanup.push_async_callback(self._values.close)
         self._own_address = addresses.reachable_here(listener.address)
         cleanup.push_async_callback(self._tasks.close)
-        self._hosting = Hosting(self._pool, self._code, self._inspector, self._assignment, self._report)
+        self._hosting = Hosting(environments, self._code, self._inspector, self._assignment, self._report)
         self._hosting.drain_seconds = self._drain_seconds
         cleanup.push_async_callback(self._drain)
         public = self._public_address(listener.address, own_ip)
@@ -178,6 +182,7 @@ class Worker(Service):
             ration_cpus=self._ration_cpus,
             gpus=self._gpus,
             resources=self._resources,
+            packages=packages.versions(),
             log_server_url=http.url(log_server.address._replace(host=log_host), self._credentials),
         )
         await self._uplink.join(self._introduce, seconds=self._uplink.timeout)

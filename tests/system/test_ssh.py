@@ -97,7 +97,7 @@ def test_a_missing_install_and_another_python_are_named(site):
 
 def test_a_standing_master_outlives_a_host_and_takes_the_rest_along(site):
     with started(site.command("master", "--ssh", ALL, "--resources", "licence=2")) as master:
-        address = read_until(master, r"listening on (\S+)\.")[1]
+        address = read_until(master, r"worker --address (\S+)")[1]
         status = site.command("status", "--address", address)
         assert run(status).stdout.count("licence 2/2") == 3
         worker = next(

@@ -1,5 +1,6 @@
 """What `remote_class` makes of a class."""
 
+import dataclasses
 import functools
 import inspect
 import secrets
@@ -12,9 +13,9 @@ from msgspec.structs import replace
 from asyncluster._caller import deadlock, handles, preamble, refs, session
 from asyncluster._caller.link import living_by_name
 from asyncluster._caller.options import Options
+from asyncluster._caller.specs import make_spec
 from asyncluster._caller.waiters import BLOCKING
-from asyncluster._code.local import local_code
-from asyncluster._runtime import io_thread
+from asyncluster._runtime import io_thread, namespaces
 from asyncluster._serialization import definitions, values
 from asyncluster._serialization.parcels import unwrap
 from asyncluster._wire import calls
@@ -55,8 +56,8 @@ class RemoteClass(Generic[H]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> H:
         options, face = self._asyncluster_options, self._asyncluster_face
         options.check_together()
-        session.current()
-        if options.get_if_exists and (known := living_by_name(options.name)) and not known.gang:
+        name = _in_namespace(options).name
+        if options.get_if_exists and (known := living_by_name(name)) and not known.gang:
             return cast(H, known.handle(face))
         link = handles.link_of(
             handle := create(self.__asyncluster_original__, options, face, args, kwargs)[0]
@@ -119,6 +120,7 @@ def create(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     gang: tuple[int, str] | None = None,
+    kind: str = "actor",
 ) -> list[handles.Handle]:
     """Ask for one actor; or for a gang, of this size and placement."""
     current, job_id = session.current(), secrets.token_hex(16)
@@ -133,7 +135,9 @@ def create(
     kept, held = None, unwrap(constructor[0])[1]
     if options.max_restarts:
         kept, constructor = _keep_for_restarts(cls, constructor), ((), ())
-    request = _request(cls, options, face, job_id, kept, gang, lacks_arguments=bool(needs))
+    request = _request(
+        cls, _in_namespace(options), face, job_id, kept, gang, kind, lacks_arguments=bool(needs)
+    )
     members = [request.ref.member(rank) for rank in range(gang[0])] if gang else [request.ref]
     created = [handles.handle_for(ref, face) for ref in members]
     links = [handles.link_of(handle) for handle in created]
@@ -153,6 +157,17 @@ def create(
     return created
 
 
+def _in_namespace(options: Options) -> Options:
+    if not (namespace := session.current().membership.namespace):
+        return options
+    name, restore = options.name, options.restore
+    return dataclasses.replace(
+        options,
+        name=name and namespaces.full(namespace, name),
+        restore=namespaces.full_ref(namespace, restore) if isinstance(restore, str) else restore,
+    )
+
+
 def _request(
     cls: type,
     options: Options,
@@ -160,14 +175,11 @@ def _request(
     job_id: str,
     constructor: bytes | None,
     gang: tuple[int, str] | None,
+    kind: str,
     *,
     lacks_arguments: bool,
 ) -> m.Create:
     every = options.checkpoint_every
-    intervals = (
-        every if isinstance(every, int) else None,
-        every.total_seconds() if isinstance(every, timedelta) else None,
-    )
     ref = m.ActorRef(
         job_id,
         cls.__name__,
@@ -179,17 +191,15 @@ def _request(
         options.max_restarts,
         options.retry_calls,
         options.name,
-        gang=m.GangRef(job_id, 0, *gang, options.name) if gang else None,
+        kind,
+        m.GangRef(job_id, 0, *gang, options.name) if gang else None,
     )
-    spec = m.JobSpec(
-        options.n_cpu,
-        options.max_memory,
-        options.max_concurrency,
-        options.env,
-        local_code(),
-        session.current().membership.shipped,
-        constructor,
-        *intervals,
+    spec = replace(
+        make_spec(options, session.current().membership),
+        max_concurrency=options.max_concurrency,
+        constructor=constructor,
+        checkpoint_calls=every if isinstance(every, int) else None,
+        checkpoint_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
         restore=options.restore,
         keep_checkpoints=options.keep_checkpoints,
         timeout=options.timeout,

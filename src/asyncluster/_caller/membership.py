@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from asyncluster._runtime import namespaces
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.keeping import Place
 from asyncluster._wire.tokens import Credentials
+from asyncluster.status import ActorInfo, GangInfo
 
 if TYPE_CHECKING:
     from asyncluster.store import SHA1Store
 
+R = TypeVar("R", ActorInfo, GangInfo)
 Echo = bool | Literal["stderr"]
 
 
@@ -30,6 +33,8 @@ class Membership:
     permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
     echo: Echo = True
     post_mortem: bool = False
+    namespace: str = ""
+    environment: m.Environment = field(default_factory=m.Environment)
     master_timeout: float | None = None  # until the master has said
     has_store: bool = False
     own_worker: Place | None = None  # of a job, and of its children
@@ -42,6 +47,17 @@ class Membership:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "store": None, "setup": None}
+
+    @property
+    def start_terms(self) -> tuple[object, ...]:
+        """All that a process which is started now takes from this."""
+        return self.shipped, self.packed_setup, self.post_mortem, self.namespace, self.environment
+
+    def as_seen(self, record: R) -> R:
+        """Return it with the name that leads to it from this namespace."""
+        if self.namespace and record.name:
+            return replace(record, name=namespaces.as_seen(self.namespace, record.name))
+        return record
 
     def open_store(self) -> SHA1Store:
         from asyncluster.store.remote import cluster_store

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -15,8 +16,10 @@ from asyncluster._runtime.sizes import parse_size
 from asyncluster._wire import messages as m
 
 MAX_NAME_LENGTH = 256
+MAX_REQUIREMENTS_BYTES = 1 << 20
 
 _MIB = 1 << 20
+_PACKAGES = "a list, as in ['numpy==1.26.4'], or the path of a requirements file"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,8 @@ class _Common:
     placement_timeout: float | None = 300.0
     timeout: float | None = None
     on: tuple[str, str] | None = None  # as in `m.Create`
+    python: str | None = None
+    packages: tuple[str, ...] | str | None = None  # a file is read when a process is asked for
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(self)]
@@ -157,6 +162,38 @@ def _site(name: str, value: Any) -> tuple[str, str] | None:
     return None
 
 
+def check_python(name: str, value: Any) -> str | None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise TypeError(f"{name} takes the path of an interpreter on the workers, not {value!r:.200}")
+    checks.size(name, [text := os.fsdecode(value or "")])
+    return None if value is None else text
+
+
+def check_packages(name: str, value: Any) -> tuple[str, ...] | str | None:
+    if value is None or isinstance(value, str | os.PathLike):
+        return None if value is None else os.fsdecode(value)
+    if not isinstance(value, list | tuple | set) or not all(isinstance(each, str) for each in value):
+        raise TypeError(f"{name} takes {_PACKAGES}, not {value!r:.200}")
+    checks.size(name, value)
+    return tuple(sorted(value))
+
+
+def read_requirements(packages: tuple[str, ...] | str) -> bytes:
+    """A file goes to the installer as it is, whatever its encoding."""
+    if isinstance(packages, tuple):
+        return "\n".join(packages).encode()
+    try:
+        with open(os.path.expanduser(packages), "rb") as file:
+            data = file.read(MAX_REQUIREMENTS_BYTES + 1)
+    except OSError as error:
+        raise ValueError(
+            f"packages takes {_PACKAGES}, and cannot read {packages!r}: {error.strerror}"
+        ) from None
+    if len(data) > MAX_REQUIREMENTS_BYTES:
+        raise ValueError(f"{packages!r} is past the limit of 1 MiB for a requirements file")
+    return data
+
+
 def _exception_types(name: str, value: Any) -> tuple[type[BaseException], ...]:
     kinds = tuple(value) if isinstance(value, tuple | list | set) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
@@ -186,8 +223,8 @@ _FOR_RAYS = {  # what to use in place of Ray's options
     "num_gpus": "use n_gpu",
     "memory": "to limit it, use max_memory",
     "lifetime": "use detached=True",
-    "namespace": "all of a cluster's actors share one, so put it into name",
-    "runtime_env": "use env for variables, and connect(files=, setup=) for the rest",
+    "namespace": "give it to connect()",
+    "runtime_env": "use env, packages and python, and connect(files=, setup=) for the rest",
     "accelerator_type": "use resources, and give the workers those with --resources",
     "scheduling_strategy": "use on=, with a slot from reserve(), a worker's id or an actor",
     "placement_group": "use on=, with a slot from reserve()",
@@ -205,6 +242,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "placement_timeout": checks.seconds,
     "timeout": checks.timeout,
     "on": _site,
+    "python": check_python,
+    "packages": check_packages,
     "retries": _restarts,
     "retry_on": _exception_types,
     "max_calls": lambda name, value: None if value is None else checks.count(name, value),

@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from asyncluster._caller import deadlock, passing, preamble
 from asyncluster._caller import session as sessions
 from asyncluster._caller.channel import is_small
@@ -25,7 +27,7 @@ from asyncluster._caller.lending import Lending
 from asyncluster._caller.options import FunctionOptions
 from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, decode, loss_of
 from asyncluster._caller.pending import Loss
-from asyncluster._code.local import local_code
+from asyncluster._caller.specs import make_spec
 from asyncluster._runtime import callbacks, forks, io_thread, lock, steps
 from asyncluster._runtime.interrupts import Deferral
 from asyncluster._runtime.lock import locked
@@ -84,7 +86,7 @@ class Pool:
         needs_room = options.n_cpu or options.n_gpu or any(options.resources.values())
         self._max_open = limits.processes or (_UNLIMITED if needs_room else MAX_WITHOUT_RESOURCES)
         self._constructor = values.frozen(values.dumps((preamble.make(membership), None, (), {})))
-        self._code = local_code(), membership.shipped
+        self._spec = make_spec(options, membership)
         above = hosted.lease if hosted else None
         self._root, self._depth = (above.root, above.depth + 1) if above else (pools.session.client_id, 0)
         self._inbox: Batch[Task] = Batch(self._flush_inbox)
@@ -343,7 +345,7 @@ class Pool:
         options, name = self._options, next(iter(self.queue)).definition.ref.class_name
         ref = m.ActorRef(secrets.token_hex(16), name, (), "", _UNLIMITED, _UNLIMITED, kind="function")
         terms = m.LeaseTerms(self.name, self._root, self._depth, is_extra)
-        spec = m.JobSpec(options.n_cpu, options.max_memory, 1, options.env, *self._code, lease=terms)
+        spec = replace(self._spec, lease=terms)
         patience = None if is_extra else options.placement_timeout
         request = m.Create(ref, spec, options.n_gpu, options.resources, False, patience, on=options.on)
         self._requested.add(Lease(self, request, self._constructor, options.max_calls or _UNLIMITED))

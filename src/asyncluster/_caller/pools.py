@@ -29,6 +29,8 @@ class Pools(sessions.Part):
             options.placement_timeout,
             options.max_calls,
             options.on,
+            options.python,
+            options.packages,
             sets,
             limits,
         )

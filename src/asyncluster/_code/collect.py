@@ -64,15 +64,18 @@ def expand(patterns: Patterns) -> list[Path]:
     return paths
 
 
-def select(patterns: Patterns) -> Selection:
-    """Raises `ResourceError` past the limits."""
+def select(patterns: Patterns, script_folder: Path | None = None) -> Selection:
+    """For this process, or a script that has yet to run. Raises `ResourceError` past the limits."""
     if isinstance(patterns, list) and len(patterns) == 1 and isinstance(patterns[0], Selection):
         return patterns[0]
     local = local_code()
     walker = _Walker(Selection(Path(local.cwd)))
     selection = walker.selection
-    roots = [_project_root(selection.cwd)]
-    walker.add(roots[0], modules_only=True)
+    roots = [script_folder or _project_root(selection.cwd)]
+    if script_folder:  # it may import from any of these
+        roots += [path for path in map(Path, local.import_paths) if path.is_relative_to(selection.cwd)]
+    for root in dict.fromkeys(roots):
+        walker.add(root, modules_only=True)
     for root, location in _imported_from_elsewhere():
         roots.append(root)
         walker.add(location, modules_only=True)

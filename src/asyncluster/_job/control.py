@@ -52,6 +52,10 @@ class WorkerControl:
         seconds = EXIT_GRACE_SECONDS if ending.exit_code is None else FAILURE_GRACE_SECONDS
         self._worker.send(m.Exiting(ending.cause, seconds))
 
+    def stay_until_exit(self) -> None:
+        """Keep the worker's socket open through the interpreter's shutdown, however long that takes."""
+        os.dup(self._worker.connection.socket.fileno())
+
     def announce_construction(self) -> None:
         self._worker.send(m.Constructed(self.start.job_id))
 
@@ -98,6 +102,7 @@ class WorkerControl:
         membership = Membership(
             master, self._credentials, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
+        membership.namespace, membership.environment = spec.namespace, spec.environment
         if assignment.worker_address:
             membership.own_worker = keeping.Place(
                 assignment.worker_id, *parse_address(assignment.worker_address)

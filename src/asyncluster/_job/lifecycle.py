@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from asyncluster._caller import holdings, keeper, link
-from asyncluster._job import environment, functions, refs, signals
+from asyncluster._job import environment, functions, refs, runs, signals
 from asyncluster._job.control import WorkerControl
 from asyncluster._job.dry_run import dry_run
 from asyncluster._job.host import Ending, Host
@@ -88,6 +88,11 @@ class _Life:
             os.environ.update(met.result() | self._worker.start.request.spec.env if met.done() else {})
         if not host.ending.done():
             self._construct()
+        if isinstance(host.instance, runs.Run) and not host.ending.done():
+            self._wait_while(lambda: not host.has_delivered(), _LAST_REPLIES_SECONDS)
+            self._worker.stay_until_exit()
+            host.activity.begin(os.path.basename(host.instance.target))
+            runs.execute(host.instance)
         self._run_until(host.ending)
         ending = host.ending.result()
         if circle and ending.exit_code is not None:

@@ -6,6 +6,7 @@ keep is their resource limits. So each job sets ``RLIMIT_LOCKS``, which Linux ha
 """
 
 import contextlib
+import ctypes
 import os
 import resource
 import secrets
@@ -14,11 +15,36 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO
+from typing import IO, NamedTuple
 
+_PR_SET_PDEATHSIG = 1
 _RLIMIT_LOCKS = 10
 _SERIAL_BITS = 30
 _MAX_DESCRIPTORS = 1 << 20  # some containers allow a billion, and some programs close each in turn
+
+
+# Its arguments: the module, the descriptor, the folder that has this package, and further import paths.
+# What the imports make lasts, so the collector would only waste a tenth of their time on it.
+_PROGRAM = """
+import gc, importlib.machinery, importlib.util, sys
+def start(module, descriptor, home, *paths):
+    sys.path += [path for path in (*paths, home) if path not in sys.path]
+    gc.disable()
+    spec = importlib.machinery.PathFinder.find_spec("asyncluster", [home])
+    spec.loader.exec_module(sys.modules.setdefault("asyncluster", importlib.util.module_from_spec(spec)))
+    main = importlib.import_module(module).main
+    gc.freeze()
+    gc.enable()
+    main(int(descriptor))
+start(*sys.argv[1:])
+"""
+
+
+class Interpreter(NamedTuple):
+    """``paths`` come after its own."""
+
+    executable: str
+    paths: tuple[str, ...] = ()
 
 
 def start_module(
@@ -27,18 +53,25 @@ def start_module(
     *,
     env: Mapping[str, str] | None = None,
     output: IO[bytes] | None = None,
+    interpreter: Interpreter | None = None,
 ) -> subprocess.Popen[bytes]:
     """Call ``module.main(descriptor of channel)`` in a new interpreter, out of reach of Ctrl-C."""
     home = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
     # -c leaves the child with an empty __main__, so that nothing ever imports a script again.
     # -P keeps a stray random.py in the working folder from shadowing the standard library.
-    # What the imports make lasts, so the collector would only waste a tenth of their time on it.
-    program = (
-        "import gc, sys; sys.argv[2] in sys.path or sys.path.insert(0, sys.argv[2]); gc.disable(); "
-        "__import__(sys.argv[1]); gc.freeze(); gc.enable(); sys.modules[sys.argv[1]].main(int(sys.argv[3]))"
-    )
+    executable, paths = interpreter or Interpreter(sys.executable)
     return subprocess.Popen(
-        [sys.executable, "-u", "-P", "-c", program, module, home, str(channel.fileno())],
+        [
+            executable,
+            "-u",
+            "-P",
+            "-c",
+            f"exec({_PROGRAM!r}, {{}})",
+            module,
+            str(channel.fileno()),
+            home,
+            *paths,
+        ],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
@@ -46,6 +79,20 @@ def start_module(
         env=env,
         start_new_session=True,
     )
+
+
+def die_with(parent: int) -> Callable[[], None] | None:
+    """Return what a child calls so that it is killed with its parent."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl  # looked up now: the loader takes a lock, which a fork may find held
+
+    def arrange() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return arrange
 
 
 def new_tag_range() -> range:

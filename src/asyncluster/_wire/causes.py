@@ -40,6 +40,7 @@ class Code(enum.Enum):
     GIVEN_UP = Kind.ASKED, "was killed because the call that it was running had been cancelled"
     RELEASED = Kind.ASKED, "was ended because its slot was released"
     KILLED_BY_COMMAND = Kind.ASKED, "was killed by `asyncluster kill`"
+    FINISHED = Kind.ASKED, "has finished"
     DESTROYED = Kind.ASKED, "was ended by destroy()"
 
     CONSTRUCTOR_FAILED = Kind.FATAL, "failed in its constructor:\n{}"
@@ -55,6 +56,7 @@ class Code(enum.Enum):
     UNPLACEABLE = Kind.FATAL, "can never be placed: {}"
     UNPLACED = Kind.FATAL, "found no worker within {} s: {}"
     NO_SITE = Kind.FATAL, "cannot run where on= says: {}"
+    RUN_FAILED = Kind.FATAL, "{1}"  # the code as a shell has it, and what `processes.describe_exit` says
     XPARL_FAILURE = Kind.FATAL, "{}"
 
     EXITED = Kind.CRASHED, "{}"  # with what `processes.describe_exit` says
@@ -118,6 +120,19 @@ class Cause(Message):
     @property
     def kind(self) -> Kind | None:
         return self.first_code.kind
+
+    @property
+    def exit_code(self) -> int | None:
+        """That of a submitted script which has ended by itself."""
+        if self.earlier:
+            return self.earlier.exit_code
+        return (
+            int(self.details[0])
+            if self.code is Code.RUN_FAILED
+            else 0
+            if self.code is Code.FINISHED
+            else None
+        )
 
     @property
     def is_failure(self) -> bool:

@@ -68,7 +68,7 @@ class ActorRef(Message):
     max_restarts: int = 0  # -1 for no limit
     retry_calls: bool = False
     name: str | None = None
-    kind: str = "actor"  # or "function", for a lease; or "slot", which has no process
+    kind: str = "actor"  # or "function", for a lease; "run", for a script; or "slot", which has no process
     gang: GangRef | None = None
 
     def __str__(self) -> str:
@@ -132,6 +132,13 @@ class LeaseTerms(Message):
     is_extra: bool  # the pool can do without it
 
 
+class Environment(Message):
+    """An interpreter on the worker, and a requirements file to install over it. Either may be empty."""
+
+    python: str = ""
+    requirements: bytes = b""
+
+
 class JobSpec(Message):
     """What a worker needs to know about an actor."""
 
@@ -148,6 +155,9 @@ class JobSpec(Message):
     keep_checkpoints: int = 2
     timeout: float | None = None
     lease: LeaseTerms | None = None
+    namespace: str = ""
+    environment: Environment = Environment()
+    imported: tuple[tuple[str, str], ...] = ()  # the creator's packages, with their versions
 
     @property
     def needs_store(self) -> bool:
@@ -450,6 +460,7 @@ class WorkerHello(Message):
     holdings: int = 0  # how many `Holding` messages follow
     leaving: bool = False
     is_beside_master: bool = False  # on its machine, and so no proof that its network works
+    packages: dict[str, str] = {}  # noqa: RUF012 - their versions; msgspec copies the default
 
 
 class Heartbeat(Message):

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,12 +23,14 @@ from asyncluster._wire.forking import CALLER, MEMBER
 from asyncluster._wire.handshake import route_of
 from asyncluster._wire.observing import ACTIVITY_SUFFIX
 from asyncluster._worker import deadlines, memory
+from asyncluster._worker.building import Unbuildable
+from asyncluster._worker.environments import Environments
 from asyncluster._worker.inspector import Inspector
 from asyncluster._worker.job import Job, last_lines
-from asyncluster._worker.pool import Pool
 from asyncluster.errors import ClusterError
 
 MEMORY_CHECK_SECONDS = 0.2
+MAX_ENDED_RUNS = 20
 
 # Makes an assignment from the start, the working folder, the import paths, the log's path and the stem.
 Assign = Callable[[m.Start, str, tuple[str, ...], str, str], m.Assignment]
@@ -55,12 +58,24 @@ def _routes_to(start: m.Start) -> list[str]:
     return routes
 
 
+def _is_run(start: m.Start) -> bool:
+    return start.request.ref.kind == "run"
+
+
+def _cause_of_exit(start: m.Start, code: int | None) -> Cause:
+    if not _is_run(start) or code is None:
+        return because(Code.EXITED, processes.describe_exit(code))
+    if code:
+        return because(Code.RUN_FAILED, code if code > 0 else 128 - code, processes.describe_exit(code))
+    return because(Code.FINISHED)
+
+
 class Hosting:
     """``report`` sends to the master, and says whether there is one just now."""
 
     def __init__(
         self,
-        pool: Pool,
+        environments: Environments,
         code: CodeCache,
         inspector: Inspector,
         assign: Assign,
@@ -68,11 +83,12 @@ class Hosting:
     ) -> None:
         self.worker_id = ""
         self.drain_seconds = 0.0
-        self._pool, self._code, self._inspector = pool, code, inspector
+        self._environments, self._code, self._inspector = environments, code, inspector
         self._assign, self._report = assign, report
         self._hosted: dict[str, _Hosted] = {}
         self._routes: dict[str, str] = {}  # their ids
         self._remembered: dict[str, m.Holding] = {}  # ended, where the master may die before it has acted
+        self._ended_runs: deque[m.Holding] = deque(maxlen=MAX_ENDED_RUNS)  # every master hears of these
         self._is_draining = False
         self._is_unfit = False
         self._tasks = Tasks()
@@ -92,6 +108,7 @@ class Hosting:
     def holdings(self) -> list[m.Holding]:
         """Return what a new master must be told."""
         return [
+            *self._ended_runs,
             *self._remembered.values(),
             *(each.holding(has_ended=False) for each in self._hosted.values()),
         ]
@@ -178,12 +195,16 @@ class Hosting:
     async def _host(self, job_id: str) -> None:
         """See an actor from its start to its end, and leave the news of that in its record."""
         hosted = self._hosted[job_id]
+        spec = hosted.start.request.spec
         try:
             with self._inspector.watching(job_id) as (log_path, stem):
-                async with self._code.provide(hosted.start.request.spec) as (cwd, import_paths):
+                async with (
+                    self._code.provide(spec) as (cwd, import_paths),
+                    self._environments.provide(spec.environment, cwd) as pool,
+                ):
                     began = time.monotonic()
                     assignment = self._assign(hosted.start, cwd, import_paths, log_path, stem)
-                    job = hosted.job = await self._pool.assign(assignment)
+                    job = hosted.job = await pool.assign(assignment)
                     self._is_unfit = False
                     job.on_news = lambda news: self._pass_on(hosted, news)
                     self._inspector.started(job_id, job)
@@ -193,7 +214,7 @@ class Hosting:
                         self._pass_on(hosted, news)
                     last = await self._await_end(job_id, job, stem + ACTIVITY_SUFFIX)
                     await self._check_for_lost_code(hosted.start, job, began)
-        except (CodeMissing, ValueError) as error:
+        except (CodeMissing, Unbuildable, ValueError) as error:
             hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
             return
         except (ClusterError, OSError) as error:
@@ -205,7 +226,7 @@ class Hosting:
         if job.was_too_slow and last.method and last.method != "__exit__" and hosted.start.request.saves_last:
             text = f"was killed in `{last.method}` when its time to end was up"
             self._report(m.Trouble(job_id, f"{text}, and loses all since its last checkpoint"))
-        cause = job.cause or because(Code.EXITED, processes.describe_exit(job.code))
+        cause = job.cause or _cause_of_exit(hosted.start, job.code)
         if output := last_lines(log_path):
             cause = cause.then(Code.WITH_OUTPUT, output)
         hosted.ended = m.Ended(job_id, cause, None if last.is_guess else last.call)
@@ -252,7 +273,10 @@ class Hosting:
     def _retire(self, hosted: _Hosted) -> None:
         for route in _routes_to(hosted.start):
             del self._routes[route]
-        if not self._report(hosted.ended) or hosted.start.request.ref.max_restarts:
+        is_told = self._report(hosted.ended)
+        if _is_run(hosted.start):
+            self._ended_runs.append(hosted.holding(has_ended=True))
+        elif not is_told or hosted.start.request.ref.max_restarts:
             self._remembered[hosted.start.job_id] = hosted.holding(has_ended=True)
 
     async def _check_memory_forever(self) -> None:

@@ -24,7 +24,14 @@ _RETRY_SECONDS = 0.5
 
 
 class Pool:
-    def __init__(self, size: int, preload: Sequence[str], scratch: Scratch) -> None:
+    def __init__(
+        self,
+        size: int,
+        preload: Sequence[str],
+        scratch: Scratch,
+        interpreter: processes.Interpreter | None = None,
+    ) -> None:
+        self._interpreter = interpreter
         self.size = max(1, min(size, MAX_WARM_JOBS))
         self._preload = list(preload)
         self._scratch = scratch
@@ -150,7 +157,11 @@ class Pool:
         with ours:
             with theirs, open(self._scratch.ensure() / "fork-server.log", "wb") as output:
                 process = processes.start_module(
-                    "asyncluster._job.forkserver", theirs, env=self._environment(), output=output
+                    "asyncluster._job.forkserver",
+                    theirs,
+                    env=self._environment(),
+                    output=output,
+                    interpreter=self._interpreter,
                 )
             try:
                 await self._read_reports(ours)
@@ -186,9 +197,11 @@ class Pool:
             "import_paths": [os.path.abspath(path) for path in [*sys.path, ""]] if self._preload else [],
             "scratch": str(self._scratch.path),
         }
+        programs = [os.path.dirname(self._interpreter.executable)] if self._interpreter else []
         # A process with threads or a CUDA context cannot be forked safely. Each job sets its own values.
         return {
             **os.environ,
+            **({"PATH": os.pathsep.join([*programs, *os.get_exec_path()])} if programs else {}),
             **dict.fromkeys(forking.THREAD_VARIABLES, "1"),
             **dict.fromkeys(forking.GPU_VARIABLES, ""),
             forking.SETTINGS_VARIABLE: json.dumps(settings),

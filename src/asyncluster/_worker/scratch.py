@@ -14,8 +14,8 @@ from pathlib import Path
 
 
 class Scratch:
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="asyncluster-"))
+    def __init__(self, parent: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="asyncluster-", dir=parent))
         self._owner = self.path.stat().st_uid
         self._rescued: dict[str, int] = {}  # descriptors, by the name of their link
 

@@ -23,6 +23,7 @@ _MODULES = {
     "status": "admin",
     "stop": "admin",
     "store": "store",
+    "submit": "submit",
     "token": "admin",
     "worker": "servers",
     "xparl": "xparl",

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import sys
+import time
 from pathlib import Path
 
 import click
 
 import asyncluster
-from asyncluster._wire.inquiries import ActorQueries, find_tail, read_range
+from asyncluster._wire.inquiries import ActorQueries, Inquirer, find_tail, read_range
+from asyncluster._wire.observing import Jobs
+from asyncluster._wire.uplink import MASTER_TIMEOUT
 from asyncluster.cli import options
 from asyncluster.cli.jobs import condition, find, inquirer_for, printable, title
 from asyncluster.errors import NotConnectedError
+from asyncluster.status import ActorInfo
 
 _POLL_SECONDS = 0.1
+_REJOIN_SECONDS = 10.0
 
 
 @click.command()
@@ -26,41 +31,57 @@ def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Pa
     """Print an actor's output. JOB is its name, its job id, or the start of that."""
     inquirer = inquirer_for(address, token_file)
 
-    async def show() -> None:
-        actor, jobs = await find(inquirer, job)
-        offsets: dict[str | None, int] = {}  # by worker: a restarted actor may come back to one
-        while True:
-            try:
-                if actor.log_path:
-                    async with inquirer.at_worker_of(actor, jobs) as queries:
-                        if actor.worker not in offsets:
-                            offsets[actor.worker] = await _print_kept(queries, None if offsets else lines)
-                        while (
-                            follow and (piece := await queries.read(offsets[actor.worker], sys.maxsize)).known
-                        ):
-                            if missed := max(0, piece.offset - offsets[actor.worker]):
-                                _report_gap(missed)
-                            _write(piece.data)
-                            offsets[actor.worker] = piece.offset + len(piece.data)
-                            if not piece.data and not piece.live:
-                                break
-                            await asyncio.sleep(0 if piece.data else _POLL_SECONDS)
-            except NotConnectedError:
-                if not follow or not offsets:
-                    raise
-            if not follow or actor.state == "dead":
-                break
-            await asyncio.sleep(_POLL_SECONDS)
-            actor, jobs = await find(inquirer, actor.job_id)
-        if (follow or not actor.log_path) and (actor.cause or not follow):
-            click.echo(f"{title(actor)} {condition(actor)}", err=True)
-        if actor.restart_cause and not (actor.log_path or actor.cause):
-            # Between two lives no worker serves its log, but the cause ends with the last of it.
-            account = f"Before that it {actor.restart_cause}"
-            click.echo("\n".join(map(printable, account.splitlines())), err=True)
-
     with contextlib.suppress(KeyboardInterrupt):
-        asyncluster.run(show())
+        asyncluster.run(show_log(inquirer, job, follow, lines))
+
+
+async def show_log(inquirer: Inquirer, job: str, follow: bool, lines: int | None = None) -> ActorInfo:
+    """Return what was last known of the actor."""
+    actor, jobs = await find(inquirer, job)
+    offsets: dict[str | None, int] = {}  # by worker: a restarted actor may come back to one
+    while True:
+        try:
+            if actor.log_path:
+                async with inquirer.at_worker_of(actor, jobs) as queries:
+                    if actor.worker not in offsets:
+                        offsets[actor.worker] = await _print_kept(queries, None if offsets else lines)
+                    while follow and (piece := await queries.read(offsets[actor.worker], sys.maxsize)).known:
+                        if missed := max(0, piece.offset - offsets[actor.worker]):
+                            _report_gap(missed)
+                        _write(piece.data)
+                        offsets[actor.worker] = piece.offset + len(piece.data)
+                        if not piece.data and not piece.live:
+                            break
+                        await asyncio.sleep(0 if piece.data else _POLL_SECONDS)
+        except NotConnectedError:
+            if not follow or not offsets:
+                raise
+        if not follow or actor.state == "dead":
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+        actor, jobs = await _find_again(inquirer, actor)
+    if (follow or not actor.log_path) and (actor.cause or not follow):
+        click.echo(f"{title(actor)} {condition(actor)}", err=True)
+    if actor.restart_cause and not (actor.log_path or actor.cause):
+        # Between two lives no worker serves its log, but the cause ends with the last of it.
+        account = f"Before that it {actor.restart_cause}"
+        click.echo("\n".join(map(printable, account.splitlines())), err=True)
+    return actor
+
+
+async def _find_again(inquirer: Inquirer, actor: ActorInfo) -> tuple[ActorInfo, Jobs]:
+    """A master that is lost is waited for, and a new one is given time to hear of the actor."""
+    deadline = time.monotonic() + MASTER_TIMEOUT
+    while True:
+        try:
+            return await find(inquirer, actor.job_id)
+        except NotConnectedError:
+            if time.monotonic() > deadline or not actor.detached:
+                raise
+        except click.ClickException:
+            if time.monotonic() > (deadline := min(deadline, time.monotonic() + _REJOIN_SECONDS)):
+                raise
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _print_kept(queries: ActorQueries, lines: int | None) -> int:

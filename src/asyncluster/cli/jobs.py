@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from asyncluster._runtime import namespaces
 from asyncluster._wire import observing as o
 from asyncluster._wire import tokens
 from asyncluster._wire.addresses import parse_address
@@ -19,8 +20,11 @@ def inquirer_for(address: str, token_file: Path | None) -> Inquirer:
 
 
 async def find(inquirer: Inquirer, job: str) -> tuple[ActorInfo, o.Jobs]:
-    jobs = await inquirer.jobs(job=job)
-    named = [actor for actor in jobs.actors if actor.name == job]
+    """A name is looked for in this terminal's namespace first."""
+    for name in dict.fromkeys([namespaces.full(namespaces.from_environment(), job), job]):
+        if (jobs := await inquirer.jobs(job=name)).actors:
+            break
+    named = [actor for actor in jobs.actors if actor.name == name]
     # A name is free again once its actor has ended; one that was refused the name never ran.
     found = (
         [max(reversed(named), key=lambda a: (a.state != "dead", bool(a.log_path)))] if named else jobs.actors

@@ -7,19 +7,18 @@ script, the *sentinel*, tells the two cases apart.
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from asyncluster._runtime.processes import die_with
 from asyncluster._runtime.tasks import off_loop
 
 SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 _SPREAD_SECONDS = 0.1  # for a sender to work through its list of processes
-_PR_SET_PDEATHSIG = 1
 
 # It keeps the signals blocked, and answers each number with whether that one has come.
 _SENTINEL = """
@@ -75,17 +74,3 @@ class Script:
             self._sentinel.stdin.write(bytes([number]))
             return self._sentinel.stdout.read(1) == b"\1"
         return False
-
-
-def die_with(parent: int) -> Callable[[], None] | None:
-    """Return what a child calls so that it is killed with its parent."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl  # looked up now: the loader takes a lock, which a fork may find held
-
-    def arrange() -> None:
-        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != parent:
-            os._exit(1)
-
-    return arrange

@@ -20,13 +20,13 @@ from typing import Any
 import click
 import msgspec
 
+from asyncluster._runtime.processes import die_with
 from asyncluster._runtime.service import Service
 from asyncluster._runtime.tasks import Tasks, logger
 from asyncluster._wire import addresses, http, tls
 from asyncluster._wire.messages import PYTHON_VERSION
 from asyncluster.cli.jobs import printable
 from asyncluster.cli.options import F
-from asyncluster.cli.script import die_with
 from asyncluster.errors import NotConnectedError, ResourceError
 from asyncluster.master import Master
 

@@ -7,7 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
 from asyncluster.cli.jobs import printable
-from asyncluster.status import ClusterStatus
+from asyncluster.status import ActorInfo, ClusterStatus
 
 _URGENCY = ("failed", "restarting", "pending", "starting", "alive")
 _RECENT_SECONDS = 60  # for so long the live table shows an actor that has failed
@@ -54,11 +54,24 @@ def snapshot_tables(address: str, snapshot: ClusterStatus) -> RenderableType:
             "restarts": _restarts(actor.restarts, actor.restart_cause),
         }
         for actor in snapshot.actors
+        if actor.kind != "run"
     )
+    runs = [
+        {
+            "job": run.job_id[:8],
+            "name": run.name,
+            "state": _outcome(run),
+            "worker": run.worker,
+            "pid": run.pid,
+            "cause": _shortened(run.cause or "", 100) if run.exit_code != 0 else "",
+        }
+        for run in snapshot.runs
+    ]
     return Group(
         _headline(address, snapshot.vacant_cpus, snapshot.total_cpus),
         _table("Workers", workers),
         _table("Clients", clients),
+        *([_table("Submitted runs", runs)] if runs else []),
         *_gang_table([vars(gang) for gang in snapshot.gangs]),
         _table("Actors", actors),
     )
@@ -125,6 +138,12 @@ def _gang_table(gangs: list[dict[str, Any]], *, is_brief: bool = False) -> list[
         for gang in gangs
     )
     return [_table("Gangs and reservations", rows)] if gangs else []
+
+
+def _outcome(run: ActorInfo) -> str:
+    if run.state != "dead":
+        return "running" if run.state == "alive" else run.state
+    return "ended" if run.exit_code is None else "failed" if run.exit_code else "finished"
 
 
 def _title(actor: dict[str, Any]) -> str:

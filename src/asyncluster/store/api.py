@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from asyncluster._runtime import checks
+from asyncluster._runtime import checks, namespaces
 from asyncluster.errors import CorruptObjectError, StoreError, UnknownObjectError, passing
 from asyncluster.store import parts, threads, values
 from asyncluster.store.backend import Backend
@@ -45,6 +45,7 @@ class SHA1Store:
     """
 
     _backend: Backend
+    _namespace = ""
     _progress: Progress = staticmethod(lambda size: None)  # the command line's bars
 
     def __init__(self, path: StrPath) -> None:
@@ -58,6 +59,20 @@ class SHA1Store:
         store = cls.__new__(cls)
         store._backend = backend
         return store
+
+    def _in(self, namespace: str) -> Self:
+        """Return the same store as it is seen from that namespace."""
+        if not namespace:
+            return self
+        view = self._over(self._backend)
+        view._namespace = namespace
+        return view
+
+    def _name(self, name: str) -> str:
+        return check_name(namespaces.full(self._namespace, check_name(name)))
+
+    def _ref(self, ref: str) -> str:
+        return namespaces.full_ref(self._namespace, check_ref(ref))
 
     def __repr__(self) -> str:
         return f"SHA1Store({self._backend!r})"
@@ -96,7 +111,7 @@ class SHA1Store:
         if isinstance(compress, str):
             raise TypeError(f"compress is True or False, not {compress!r}; to name the object, pass name=")
         terms = Terms(
-            None if name is None else check_name(name), base=None if base is None else check_ref(base)
+            None if name is None else self._name(name), base=None if base is None else self._ref(base)
         )
         if isinstance(path_or_value, str | os.PathLike):
             if snapshot:
@@ -147,7 +162,7 @@ class SHA1Store:
 
         The last one frees what no other object shares.
         """
-        await self._call("delete", check_ref(ref))
+        await self._call("delete", self._ref(ref))
 
     async def exists(self, ref: str) -> bool:
         try:
@@ -157,7 +172,7 @@ class SHA1Store:
         return True
 
     async def stat(self, ref: str) -> ObjectInfo:
-        return _info(*await self._call("stat", check_ref(ref)))
+        return _info(self._namespace, *await self._call("stat", self._ref(ref)))
 
     async def list(self) -> builtins.list[ObjectInfo]:
         """Describe every object, newest first."""
@@ -165,7 +180,7 @@ class SHA1Store:
 
     async def history(self, name: str) -> builtins.list[ObjectInfo]:
         """Describe the versions of ``name``, newest first. A name that is not in use has none."""
-        return await self._pages(check_name(name))
+        return await self._pages(self._name(name))
 
     async def diff(self, a: str, b: str, *, allow_pickle: bool = False) -> dict[str, str]:
         """Map the dotted path of each part that differs to "added", "removed" or "changed", from a to b."""
@@ -182,7 +197,7 @@ class SHA1Store:
 
         The last checkpoint of a living actor stays.
         """
-        return int(await self._call("prune", check_name(name), checks.count("keep", keep, 0)))
+        return int(await self._call("prune", self._name(name), checks.count("keep", keep, 0)))
 
     async def gc(self) -> int:
         """Free the space that deletes and crashes have left unused, and return the number of bytes."""
@@ -229,7 +244,7 @@ class SHA1Store:
     ) -> Coroutine[Any, Any, int]:
         if isinstance(names, str | bytes):
             raise TypeError(f"names is a list of names, as in names=[{names!r}]")
-        chosen, checked = None if names is None else [*map(check_name, names)], check_place(place)
+        chosen, checked = None if names is None else [*map(self._name, names)], check_place(place)
 
         async def copy() -> int:
             copying = await threads.module("copying")
@@ -323,14 +338,14 @@ class SHA1Store:
         found, before = [], (1 << 63) - 1
         while True:
             rows = await self._call("page", before, name)
-            found += [_info(*row[1:]) for row in rows]
+            found += [_info(self._namespace, *row[1:]) for row in rows]
             if len(rows) < PAGE_ROWS:
                 return found
             before = rows[-1][0]
 
     async def _read(self, ref: str, use: Callable[[Download], Awaitable[T]]) -> T:
         """Readers pin nothing. If the object goes meanwhile, ``ref`` is looked up again."""
-        ref, session = check_ref(ref), await self._backend.session()
+        ref, session = self._ref(ref), await self._backend.session()
         found = (await session.call("find", ref)).result
         while True:
             record = Record(*found[0])
@@ -340,7 +355,7 @@ class SHA1Store:
                 before, found = found, (await session.call("find", ref)).result
                 if found == before:
                     touched = (await session.call("check_blocks", [damage.digest])).result
-                    raise _damage_error(record, [_info(*row) for row in touched]) from None
+                    raise _damage_error(record, [_info(self._namespace, *row) for row in touched]) from None
 
 
 def _absolute(path: StrPath, role: str) -> Path:
@@ -352,13 +367,15 @@ def _absolute(path: StrPath, role: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
-def _info(sha1: str, kind: str, size: int, created: float, counts: Iterable[tuple[Any, int]]) -> ObjectInfo:
+def _info(
+    namespace: str, sha1: str, kind: str, size: int, created: float, counts: Iterable[tuple[Any, int]]
+) -> ObjectInfo:
     return ObjectInfo(
         sha1=sha1,
         kind=kind,
         ref_count=sum(count for _, count in counts),
         size=size,
-        names=tuple(name for name, _ in counts if name is not None),
+        names=tuple(namespaces.as_seen(namespace, name) for name, _ in counts if name is not None),
         created=datetime.fromtimestamp(created, UTC),
     )
 

@@ -16,7 +16,7 @@
 import contextlib
 import os
 import queue
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 from asyncluster import actor as _actor
@@ -201,6 +201,10 @@ class Client:
         return self._inner.client_id
 
     @property
+    def namespace(self) -> str:
+        return self._inner.namespace
+
+    @property
     def monitor_url(self) -> str | None:
         return self._inner.monitor_url
 
@@ -223,6 +227,9 @@ def connect(
     *,
     files: Patterns | None = None,
     setup: Callable[[], object] | None = None,
+    namespace: str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    packages: Sequence[str] | str | os.PathLike[str] | None = None,
     cpu_num: float | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: Echo | None = None,
@@ -236,6 +243,9 @@ def connect(
         address,
         files=files,
         setup=setup,
+        namespace=namespace,
+        python=python,
+        packages=packages,
         cpu_num=cpu_num,
         store=store,
         echo=echo,

@@ -106,6 +106,7 @@ class Scheduler(Gangs):
             clients=tuple(client.info for client in self.clients.values()),
             actors=tuple(actor.info() for actor in self.actors.values() if not actor.is_hidden),
             gangs=tuple(map(self.describe_gang, self.gangs.values())),
+            runs=tuple(each.info() for each in (*self.ended_runs, *self.actors.values()) if each.is_run),
             total_cpus=round(sum((worker.total_cpus for worker in workers), 0.0), 4),
             vacant_cpus=round(sum((worker.vacant_cpus for worker in workers), 0.0), 4),
         )

@@ -20,7 +20,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from asyncluster._master.scheduler import packing, sharing
 from asyncluster._master.scheduler.capacity import CPU, UNIT, Capacity, Demand, describe_demand, plain
-from asyncluster._master.scheduler.records import ActorRecord, Gang, WorkerRecord
+from asyncluster._master.scheduler.records import ActorRecord, Gang, Versions, WorkerRecord
 
 _MAX_LISTED = 5
 _SPARE_RANKINGS = 16  # kept for demands that nobody is waiting with
@@ -34,7 +34,7 @@ class Waiting:
     def __init__(self, workers: Mapping[int, WorkerRecord]) -> None:
         self._workers = workers
         self._queues: dict[Demand, OrderedDict[ActorRecord, None]] = {}
-        self._rankings: OrderedDict[Demand, _Ranking] = OrderedDict()  # least recently used first
+        self._rankings: OrderedDict[tuple[Demand, Versions], _Ranking] = OrderedDict()  # least recent first
         self.gangs: dict[Gang, list[ActorRecord]] = {}  # with the leases that are in their way
         self.kept: dict[Gang, set[WorkerRecord]] = {}  # for those that are restarting
         self.has_news = False  # since `place` last ran
@@ -130,7 +130,10 @@ class Waiting:
             for worker in self._workers.values()
             if worker.is_open and (members[0].restarts or names.isdisjoint(from_actors.get(worker, ())))
         ]
-        if plan := packing.plan(demands, placement, workers, lambda worker: worker.capacity.copy()):
+        matching = [worker for worker in workers if not worker.differences(members[0].request.spec.imported)]
+        choices = [matching, workers] if 0 < len(matching) < len(workers) else [workers]
+        plans = (packing.plan(demands, placement, each, lambda w: w.capacity.copy()) for each in choices)
+        if plan := next(filter(None, plans), None):
             del self.gangs[gang]
             if not gang.is_reservation:  # its members are all alike, and neighbours get consecutive ranks
                 machines = list(dict.fromkeys(worker.machine for worker in plan.values()))
@@ -153,12 +156,13 @@ class Waiting:
         return min(self._queues[demand], key=lambda each: each.rank) if first.share else first
 
     def _ranking(self, demand: Demand) -> "_Ranking":
-        if demand not in self._rankings:
-            self._rankings[demand] = _Ranking(demand, self._workers)
-        self._rankings.move_to_end(demand)
+        """For the first that waits with this demand."""
+        if (key := (demand, self._first(demand).request.spec.imported)) not in self._rankings:
+            self._rankings[key] = _Ranking(*key, self._workers)
+        self._rankings.move_to_end(key)
         if len(self._rankings) > _SPARE_RANKINGS + len(self._queues):
             self._rankings.popitem(last=False)
-        return self._rankings[demand]
+        return self._rankings[key]
 
     def _claim(self, demand: Demand, from_actors: _Claims, from_leases: _Claims) -> None:
         def distance(worker: WorkerRecord) -> tuple[bool, float, int]:
@@ -196,7 +200,8 @@ class _Ranking:
     An entry may flatter a worker that has since been booked, and is corrected when it comes to the top.
     """
 
-    def __init__(self, demand: Demand, workers: Mapping[int, WorkerRecord]) -> None:
+    def __init__(self, demand: Demand, imported: Versions, workers: Mapping[int, WorkerRecord]) -> None:
+        self._imported = imported
         self._demand, self._names, self._workers = demand, {name for name, _ in demand}, workers
         self.reset()
 
@@ -239,9 +244,10 @@ class _Ranking:
         return worker.is_open and not worker.capacity.lacks(self._demand)
 
     def _entry(self, worker: WorkerRecord) -> tuple[int, ...]:
-        """Spare the workers that have something special, and otherwise spread the load."""
+        """Match the creator's packages, spare workers that have something special, and spread the load."""
         unused = worker.capacity.offered - self._names - {CPU}
-        return len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors), worker.peer
+        differences = len(worker.differences(self._imported))
+        return differences, len(unused), -worker.capacity.free.get(CPU, 0), len(worker.actors), worker.peer
 
 
 def _shortfall(worker: WorkerRecord, demand: Demand) -> float:

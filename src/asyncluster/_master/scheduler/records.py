@@ -24,6 +24,8 @@ from asyncluster._wire.messages import (
 )
 from asyncluster.status import ActorInfo, ClientInfo, GangInfo, WorkerInfo
 
+Versions = tuple[tuple[str, str], ...]
+
 
 def machine_of(hello: WorkerHello) -> str:
     """Two machines may have one name, and those beside the master have no address of their own."""
@@ -53,6 +55,11 @@ class WorkerRecord:
     @property
     def machine(self) -> str:
         return machine_of(self.hello)
+
+    def differences(self, imported: Versions) -> list[tuple[str, str, str]]:
+        """Return the packages of which it has another version: the name, that version, and its own."""
+        own = self.hello.packages
+        return [(name, version, own[name]) for name, version in imported if own.get(name, version) != version]
 
     def info(self) -> WorkerInfo:
         total = {name: amount / UNIT for name, amount in self.capacity.total.items() if plain(name) == name}
@@ -216,6 +223,10 @@ class ActorRecord:
         return self.request.ref.kind == "slot"
 
     @property
+    def is_run(self) -> bool:
+        return self.request.ref.kind == "run"
+
+    @property
     def is_hidden(self) -> bool:
         """Whether it is a lease without a process that nobody is waiting for, or its gang stands for it."""
         if self.gang:
@@ -337,4 +348,5 @@ class ActorRecord:
             kind=self.request.ref.kind,
             gang_id=gang.leader_id if gang else None,
             rank=gang.rank if gang else None,
+            exit_code=self.ended.cause.exit_code if self.ended else None,
         )

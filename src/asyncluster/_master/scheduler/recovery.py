@@ -114,6 +114,8 @@ class Recovery(Registry):
         self._free_if_detached(actor)
         if holding.ended:
             self._incarnation_ended(actor, holding.ended, worker)
+            if actor.is_run:  # its output is still there
+                actor.worker, actor.started = worker, holding.started
         elif not self._take_name(actor):
             self._refuse(worker, holding)
         else:

@@ -26,6 +26,7 @@ from asyncluster._wire.causes import Cause, Code, Kind, because
 # A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
 EPOCH_STEP = 1 << 16
 MAX_ENDED_ACTORS = 1000  # remembered with their causes
+MAX_ENDED_RUNS = 20  # among those, and pushed out only by later runs
 MAX_ENDED_LEASES = 20  # among those, that were given back; and as many that failed
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
@@ -44,6 +45,7 @@ class Registry:
         self.clients: dict[int, ClientRecord] = {}
         self.actors: dict[str, ActorRecord] = {}
         self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
+        self.ended_runs: deque[ActorRecord] = deque(maxlen=MAX_ENDED_RUNS)
         self.on_ended: Callable[[ActorRecord], object] = lambda _: None
         self.waiting = placement.Waiting(self.workers)
         self.held: dict[ActorRecord, float] = {}  # back from waiting, until when
@@ -138,6 +140,20 @@ class Registry:
                     "pass cpu_num= to connect() to have further actors wait instead"
                 )
                 self._send(creator.peer, m.Notice(text))
+            self._warn_of_versions(actor, worker)
+
+    def _warn_of_versions(self, actor: ActorRecord, worker: WorkerRecord) -> None:
+        untold = [
+            f"{name} {theirs} (here {ours})"
+            for name, ours, theirs in worker.differences(actor.request.spec.imported)
+            if self._may_tell(actor.creator, (name, theirs), math.inf)
+        ]
+        if untold:
+            text = (
+                f"{actor.request.ref.class_name} runs on worker {worker.worker_id}, which has "
+                f"{', '.join(untold)}; install the same there, or give connect() the versions as packages="
+            )
+            self._send(actor.creator.peer, m.Notice(text))
 
     def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
         actor.started = started
@@ -236,8 +252,10 @@ class Registry:
         self.ended[job_id] = self.actors.pop(job_id)
         if actor.share or actor.is_slot:
             self._thin_ended_leases(actor, cause)
+        if actor.is_run:
+            self.ended_runs.append(actor)
         if len(self.ended) > MAX_ENDED_ACTORS:
-            self.ended.popitem(last=False)
+            del self.ended[next(each.job_id for each in self.ended.values() if each not in self.ended_runs)]
         self.on_ended(actor)
         self._tell_last(job_id, actor.ended)
         actor.creator.owned.pop(job_id, None)
