@@ -151,6 +151,7 @@ def _serves_a_fixture(task):
         "StoreServer",
         "Listener",
         "Pool",
+        "_Built",
         "Master",
         "Inspector",
         "Values",

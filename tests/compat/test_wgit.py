@@ -62,6 +62,11 @@ def test_sizes_names_and_the_index(tmp_path):
     assert list(store._json_dict) == ["created_on", sha1, plain]
     assert [store._json_dict[key]["ref_count"] for key in (sha1, plain)] == [5, 1]
     assert json.loads(json.dumps(store._json_dict)) == store._json_dict
+    for count in 4, 3:
+        store.delete(sha1)
+        with store._readonly_json_ctx:
+            assert store._json_dict[sha1]["ref_count"] == count
+        assert store._json_dict is None
 
 
 @pytest.mark.parametrize("init", [False, True])

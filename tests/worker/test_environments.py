@@ -105,7 +105,8 @@ async def test_another_interpreter_has_its_own_packages_first(cluster, tmp_path,
 
     assert await Probe.options(python=python)().run(look) == (str(python), "98", asyncluster.__version__)
     both = Probe.options(python=python, packages=["sample==5"])()
-    assert (await both.run(look))[1:] == ("98", asyncluster.__version__) and await both.run(version) == "5"
+    assert (await both.run(look))[1:] == ("98", asyncluster.__version__)
+    assert await both.run(lambda: __import__("sample").VERSION) == "5"
 
 
 async def test_a_python_that_will_not_do_is_named(cluster, tmp_path):

@@ -31,6 +31,7 @@ class Membership:
     files: tuple[str, ...] = ()  # the patterns that went into it
     ships: bool = True  # false for a cluster that a script started, where every worker sees its files
     permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
+    is_run: bool = False  # that actor is a submitted script
     echo: Echo = True
     post_mortem: bool = False
     namespace: str = ""
@@ -47,6 +48,11 @@ class Membership:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "store": None, "setup": None}
+
+    @property
+    def is_script(self) -> bool:
+        """Whether this process's output is read as that of a program, and not of one actor."""
+        return self.is_run or not self.permanent
 
     @property
     def start_terms(self) -> tuple[object, ...]:

@@ -374,7 +374,7 @@ class Session:
             self.tasks.spawn(ship_again(self._bundle))
 
     def _tell_user(self, text: str) -> None:
-        if not (self.membership.permanent or self.leaving):  # an actor's log has only its own words
+        if self.membership.is_script and not self.leaving:  # an actor's log has only its own words
             logger.warning("asyncluster: %s", text)
 
     def _receive(self, message: m.Message) -> None:

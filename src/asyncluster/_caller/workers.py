@@ -56,7 +56,7 @@ class Workers:
         self.watch(address)
         self.tell(address, debugging.WatchStops(job_id))
         # A child of an actor has the actor's log for its output, and nowhere to relay to.
-        if self._membership.echo and (echo.relay or not self._membership.permanent):
+        if self._membership.echo and (echo.relay or self._membership.is_script):
             self._echoing.add(address)
             self.tell(address, observing.Follow(job_id, label))
 

@@ -103,6 +103,7 @@ class WorkerControl:
             master, self._credentials, spec.shipped, permanent=True, master_timeout=assignment.master_timeout
         )
         membership.namespace, membership.environment = spec.namespace, spec.environment
+        membership.is_run = start.request.ref.kind == "run"
         if assignment.worker_address:
             membership.own_worker = keeping.Place(
                 assignment.worker_id, *parse_address(assignment.worker_address)
@@ -129,8 +130,9 @@ class WorkerControl:
         except (OSError, ValueError) as error:
             host.end(Ending(because(Code.NOT_STARTED, assignment.worker_id, error), 1))
             return
-        script.adopt()
-        echo.relay = self._worker.send
+        if not membership.is_run:
+            script.adopt()
+            echo.relay = self._worker.send
         inherit(membership)
         if start.request.ref.max_restarts:
             signals.on_sigterm(lambda: io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))

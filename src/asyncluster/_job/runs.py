@@ -1,14 +1,10 @@
 """A submitted script, which runs on the main thread of a detached actor and ends it."""
 
-import multiprocessing
 import os
 import runpy
 import sys
 from dataclasses import dataclass
 from typing import NoReturn
-
-from asyncluster._caller import echo
-from asyncluster._job import script
 
 
 @dataclass
@@ -22,8 +18,6 @@ class Run:
 
 def execute(run: Run) -> NoReturn:
     """As Python itself would, up to the exit code."""
-    echo.relay = None  # what its actors print belongs in its own output
-    del multiprocessing.current_process()._config[script.CONFIG_KEY]  # type: ignore[attr-defined]
     sys.argv = [run.target, *run.arguments]
     try:
         if run.is_module:

@@ -11,14 +11,12 @@ from asyncluster._serialization import definitions, values
 from asyncluster._serialization.parcels import unwrap
 from asyncluster.errors import SerializationError
 
-CONFIG_KEY = "asyncluster script"
-
 
 def adopt() -> None:
     """Stand in for the script's ``__main__``, here and in the children that this process spawns."""
     # A process's configuration is unpickled before its target, and is not pickled under fork.
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    config[CONFIG_KEY] = _Script(definitions.adopt_main())
+    config["asyncluster script"] = _Script(definitions.adopt_main())
 
 
 class _Script:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,16 @@ class SHA1_Store:
     def names(self, sha1: str) -> dict[str, int]:
         """Return how many of the object's references have each name."""
         return block(self._store._inner._name_counts(_checked(sha1)))
+
+    @property
+    @contextlib.contextmanager
+    def _readonly_json_ctx(self) -> Iterator[None]:
+        """Has ``_json_dict`` filled for the length of a ``with`` block."""
+        self._load_json_dict()
+        try:
+            yield
+        finally:
+            self._json_dict = None
 
     def _load_json_dict(self) -> None:
         """Fill ``_json_dict`` with what wgit would have had in its index."""
