@@ -5,7 +5,6 @@ It sees the packages that were asked for, then the chosen Python's own, and last
 
 import asyncio
 import contextlib
-import importlib.metadata
 import json
 import os
 import shutil
@@ -102,6 +101,8 @@ def _stop_pretending(stubs: list[Path]) -> None:
 
 
 def _own_requirements() -> list[str]:
+    import importlib.metadata  # which would add to every start
+
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return [each for each in importlib.metadata.requires("asyncluster") or () if "extra ==" not in each]
     return []
