@@ -73,6 +73,20 @@ async def test_damage_to_the_catalog_costs_only_what_it_touches(folder, before, 
         assert len(objects.keys() - damaged) >= 3
 
 
+async def test_a_transaction_that_was_cut_short_is_left_out(folder, before, tmp_path):
+    old = shutil.copytree(folder, tmp_path / "old")
+    async with SHA1Store(folder) as store:
+        await store.prune("run", 1)
+    start, whole = (old / "store.packs/catalog").stat().st_size, (folder / "store.packs/catalog").read_bytes()
+    (old / "store.sqlite").unlink()
+    end = whole.index(b"\xa3end", start)
+    sizes = [size for size in range(start + 1, end) if whole.startswith(b"\x89CAT", size)]
+    assert len(sizes) > 2
+    for size in [*sizes, sizes[-1] - 1]:
+        (copy := shutil.copytree(old, tmp_path / str(size)) / "store.packs/catalog").write_bytes(whole[:size])
+        assert await repaired(copy.parent.parent) == ((True, True), before)
+
+
 async def test_packs_that_a_damaged_catalog_does_not_account_for_are_kept(folder, before):
     packs = {each.name for each in pack_files(folder)}
     (folder / "store.sqlite").unlink()

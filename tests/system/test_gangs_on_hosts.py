@@ -114,7 +114,8 @@ def site(monkeypatch, tmp_path):
 def test_the_weights_are_those_of_an_undisturbed_run_whatever_is_killed(site, mode, steps):
     """With a checkpoint after each step, most kills land in one. In `train`, half are aimed at one."""
     rng = random.Random(seed := int(os.environ.get("GANG_SEED", "0")))
-    expected = run(site.command(mode, steps), cwd=site.folder, timeout=120).stdout.split("done 0 ")[1].strip()
+    undisturbed = run(site.command(mode, steps), cwd=site.folder, timeout=120).stdout
+    expected = undisturbed.split("done 0 ")[1].splitlines()[0]
     (site.folder / "slow").touch()
     (site.folder / "rank0").unlink()
     strikes = [0, 1, 0, 1, 1, "worker", "master", "master"]

@@ -68,7 +68,7 @@ def listings():
     yield listing.pack(
         [listing.Entry("a/b", "file", "torch", range(2)), listing.Entry("c", "folder", "", range(0))]
     )
-    yield from catalog._frames(bytes(8), [("packs", "a", [1]), ("refs", 1, None)])
+    yield b"".join(catalog._frame(bytes(8), row) for row in [("packs", "a", [1]), ("refs", 1, None)])
 
 
 @pytest.mark.timeout(SECONDS + 60)

@@ -6,6 +6,7 @@ or short is written anew. It is synced only with packs: a small add still waits 
 """
 
 import contextlib
+import itertools
 import mmap
 import os
 import struct
@@ -80,11 +81,27 @@ def renew(db: Connection) -> None:
 
 
 def read(path: Path) -> Iterator[Row | None]:
-    """Yield the rows in order, and None for each damaged stretch."""
+    """Yield the rows in order, and None for each stretch that is damaged or left out."""
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                yield from parse(data)
+                yield from _finished(parse(data))
+
+
+def _finished(rows: Iterator[Row | None]) -> Iterator[Row | None]:
+    """Leave out a last transaction that has no end: it was never committed, and half of it is untrue."""
+    for row in rows:  # the first is the whole index, of which any part is worth having
+        yield row
+        if row == _END:
+            break
+    waiting = []
+    for row in rows:
+        waiting.append(row)
+        if row == _END:
+            yield from waiting
+            waiting.clear()
+    if waiting:
+        yield None
 
 
 def parse(data: Any) -> Iterator[Row | None]:
@@ -161,7 +178,7 @@ def _rewrite(db: Connection, path: Path) -> tuple[bytes, int]:
     packs.make_folder(path.parent, parents=False)
     try:
         with open(draft, "wb") as file:
-            file.writelines(_frame(mark, row) for row in rows_of(db))
+            file.writelines(_frame(mark, row) for row in itertools.chain(rows_of(db), [_END]))
             file.flush()
             packs.sync(file.fileno())
             size = file.tell()
