@@ -36,10 +36,12 @@ from asyncluster.actor import (
     restart,
     set_attr,
     stop,
+    stop_here,
+    this_actor,
     wait,
 )
 from asyncluster.client import Client
-from asyncluster.cluster import LocalCluster, connect, disconnect, run
+from asyncluster.cluster import LocalCluster, add_setup, connect, disconnect, is_connected, run
 from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
@@ -101,6 +103,7 @@ __all__ = [
     "ValueLostError",
     "Worker",
     "WorkerInfo",
+    "add_setup",
     "checkpoint",
     "checkpoint_here",
     "connect",
@@ -109,6 +112,7 @@ __all__ = [
     "gang",
     "get_actor",
     "info",
+    "is_connected",
     "kill",
     "original",
     "put",
@@ -119,7 +123,9 @@ __all__ = [
     "run",
     "set_attr",
     "stop",
+    "stop_here",
     "sync",
+    "this_actor",
     "timeline",
     "wait",
 ]

@@ -30,10 +30,10 @@ class PrivateCluster:
         with theirs, sockets.closed_on_error(self._channel):
             self._process = processes.start_module(__name__, theirs)
 
-    async def start(self, cpu_num: float | None, store: str | None, credentials: Credentials) -> str:
-        """Return the master's address."""
+    async def start(self, offer: dict[str, Any], store: str | None, credentials: Credentials) -> str:
+        """Return the master's address. ``offer`` has arguments of the `Worker`."""
         try:
-            _write(self._channel, {"cpu_num": cpu_num, "store": store, **vars(credentials)})
+            _write(self._channel, {"offer": offer, "store": store, **vars(credentials)})
             answer = await _read(self._channel)
         except (EOFError, ConnectionError):
             answer = {"error": f"its process {processes.describe_exit(self._process.wait())}"}
@@ -69,8 +69,8 @@ async def _serve(channel: socket.socket) -> None:
         store = settings["store"] or TEMPORARY
         async with Master(0, monitor_port=0, store=store, master_timeout=0, **access) as master:
             master._scheduler.fixed = True
-            worker = Worker(master.address, settings["cpu_num"], **access)
-            worker._ration_cpus = settings["cpu_num"] is not None
+            worker = Worker(master.address, **settings["offer"], **access)
+            worker._ration_cpus = "cpu_num" in settings["offer"]
             async with worker:
                 _write(channel, {"address": master.address})
                 ends = [

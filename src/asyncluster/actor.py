@@ -9,7 +9,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from asyncluster._caller import deadlock, handles, options, refs, session
 from asyncluster._caller.classes import RemoteClass, decorate, plain_class
@@ -53,6 +53,8 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     - ``prefetch=1``: how many items a generator method may run ahead of its reader.
     - ``placement_timeout=300``: seconds to wait for a worker, or None for no limit.
     - ``name``: for `get_actor`. ``detached``: whether the actor outlives its creator.
+    - ``counted=False``: whether it ends once no process has a handle to it, although one was sent or it has
+      a name.
     - ``get_if_exists=False``: whether to give the living actor of that name, if there is one.
     - ``max_restarts=0``: how often it is restarted after a crash or the loss of its worker; -1 for always.
     - ``checkpoint_every``: a number of calls or a `timedelta`. A restart loads the newest checkpoint.
@@ -168,6 +170,20 @@ def checkpoint_here() -> None:
             "move it, and any training loop, from __init__, __enter__ or __exit__ into a method"
         )
     deadlock.hosted.checkpoint()
+
+
+def this_actor() -> Any:
+    """Inside an actor: return a handle to it, with the face that its decorator gave it."""
+    ref = deadlock.hosted.ref if deadlock.hosted else None
+    if ref is None or ref.kind != "actor":
+        raise RuntimeError("this is no actor's process, but a script's or a function's")
+    return handles.handle_for(ref, ref.face)
+
+
+def stop_here() -> NoReturn:
+    """Inside a method: end this actor gracefully, without a restart. This call and the queued ones fail."""
+    this_actor()
+    raise deadlock.StopHere
 
 
 async def info(actor: Handle) -> ActorInfo:

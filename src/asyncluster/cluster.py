@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import uvloop
 
@@ -46,7 +46,9 @@ def connect(
     namespace: str | None = None,
     python: str | os.PathLike[str] | None = None,
     packages: Sequence[str] | str | os.PathLike[str] | None = None,
-    cpu_num: float | None = None,
+    cpu_num: float | Literal["all"] | None = None,
+    gpus: str | Iterable[int | str] | None = None,
+    resources: Mapping[str, float] | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: Echo | None = None,
     post_mortem: bool | None = None,
@@ -58,7 +60,8 @@ def connect(
 
     With no ``address``, that is the cluster this process is in already, else the one at
     ``$ASYNCLUSTER_ADDRESS``, else a new one in a child process. That one rations its CPUs only if
-    ``cpu_num`` is given, and has a temporary store unless ``store`` names a folder.
+    ``cpu_num`` is given, as a number or ``"all"``. It has ``gpus`` and ``resources`` as a `Worker` does, and
+    a temporary store unless ``store`` names a folder.
 
     The project's modules, and the files, folders and globs in ``files``, go to the workers that
     cannot see them. Connecting again gives the same client, and ships them afresh: without
@@ -84,18 +87,23 @@ def connect(
     echoing.choice(echo)
     if not isinstance(post_mortem, bool | None):
         raise TypeError(f"post_mortem must be True or False, not {post_mortem!r}")
+    offer: dict[str, Any] = {}
     if cpu_num is not None:
-        cpu_num = checks.amount("cpu_num", cpu_num)
-        if address is not None:
-            raise ValueError(
-                "cpu_num is for a cluster that connect() starts; give it to `asyncluster worker` instead"
-            )
+        offer["cpu_num"] = hardware.count_cpus() if cpu_num == "all" else checks.amount("cpu_num", cpu_num)
+    if gpus is not None:
+        offer["gpus"] = hardware.find_gpus(gpus)
+    if resources is not None:
+        offer["resources"] = checks.resources(resources)
+    if offer and address is not None:
+        raise ValueError(
+            f"{min(offer)} is for a cluster that connect() starts; give it to `asyncluster worker` instead"
+        )
     patterns = [files] if isinstance(files, str | os.PathLike) else None if files is None else list(files)
     return Connecting(
         _Request(
             None if address is None else addresses.parse_address(address),
             patterns,
-            cpu_num,
+            offer,
             token,
             echo,
             store=None if store is None else store_folder(store),
@@ -115,11 +123,28 @@ async def disconnect() -> None:
     await io_thread.run(_disconnect(None))
 
 
+def is_connected() -> bool:
+    """Whether this process is in a cluster: by `connect`, as an actor, or as the child of one that is."""
+    return inherited() is not None
+
+
+def add_setup(name: str, setup: Callable[[], object] | None) -> None:
+    """For libraries: as ``connect(setup=)``, but before that one, and for whichever cluster is joined.
+
+    It replaces the one that was added under the same ``name``. None removes that.
+    """
+    if setup is None:
+        preamble.library_setups.pop(name, None)
+    else:
+        preamble.library_setups[name] = preamble.pack_setup(setup)
+    functions.start_afresh()
+
+
 @dataclass(frozen=True)
 class _Request:
     address: addresses.Address | None
     files: list[str | os.PathLike[str]] | None
-    cpu_num: float | None
+    offer: dict[str, Any]  # what the worker of a new cluster is given
     token: str | None
     echo: Echo | None
     embedded: bool = False
@@ -236,7 +261,7 @@ class LocalCluster(Service):
         ]
         await start_together(self._cleanup, self._workers)
         address, token, tls = addresses.parse_address(self.address), *astuple(self._credentials)
-        request = _Request(address, [], None, token, self._echo, embedded=True, tls=tls)
+        request = _Request(address, [], {}, token, self._echo, embedded=True, tls=tls)
         self.client = await self._cleanup.enter_async_context(Connecting(request))
 
     async def _stop(self) -> None:
@@ -315,9 +340,8 @@ def _apply_settings(request: _Request, membership: Membership, *, is_new: bool) 
 
 
 def _ignore_own_cluster_options(request: _Request, reason: str) -> None:
-    for name in ("cpu_num", "store"):
-        if getattr(request, name) is not None:
-            logger.warning("asyncluster: %s is ignored, as %s", name, reason)
+    for name in [*request.offer, *(["store"] if request.store else [])]:
+        logger.warning("asyncluster: %s is ignored, as %s", name, reason)
 
 
 async def _membership_to_keep(request: _Request) -> Membership | None:
@@ -350,7 +374,7 @@ async def _new_membership(request: _Request) -> Membership:
     if address is None and (from_environment := addresses.address_from_environment()):
         address = addresses.parse_address(from_environment)
     if address is not None:
-        if request.store:  # cpu_num is ignored quietly: a laptop's script loses nothing by that
+        if request.store:  # the offer is ignored quietly: a laptop's script loses nothing by that
             logger.warning("asyncluster: store is ignored, as the cluster at %s has its own or none", address)
         credentials = tokens.find_credentials(request.token, request.tls)
         return Membership(
@@ -358,7 +382,7 @@ async def _new_membership(request: _Request) -> Membership:
         )
     credentials = credentials_for_own_cluster(request.token, request.tls)
     _state.private = PrivateCluster()
-    address = addresses.parse_address(await _state.private.start(request.cpu_num, request.store, credentials))
+    address = addresses.parse_address(await _state.private.start(request.offer, request.store, credentials))
     return Membership(address, credentials, ships=False)
 
 

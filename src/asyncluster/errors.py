@@ -43,9 +43,10 @@ class ActorDiedError(ClusterError):
 
     _loss = ""  # what is known of the call: the name of a `pending.Loss`
 
-    def __init__(self, message: str, *, job_id: str = "") -> None:
+    def __init__(self, message: str, *, job_id: str = "", kind: str = "actor") -> None:
         super().__init__(message)
         self.job_id = job_id
+        self.kind = kind  # as in `ActorInfo`
 
 
 class CallTimeoutError(ClusterError, TimeoutError):

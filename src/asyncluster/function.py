@@ -38,6 +38,7 @@ def remote_function(function: Callable[..., Any] | None = None, /, **options: An
     - ``retries=0``: how often a call is run again after its process or worker is lost; -1 for always.
     - ``retry_on=()``: the types of exceptions that are worth a retry too.
     - ``max_calls``: after so many calls a process is replaced.
+    - ``max_idle=0.75``: the seconds for which a process without calls is kept, unless others need its room.
     """
     return decorate(function, ASYNC, options)
 

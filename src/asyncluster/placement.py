@@ -106,6 +106,8 @@ async def existing(cls: RemoteClass[Any], size: int) -> Group | None:
     if not isinstance(cls, RemoteClass):
         raise TypeError(f"gang takes a decorated class, as in gang(remote_class(Cls), 4), not {cls!r:.200}")
     (options := cls._asyncluster_options).check_together()
+    if options.counted:
+        raise ValueError("a gang cannot be counted; leave that option out, and stop the gang when it is done")
     with contextlib.suppress(LookupError):
         if options.get_if_exists and options.name:
             if not isinstance(found := await get_actor(options.name), Group):

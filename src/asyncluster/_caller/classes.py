@@ -193,6 +193,7 @@ def _request(
         options.name,
         kind,
         m.GangRef(job_id, 0, *gang, options.name) if gang else None,
+        options.counted,
     )
     spec = replace(
         make_spec(options, session.current().membership),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncluster._runtime import forks
-from asyncluster._wire.messages import LeaseTerms
+from asyncluster._wire.messages import ActorRef, LeaseTerms
 from asyncluster.status import Context
 
 _CONFIRM_SECONDS = 0.25
@@ -26,11 +26,16 @@ class HostedActor:
     client_id: str
     lease: LeaseTerms | None = None  # if it runs functions
     context: Context | None = None
+    ref: ActorRef | None = None
     checkpoint: Callable[[], None] | None = None  # `checkpoint_here`, while there is a state to save
     blocked_callers: tuple[str, ...] | None = None  # None unless a plain method is running
     tasks: dict[asyncio.Task[Any], tuple[str, ...]] = field(default_factory=dict)
     children: list[Any] | None = None  # collects links to the actors that its constructor creates
     waits_on_self: dict[asyncio.Task[Any], asyncio.Future[Any]] = field(default_factory=dict)
+
+
+class StopHere(SystemExit):
+    """The actor in this process asks to end for good."""
 
 
 hosted: HostedActor | None = None

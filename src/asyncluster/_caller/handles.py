@@ -14,7 +14,7 @@ from multiprocessing import popen_fork
 from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self, cast
 
-from asyncluster._caller import deadlock, link, refs
+from asyncluster._caller import deadlock, holdings, link, refs
 from asyncluster._caller.futures import CallFuture, new_call
 from asyncluster._caller.outcomes import ABANDONED, FAILED, IS_METHOD, decode
 from asyncluster._caller.streams import Stream
@@ -43,6 +43,11 @@ def handle_for(ref: m.ActorRef, face: str) -> Any:
 def handle_by_name(ref: m.ActorRef, face: str) -> Any:
     """Return a handle to that actor if it is alive, and else to the one that has its name now."""
     return link.handle_by_name(ref, face, _make_handle)
+
+
+def counted_handle(count: holdings.Holding, rebuild: Callable[..., Any], *args: Any) -> Any:
+    """Having ``count`` in the pickle keeps the actor while its handle is on the way."""
+    return rebuild(*args)
 
 
 def known_face(face: str) -> str:
@@ -197,7 +202,11 @@ class Handle:
             return reduce(self._asyncluster_link, self._asyncluster_face)
         origin = self._asyncluster_link
         origin.kept = True
-        return handle_by_name if origin.goes_by_name else handle_for, (origin.ref, self._asyncluster_face)
+        rebuild = handle_by_name if origin.goes_by_name else handle_for
+        if origin.ref.is_counted:
+            count = holdings.for_actor(origin.ref.job_id)
+            return counted_handle, (count, rebuild, origin.ref, self._asyncluster_face)
+        return rebuild, (origin.ref, self._asyncluster_face)
 
     def _asyncluster_stream(self, stream_id: int, name: str) -> Stream:
         return Stream(self, stream_id, name)

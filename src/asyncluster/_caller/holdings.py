@@ -19,6 +19,7 @@ from asyncluster._runtime.lock import locked
 from asyncluster._serialization.parcels import Carried
 from asyncluster._wire import keeping as k
 from asyncluster._wire import messages as m
+from asyncluster._wire.causes import Code, because
 from asyncluster.errors import NotConnectedError
 
 BRIEFLY_SECONDS = 2.0  # for a receiver that has hung up to report
@@ -75,6 +76,11 @@ class Holding(Carried):
 def find(*fields: Any) -> Holding:
     """Return this process's holding of the value with that tag."""
     return deferred(_find, k.Tag.parse(fields))
+
+
+def for_actor(job_id: str) -> Holding:
+    """Return this process's claim on a counted actor. It is a value that no worker has."""
+    return find(bytes.fromhex(job_id), None)
 
 
 def find_all(tags: Iterable[Any]) -> list[Holding]:
@@ -145,7 +151,7 @@ def _report() -> None:
 
 
 class Reports(sessions.Part):
-    hears = (k.Made, k.CancelMaking)
+    hears = (k.Made, k.CancelMaking, k.Unheld)
 
     def __init__(self, session: sessions.Session) -> None:
         super().__init__(session)
@@ -216,6 +222,8 @@ class Reports(sessions.Part):
             and holding.cancel
         ):
             io_thread.call_soon(holding.cancel)
+        elif isinstance(message, k.Unheld) and bytes.fromhex(message.job_id) not in _holdings:
+            self.session.order(m.End(message.job_id, because(Code.UNHELD), graceful=True))
 
     async def finish(self) -> None:
         _report()

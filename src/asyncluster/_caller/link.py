@@ -16,7 +16,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from asyncluster._caller import gangs
+from asyncluster._caller import deadlock, gangs, holdings
 from asyncluster._caller import session as sessions
 from asyncluster._caller.channel import Channel
 from asyncluster._caller.futures import CallFuture
@@ -99,6 +99,7 @@ class Link:
         self._key = ref.job_id  # in `_links`
         self._make_handle = make_handle
         self._handles: dict[str, weakref.ref[Any]] = {}
+        self._count: holdings.Holding | None = None  # while it has handles to a counted actor
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -135,7 +136,13 @@ class Link:
         if (handle := known() if (known := self._handles.get(face)) else None) is None:
             handle = self._make_handle(self, face)
             self._handles[face] = weakref.ref(handle, self._handle_dropped)
+            self._join_count()
         return handle
+
+    def _join_count(self) -> None:
+        """An actor's handle to itself does not count, or it would never end."""
+        is_own = deadlock.hosted and deadlock.hosted.job_id == self.ref.job_id
+        self._count = holdings.for_actor(self.ref.job_id) if self.ref.is_counted and not is_own else None
 
     def _handle_dropped(self, _: object) -> None:
         # The collector calls this on any thread, in the middle of anything, or as the process ends.
@@ -171,6 +178,7 @@ class Link:
                 session.order(m.Withdraw(job_id))
         else:
             del _links[self._key]
+            self._count = None
             if session and not self.kept:
                 session.order(m.End(job_id, because(Code.DROPPED), graceful=True))
             self._reset(lambda: died(self.ref, "was let go"))
@@ -227,6 +235,7 @@ class Link:
             self._key, _links[ref.job_id] = ref.job_id, self
         self.ref, self.refs, self.goes_by_name, self._creator = ref, (ref,), False, None
         self.channel.redirect(ref)
+        self._join_count()
         self.gang = gangs.join(self, ref.gang) if ref.gang else None
         if self.constructed:
             self.constructed._mark_seen()  # how its constructor goes is its creator's business

@@ -59,6 +59,7 @@ class FunctionOptions(_Common):
     retries: int = 0
     retry_on: tuple[type[BaseException], ...] = ()
     max_calls: int | None = None
+    max_idle: float = 0.75
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         options = super().updated(given)
@@ -74,6 +75,7 @@ class Options(_Common):
     max_concurrency: int = 1000
     name: str | None = None
     detached: bool = False
+    counted: bool = False
     get_if_exists: bool = False
     prefetch: int = 1
     max_restarts: int = 0
@@ -89,6 +91,10 @@ class Options(_Common):
         for option, is_set in ("restore", self.restore is True), ("get_if_exists", self.get_if_exists):
             if is_set and self.name is None:
                 raise ValueError(f"{option}=True goes by the actor's name; give it one with name=")
+        if self.counted and self.detached:
+            raise ValueError(
+                "a counted actor ends with its last handle, and a detached one stays; choose one"
+            )
         may_save = self.checkpoint_every or self.max_restarts or self.restore is True
         if may_save and re.fullmatch("[0-9a-fA-F]{40}", self.name or ""):
             raise ValueError(
@@ -249,6 +255,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_calls": lambda name, value: None if value is None else checks.count(name, value),
     "name": lambda name, value: None if value is None else check_name(name, value),
     "detached": _flag,
+    "counted": _flag,
+    "max_idle": checks.amount,
     "get_if_exists": _flag,
     "prefetch": lambda name, value: checks.count(name, value, minimum=0),
     "max_restarts": _restarts,

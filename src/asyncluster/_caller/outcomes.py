@@ -42,7 +42,7 @@ def with_holdings(buffers: Sequence[Any], held: Sequence[Any]) -> Sequence[Any]:
 
 
 def died(ref: ActorRef, cause: object, loss: Loss | None = None) -> ActorDiedError:
-    error = ActorDiedError(f"{ref} {cause}", job_id=ref.job_id)
+    error = ActorDiedError(f"{ref} {cause}", job_id=ref.job_id, kind=ref.kind)
     if loss:
         error._loss = loss.name
     return error

@@ -40,7 +40,6 @@ from asyncluster._wire.batching import Batch
 from asyncluster._wire.causes import Code, Kind
 from asyncluster.errors import CallTimeoutError, ClusterError, NotConnectedError, ResourceError
 
-IDLE_SECONDS = 0.75  # after which a lease is given back
 TURN_SECONDS = 0.25  # for which a busy lease is kept although others are waiting, as starting it has cost
 SLOW_SECONDS = 0.05  # after which the calls behind one are recalled
 CANCEL_SECONDS = 0.5  # for a cancelled call to end, before its process is killed
@@ -438,7 +437,7 @@ class Pool:
             if not lease.waiters:
                 self.refill(lease)
                 if lease in self._idle and now - lease.progress_at >= (
-                    IDLE_SECONDS if self.is_current else 0
+                    self._options.max_idle if self.is_current else 0
                 ):
                     self._give_back(lease)
             elif now - lease.progress_at >= SLOW_SECONDS:

@@ -28,6 +28,7 @@ class Pools(sessions.Part):
             options.max_memory,
             options.placement_timeout,
             options.max_calls,
+            options.max_idle,
             options.on,
             options.python,
             options.packages,

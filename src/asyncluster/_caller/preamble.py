@@ -14,6 +14,7 @@ from asyncluster._serialization.later import Later
 
 Setup = Callable[[], object]
 
+library_setups: dict[str, bytes] = {}  # from `add_setup`, packed
 _setup_globals: dict[str, object] = {}
 
 
@@ -30,6 +31,7 @@ def make(membership: Membership) -> list[Later]:
     steps = [Later(log_settings.apply, log_settings.capture())]
     if membership.post_mortem:
         steps.append(Later(_stop_at_failures))
+    steps += [Later(_run_library_setup, name, packed) for name, packed in library_setups.items()]
     if packed := membership.packed_setup:
         steps.append(Later(_run_setup, membership.setup, packed))
     return steps
@@ -40,16 +42,25 @@ def _stop_at_failures() -> None:
         membership.post_mortem = True
 
 
+def _run_library_setup(name: str, packed: bytes) -> None:
+    library_setups[name] = packed
+    _call(values.loads(*values.unpack(packed)))
+
+
+def _call(setup: Setup) -> None:
+    try:
+        setup()
+    except Exception as error:
+        raise values.Verbatim(error) from None
+
+
 def _run_setup(setup: Setup | None, packed: bytes) -> None:
     """Its own actors get the packed one: by then, the other's globals may hold what cannot be sent."""
     membership = inherited()
     assert membership
     membership.packed_setup = packed
     setup = setup or values.loads(*values.unpack(packed))
-    try:
-        setup()
-    except Exception as error:
-        raise values.Verbatim(error) from None
+    _call(setup)
     if getattr(setup, "__module__", None) == "__main__":
         _setup_globals.update(getattr(setup, "__globals__", {}))
 

@@ -23,7 +23,7 @@ from asyncluster._caller.holdings import Holding
 from asyncluster._caller.membership import inherited
 from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, WithHoldings, decode
 from asyncluster._caller.waiters import Call, CallFromActor, Origin
-from asyncluster._runtime import checks, forks, io_thread, steps
+from asyncluster._runtime import callbacks, checks, forks, io_thread, steps
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import logger
@@ -106,6 +106,23 @@ class Ref:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @property
+    def id(self) -> bytes:
+        """16 random bytes, which all its copies share."""
+        return self._id
+
+    @staticmethod
+    def from_future(future: concurrent.futures.Future[Any]) -> "Ref":
+        """Return a ref that ends as ``future`` does. If its result is a ref, it ends as that one does."""
+        if not isinstance(future, concurrent.futures.Future):
+            raise TypeError(f"from_future takes a concurrent.futures.Future, not {type(future).__name__}")
+        return _FromFuture(future).ref
+
+    @staticmethod
+    def register(kind: type, get_ref: "Callable[[Any], Ref]") -> None:
+        """Have an instance of ``kind`` that is a whole argument arrive as the value of ``get_ref(it)``."""
+        ref_makers[kind] = get_ref
+
     # Waiting
 
     def done(self) -> bool:
@@ -119,6 +136,11 @@ class Ref:
 
     def result(self, timeout: float | None = None) -> Any:
         """Block, and return the value. Raises the call's exception, `ValueLostError` or `TimeoutError`."""
+        if timeout is None:  # the commonest, made short
+            if self._outcome is None:
+                self._wait(None)
+            if self._outcome and self._outcome[0] == PLAIN:
+                return self._outcome[1]
         began, seconds = time.monotonic(), checks.seconds("timeout", timeout)
         self._wait(None if self._is_put and seconds == 0 else seconds)
         assert self._outcome
@@ -130,6 +152,28 @@ class Ref:
         if seconds:  # with 0, only the call has to be done
             fetching = asyncio.wait_for(fetching, max(seconds - (time.monotonic() - began), 0.001))
         return self._value(io_thread.block(fetching), awaited=False)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Block, and return what the call has raised, or None. Nothing is fetched."""
+        if self._outcome is None:
+            self._wait(None if self._is_put else checks.seconds("timeout", timeout))
+        assert self._outcome
+        if self._outcome[0] == CANCELLED:
+            raise concurrent.futures.CancelledError(_CANCELLED)
+        if self._outcome[0] not in _FAILURES:
+            return None
+        error: BaseException = decode(*self._own_outcome(), awaited=False)[1]
+        return error
+
+    def add_done_callback(self, callback: "Callable[[Ref], object]") -> None:
+        """Call ``callback(ref)`` once it is done, on the thread that runs the callbacks of futures."""
+        unused = [callback]
+
+        def call() -> None:
+            if unused:
+                unused.pop()(self)
+
+        self._watch(lambda _: callbacks.users.run(call))
 
     def __await__(self) -> Generator[Any, None, Any]:
         """Cancelling this stops only the waiting."""
@@ -158,15 +202,24 @@ class Ref:
         io_thread.check_may_block()
         if seconds is None:
             deadlock.check_needs([self])
-        ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+        deadline = None if seconds is None else time.monotonic() + seconds
         waits.append(None)
         try:
-            self._watch(ended.put)
-            ended.get(timeout=seconds)
+            if self._call_id >= 0 and seconds != 0 and self._forks == _forks and (origin := self._origin):
+                origin.read_for(self, seconds)
+            if self._outcome is None:
+                self._wait_for_reader(deadline and max(deadline - time.monotonic(), 0))
         except queue.Empty:
             raise TimeoutError(f"{self} was not done within {seconds:g} s") from None
         finally:
             waits.pop()
+
+    def _wait_for_reader(self, seconds: float | None) -> None:
+        ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+        try:
+            self._watch(ended.put)
+            ended.get(timeout=seconds)
+        finally:
             self._unwatch(ended.put)
 
     def _own_outcome(self) -> Outcome:
@@ -197,9 +250,14 @@ class Ref:
         if self._outcome is not None:
             watcher(self)
 
+    def _watch_quietly(self, watcher: Callable[[Any], object]) -> None:
+        """Under the lock, while its call is pending."""
+        self._watchers.append(watcher)
+
     def _unwatch(self, watcher: Callable[[Any], object]) -> None:
-        with contextlib.suppress(ValueError):
-            self._watchers.remove(watcher)
+        if self._outcome is None:
+            with contextlib.suppress(ValueError):
+                self._watchers.remove(watcher)
 
     def _heed(self) -> None:
         if self._outcome is None and self._forks != _forks and self._promise:  # its parent is making it
@@ -249,7 +307,7 @@ class Ref:
             if promise and self._is_shared and not (kind == STORED and self._held[0] is promise):
                 _hand_on(promise, outcome, self._held)
             elif kind in (RAISED, FAILED) and not watchers:
-                source = origin.refs[0] if origin else "put"
+                source = next(iter(origin.refs), "a future") if origin else "put"
                 self._unseen = Unseen(f"nobody asked for this failure of {source}", self._own_outcome())
         for watcher in watchers:
             watcher(self)
@@ -390,19 +448,8 @@ def _for_ref(ref: Ref) -> Ref:
 def _for_future(call: Call | CallFuture) -> Ref:
     """Return a ref that ends as ``call`` does, whose result passes through this process."""
 
-    def end(_: object) -> None:
-        try:
-            if call.cancelled():
-                steps.run(ref._settle, CANCELLED, None, (), None)
-            elif error := call.exception():
-                _fail(ref, error)
-            else:
-                ref._fill(call.result())
-        except ClusterError as error:
-            steps.run(ref._settle, FAILED, error, (), None)
-
     ref = _new()
-    making[id(ref)] = ref
+    making[id(ref)], end = ref, functools.partial(_end_like, ref)
     if call.done():
         end(call)
     elif isinstance(call, CallFuture):
@@ -413,6 +460,50 @@ def _for_future(call: Call | CallFuture) -> Ref:
     else:
         loop.call_soon_threadsafe(call._watch, end)
     return ref
+
+
+def _end_like(ref: Ref, future: Call | concurrent.futures.Future[Any]) -> None:
+    try:
+        if future.cancelled():
+            steps.run(ref._settle, CANCELLED, None, (), None)
+        elif error := future.exception():
+            _fail(ref, error)
+        else:
+            ref._fill(future.result())
+    except ClusterError as error:
+        steps.run(ref._settle, FAILED, error, (), None)
+
+
+class _FromFuture:
+    """The origin of a ref that `Ref.from_future` has made."""
+
+    refs = ()
+
+    def __init__(self, future: concurrent.futures.Future[Any]) -> None:
+        self._cancel, self.ref = future.cancel, for_call(self, None)
+        future.add_done_callback(self._end)
+
+    def _end(self, future: concurrent.futures.Future[Any]) -> None:
+        if future.cancelled() or future.exception() or not isinstance(inner := future.result(), Ref):
+            _end_like(self.ref, future)
+        else:
+            self._cancel = inner.cancel
+            inner._watch(self._copy_outcome)
+
+    def _copy_outcome(self, inner: Ref) -> None:
+        assert inner._outcome
+        inner._mark_seen()
+        kind, payload, buffers = inner._outcome
+        payload = inner._held[0].tag if kind == STORED else payload
+        steps.run(self.ref._settle, kind, payload, WithHoldings(buffers, inner._held), None)
+
+    def cancel(self, waiter: object) -> None:
+        callbacks.users.run(self._cancel)
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    handle = heed = read_for = _ignore
 
 
 def _fail(ref: Ref, error: BaseException) -> None:

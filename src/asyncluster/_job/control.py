@@ -110,7 +110,7 @@ class WorkerControl:
             )
         client_id = m.client_id_of(start.job_id, start.incarnation.epoch)
         deadlock.hosted = deadlock.HostedActor(
-            start.job_id, spec.max_concurrency, client_id, spec.lease, _context(assignment)
+            start.job_id, spec.max_concurrency, client_id, spec.lease, _context(assignment), start.request.ref
         )
         if start.seat:
             self.circle = Circle(assignment, lambda cause: self._worker.send(m.Exiting(cause, 0)))

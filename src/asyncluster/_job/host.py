@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from asyncluster._caller import holdings
-from asyncluster._caller.deadlock import HostedActor
+from asyncluster._caller.deadlock import HostedActor, StopHere
 from asyncluster._job import eager, inspection, invoking, refs, spans, unheard
 from asyncluster._job.call_queue import Action, CallQueue, Phase
 from asyncluster._job.caller import Caller, Failure, Request
@@ -504,7 +504,10 @@ class Host:
             os.write(2, f"{status}\n".encode(errors="replace"))
         if os.getpid() != self._pid:
             os._exit(code)  # the loop and the sockets are the job's
-        self.end(Ending(because(Code.CALLED_EXIT, code), code))
+        if isinstance(error, StopHere):
+            self.end(Ending(because(Code.STOPPED_ITSELF)))
+        else:
+            self.end(Ending(because(Code.CALLED_EXIT, code), code))
 
     def end(self, ending: Ending) -> None:
         """Start no more calls."""

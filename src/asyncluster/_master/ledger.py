@@ -4,6 +4,7 @@ It sees ids, and never a value. Invariants, after every event:
 
 - A value is freed only when no holder has it and no value that is kept refers to it. A holder that has gone
   still counts for `GRACE_SECONDS`, and until the actors to which it sent refs have read them.
+- A counted actor's handles are holds on a value with its id. Its creator is told when that is freed.
 - A value's base stays while that value has holders, and keeps no base of its own for that.
 - Nothing that workers brought from an earlier master is freed before all their clients have reported.
 - Whoever waits for a value that is being made hears `Made` once.
@@ -173,7 +174,8 @@ class Ledger:
         while waiting:
             if (value := self.values.get(waiting.pop())) is None or value.holds:
                 continue
-            if value.is_inherited and self._may_have_unknown_holders:
+            actor = self._cluster.actors.get(value.value_id.hex())
+            if (value.is_inherited or actor) and self._may_have_unknown_holders:
                 self._spared.add(value.value_id)
                 continue
             if value.base:
@@ -183,6 +185,8 @@ class Ledger:
             if value.successors:
                 continue
             del self.values[value.value_id]
+            if actor:
+                self._tell(actor.creator.info.client_id, k.Unheld(value.value_id.hex()))
             self._awaited.pop(value.value_id, None)
             for peer in value.copies:
                 self._stock[peer][1].remove(value.value_id)

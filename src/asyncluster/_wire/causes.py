@@ -31,6 +31,8 @@ class Code(enum.Enum):
     STOPPED = Kind.ASKED, "was stopped"
     KILLED = Kind.ASKED, "was killed by kill()"
     DROPPED = Kind.ASKED, "was ended because its creator dropped the handle"
+    UNHELD = Kind.ASKED, "was ended because its last handle was dropped"
+    STOPPED_ITSELF = Kind.ASKED, "has stopped itself"
     BLOCK_FAILED = Kind.ASKED, "was ended because an exception left its `with` block"
     INTERRUPTED = Kind.ASKED, "was ended because its creation was interrupted"
     WITHDRAWN = Kind.ASKED, "was given up by its creator before it had a worker"

@@ -80,6 +80,12 @@ class Made(Message):
     loss: str = ""
 
 
+class Unheld(Message):
+    """To the creator of a counted actor: nobody has a handle to it."""
+
+    job_id: str
+
+
 class CancelMaking(AboutValues):
     """From any holder, through the master, to the maker."""
 

@@ -70,6 +70,7 @@ class ActorRef(Message):
     name: str | None = None
     kind: str = "actor"  # or "function", for a lease; "run", for a script; or "slot", which has no process
     gang: GangRef | None = None
+    is_counted: bool = False  # each process that has a handle holds a value with the actor's id
 
     def __str__(self) -> str:
         return f"{self.kind} {self.title}" + (f" ({self.job_id[:8]})" if self.job_id else "")

@@ -16,8 +16,8 @@
 import contextlib
 import os
 import queue
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, overload
 
 from asyncluster import actor as _actor
 from asyncluster import client, cluster, master, worker
@@ -34,7 +34,8 @@ from asyncluster._runtime.service import Service
 from asyncluster._wire import calls as operations
 from asyncluster._wire.causes import Code, because
 from asyncluster._wire.tokens import TlsFolder
-from asyncluster.actor import checkpoint_here, original
+from asyncluster.actor import checkpoint_here, original, stop_here, this_actor
+from asyncluster.cluster import add_setup, is_connected
 from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
@@ -86,6 +87,7 @@ __all__ = [
     "UnknownObjectError",
     "ValueLostError",
     "Worker",
+    "add_setup",
     "checkpoint",
     "checkpoint_here",
     "connect",
@@ -94,6 +96,7 @@ __all__ = [
     "gang",
     "get_actor",
     "info",
+    "is_connected",
     "kill",
     "original",
     "put",
@@ -103,6 +106,8 @@ __all__ = [
     "restart",
     "set_attr",
     "stop",
+    "stop_here",
+    "this_actor",
     "timeline",
     "unwrap",
     "wait",
@@ -230,7 +235,9 @@ def connect(
     namespace: str | None = None,
     python: str | os.PathLike[str] | None = None,
     packages: Sequence[str] | str | os.PathLike[str] | None = None,
-    cpu_num: float | None = None,
+    cpu_num: float | Literal["all"] | None = None,
+    gpus: str | Iterable[int | str] | None = None,
+    resources: Mapping[str, float] | None = None,
     store: str | os.PathLike[str] | None = None,
     echo: Echo | None = None,
     post_mortem: bool | None = None,
@@ -247,6 +254,8 @@ def connect(
         python=python,
         packages=packages,
         cpu_num=cpu_num,
+        gpus=gpus,
+        resources=resources,
         store=store,
         echo=echo,
         post_mortem=post_mortem,
