@@ -234,3 +234,24 @@ def test_where_any_part_of_shared_memory_fails_values_go_over_tcp(blocking_clust
     actor = BlockingProbe()
     assert [actor.run(np.sum, np.ones(200_000)) for _ in range(3)] == [200_000] * 3
     assert not sender._arenas
+
+
+def test_large_values_can_be_sent_while_the_process_exits(blocking_cluster, tmp_path):
+    script = """
+    import atexit, sys
+
+    atexit.register(lambda: print(actor.total(np.ones(1 << 20))))  # which runs after all of asyncluster's
+
+    import numpy as np
+    from asyncluster import sync
+
+    @sync.remote_class
+    class Actor:
+        def total(self, array):
+            return int(array.sum())
+
+    sync.connect(sys.argv[1])
+    actor = Actor()
+    print([actor.total(np.ones(1 << 20)) for _ in range(3)][-1])
+    """
+    assert run_script(tmp_path, script, blocking_cluster.address) == "1048576\n" * 2

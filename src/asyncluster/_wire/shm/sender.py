@@ -13,6 +13,7 @@ to know for that is in the peers' locks on the file, which the kernel keeps true
 So a slot is free when first its tickets, and then its first byte, are found unlocked.
 """
 
+import atexit
 import contextlib
 import io
 import itertools
@@ -67,7 +68,7 @@ class _Arena:
         self._end = mmap.PAGESIZE  # the first page is for `_probe`
         self.file = create(f"asyncluster-{self.name}")
         # Peers' mappings keep the whole file, so what they do not use must go now.
-        weakref.finalize(self, _close_arena, self.file, self._slots)
+        weakref.finalize(self, _close_arena, self.file, self._slots).atexit = False
         os.fchmod(self.file.fileno(), 0o400)
         self._probe()
 
@@ -150,7 +151,7 @@ def _trim(file: io.FileIO, slots: list[_Slot], idle_seconds: float) -> None:
 
 def _trim_later(known: "weakref.ref[_Arena]") -> None:
     def trim() -> None:
-        if (arena := known()) and not arena.file.closed and arena.trim():
+        if (arena := known()) and arena.trim():
             _trim_later(known)
 
     io_thread.loop().call_later(IDLE_SECONDS, trim)
@@ -216,6 +217,14 @@ def _own_arena() -> _Arena | None:
         _arenas.add(arena := next(iter(_arenas), None) or _Arena(size))
         return arena
     return None
+
+
+@atexit.register
+@locked
+def _trim_at_exit() -> None:
+    """The arena stays open, since other threads and later exit handlers may still send."""
+    for arena in _arenas:
+        _trim(arena.file, arena._slots, 0.0)
 
 
 @forks.in_child
