@@ -56,3 +56,6 @@ replica = click.option(
     metavar="TARGET",
     help="Keep a copy of the store in this folder or s3://bucket/prefix, and fill an empty store from it.",
 )
+
+
+ray = click.option("--ray", is_flag=True, help="Have `import ray` mean asyncluster's Ray layer.")

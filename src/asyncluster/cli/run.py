@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import asyncluster
 from asyncluster._master.store import TEMPORARY
@@ -27,10 +28,12 @@ from asyncluster.worker import Worker
 
 _SIGNAL_SPREAD_SECONDS = 2.0  # for Slurm's SIGTERM to reach every node
 _POLL_SECONDS = 0.02
+_NO_SCRIPT = "there is no script {!r}; for a module, put -m before it"
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
+@options.ray
 @ssh.options
 @click.option(
     "--cpu-num",
@@ -70,6 +73,7 @@ def run(
     script: str,
     arguments: tuple[str, ...],
     is_module: bool,
+    ray: bool,
     hosts: list[str],
     ssh_python: str | None,
     address: str | None,
@@ -99,11 +103,18 @@ def run(
             f"asyncluster: run starts a cluster of its own; `asyncluster submit` uses the one at {other}",
             err=True,
         )
+    if not (is_module or os.path.exists(script) or (task and task.count > 1)):
+        raise FileNotFoundError(_NO_SCRIPT.format(script))
+    if ray and not (task or _has_cluster_flags()):  # then `ray.init` says what the cluster is to have
+        variables = {name: text for name, text in os.environ.items() if name != addresses.ADDRESS_VARIABLE}
+        command = [sys.executable, "-m" if is_module else "--", script, *arguments]
+        os.execve(sys.executable, command, variables | _ray_variables())
     if task and worker_options["gpus"] is None:
         worker_options["gpus"] = task.gpus
     plan = _Plan(
         script=script,
         is_module=is_module,
+        ray=ray,
         arguments=arguments,
         hosts=hosts,
         ssh_python=ssh_python,
@@ -121,10 +132,23 @@ def run(
     sys.exit(asyncluster.run(_Node(plan, task, meeting).serve()))
 
 
+def _has_cluster_flags() -> bool:
+    context = click.get_current_context()
+    names = context.params.keys() - {"script", "arguments", "is_module", "ray"}
+    return any(context.get_parameter_source(name) is ParameterSource.COMMANDLINE for name in names)
+
+
+def _ray_variables() -> dict[str, str]:
+    """That folder's module ``ray`` installs the layer in the script, and in any Python that it starts."""
+    folder = Path(asyncluster.__file__).with_name("compat") / "ray" / "_path"
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Plan:
     script: str
     is_module: bool
+    ray: bool
     arguments: tuple[str, ...]
     hosts: list[str]
     ssh_python: str | None
@@ -215,7 +239,7 @@ class _Node:
     async def _lead(self) -> int:
         plan, meeting = self._plan, self._meeting
         if not (plan.is_module or os.path.exists(plan.script)):
-            raise FileNotFoundError(f"there is no script {plan.script!r}; for a module, put -m before it")
+            raise FileNotFoundError(_NO_SCRIPT.format(plan.script))
         host, public_host = await self._choose_hosts()
         master = _ScriptsMaster(
             plan.port,
@@ -280,7 +304,7 @@ class _Node:
 
     async def _run_script(self, master: _ScriptsMaster) -> int:
         plan = self._plan
-        variables = {addresses.ADDRESS_VARIABLE: master.address}
+        variables = {addresses.ADDRESS_VARIABLE: master.address} | (_ray_variables() if plan.ray else {})
         # Only where the script would not find it by itself: experiment trackers record the environment.
         if self._credentials.tls:  # absolute, since the script may change its folder
             variables[tokens.TLS_VARIABLE] = self._credentials.tls

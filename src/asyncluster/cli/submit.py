@@ -1,5 +1,6 @@
 """``asyncluster submit``: a script that runs on the cluster, as a detached actor."""
 
+import importlib
 import os
 import secrets
 import shlex
@@ -32,6 +33,7 @@ def _read_variables(ctx: click.Context, param: click.Parameter, texts: tuple[str
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
+@options.ray
 @click.option("--name", help="What other commands know it by.  [default: the script's, and four digits]")
 @click.option("-f", "--follow", is_flag=True, help="Print its output, and exit with its code.")
 @click.option("--files", multiple=True, metavar="GLOB", help="Ship these as well as the project's modules.")
@@ -51,6 +53,7 @@ def submit(
     script: str,
     arguments: tuple[str, ...],
     is_module: bool,
+    ray: bool,
     name: str | None,
     follow: bool,
     files: tuple[str, ...],
@@ -61,6 +64,8 @@ def submit(
     """Start a script on a running cluster. It goes on when this terminal has closed."""
     if not (is_module or os.path.isfile(script)):
         raise click.UsageError(f"there is no file {script!r}; for a module, add -m")
+    if ray:
+        importlib.import_module("asyncluster.compat.ray").install()
     path = Path(script).resolve()
     if name is None:
         name = f"{script if is_module else path.stem}-{secrets.randbelow(10_000):04}"
