@@ -15,6 +15,7 @@ from asyncluster._runtime import checks
 from asyncluster._runtime.sizes import parse_size
 from asyncluster._wire import messages as m
 
+IDLE_SECONDS = 0.75  # after which a lease is given back: by default, and whenever others are waiting
 MAX_NAME_LENGTH = 256
 MAX_REQUIREMENTS_BYTES = 1 << 20
 
@@ -59,7 +60,7 @@ class FunctionOptions(_Common):
     retries: int = 0
     retry_on: tuple[type[BaseException], ...] = ()
     max_calls: int | None = None
-    max_idle: float = 0.75
+    max_idle: float = IDLE_SECONDS
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         options = super().updated(given)

@@ -24,7 +24,7 @@ from asyncluster._caller import session as sessions
 from asyncluster._caller.channel import is_small
 from asyncluster._caller.leases import NO_REQUEST, Lease, Task
 from asyncluster._caller.lending import Lending
-from asyncluster._caller.options import FunctionOptions
+from asyncluster._caller.options import IDLE_SECONDS, FunctionOptions
 from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, decode, loss_of
 from asyncluster._caller.pending import Loss
 from asyncluster._caller.specs import make_spec
@@ -96,6 +96,7 @@ class Pool:
         self._idle: dict[Lease, None] = {}
         self._classes: list[tuple[bytes, bytes]] = []
         self._reclaim: m.Reclaim | None = None
+        self._max_idle = options.max_idle
         self._is_ticking = self._is_deal_due = self._was_empty = False
         self._grow_after, self._failed_starts = 0.0, 0
         _all_pools.add(self)
@@ -343,7 +344,7 @@ class Pool:
     def _request(self, *, is_extra: bool) -> None:
         options, name = self._options, next(iter(self.queue)).definition.ref.class_name
         ref = m.ActorRef(secrets.token_hex(16), name, (), "", _UNLIMITED, _UNLIMITED, kind="function")
-        terms = m.LeaseTerms(self.name, self._root, self._depth, is_extra)
+        terms = m.LeaseTerms(self.name, self._root, self._depth, is_extra, options.max_idle > IDLE_SECONDS)
         spec = replace(self._spec, lease=terms)
         patience = None if is_extra else options.placement_timeout
         request = m.Create(ref, spec, options.n_gpu, options.resources, False, patience, on=options.on)
@@ -378,6 +379,7 @@ class Pool:
 
     def reclaim(self, message: m.Reclaim) -> None:
         self._reclaim = message if message.count else None
+        self._max_idle = min(self._options.max_idle, IDLE_SECONDS if message.job_ids else math.inf)
         for lease in list(self._idle):
             self.refill(lease)
 
@@ -437,7 +439,7 @@ class Pool:
             if not lease.waiters:
                 self.refill(lease)
                 if lease in self._idle and now - lease.progress_at >= (
-                    self._options.max_idle if self.is_current else 0
+                    self._max_idle if self.is_current else 0
                 ):
                     self._give_back(lease)
             elif now - lease.progress_at >= SLOW_SECONDS:

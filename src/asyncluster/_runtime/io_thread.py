@@ -90,7 +90,10 @@ class _Task:
 
     def result(self) -> Any:
         assert self.task
-        return self.task.result()
+        try:
+            return self.task.result()
+        finally:
+            self.task = None  # or a failure's traceback would hold it, and the callers' variables, in a cycle
 
 
 async def run(coroutine: Coroutine[Any, Any, T]) -> T:

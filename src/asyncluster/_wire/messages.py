@@ -131,6 +131,7 @@ class LeaseTerms(Message):
     root: str
     depth: int
     is_extra: bool  # the pool can do without it
+    is_kept_idle: bool = False  # for longer than others can wait
 
 
 class Environment(Message):
@@ -382,7 +383,10 @@ class Lend(AboutJob):
 
 
 class Reclaim(Message):
-    """Others are waiting: give back ``count`` of these leases. It replaces the last about that pool."""
+    """Others are waiting: give back ``count`` of these leases, and keep no idle one for long.
+
+    It replaces the last about that pool. Without ``job_ids``, nobody is waiting any more.
+    """
 
     pool: str
     count: int

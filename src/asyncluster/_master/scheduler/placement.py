@@ -48,6 +48,8 @@ class Waiting:
             if lease.share and lease in lease.share.held:
                 leases = reclaimed.get(lease.share, (0, set()))[1] | {lease}
                 reclaimed[lease.share] = len(leases), leases
+        if self._queues or self.gangs:
+            return sharing.kept_idle(self._workers.values()) | reclaimed
         return reclaimed
 
     def add(self, actor: ActorRecord) -> None:

@@ -34,6 +34,17 @@ def reclaim(queues: Iterable[Collection[ActorRecord]], workers: Iterable[WorkerR
     return reclaimed
 
 
+def kept_idle(workers: Iterable[WorkerRecord]) -> Reclaimed:
+    """Return the pools that keep idle leases for long, and so need to hear that anybody at all is waiting."""
+    shares = {
+        lease.share
+        for worker in workers
+        for lease in worker.leases
+        if (terms := lease.request.spec.lease) and terms.is_kept_idle
+    }
+    return {share: (0, set(share.held)) for share in shares if share and share.held}
+
+
 def shortfall(worker: WorkerRecord, demand: Demand, without: Iterable[ActorRecord] = ()) -> dict[str, int]:
     """Return what the worker would lack for ``demand`` if those leases were gone."""
     short = {

@@ -18,7 +18,7 @@ __all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor", "method"]
 F = TypeVar("F")
 MethodOptions = Mapping[str, Mapping[str, Any]]  # by name, for those that have any
 
-_UNLIMITED = 1 << 60
+_UNLIMITED = 10**12
 _OPTIONS = "__ray_method_options__"
 
 

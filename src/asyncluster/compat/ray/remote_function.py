@@ -74,7 +74,7 @@ class RemoteFunction:
             retries=retries,
             retry_on=_options.retried_types(options) if retries else (),
             max_calls=_options.value(options, "max_calls", int("GPU" in placing.demand)) or None,
-            max_idle=_WARM_SECONDS,
+            **({"max_idle": _WARM_SECONDS} if placing.demand.keys() <= {"CPU"} else {}),
         )
         senders = [native.options(on=site).ref if site else native.ref for site in placing.sites]
         self._send = senders[0]
