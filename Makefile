@@ -19,9 +19,9 @@ lint: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-system-test: $(VENV)/.has-$(EXTRAS)
+system-test: $(VENV)/.has-$(EXTRAS) $(VENV)-ray/.has-ray
 	$(BIN)/pytest --numprocesses 2 -m system $(PYTEST_FLAGS)
-	$(BIN)/pytest tests/system $(PYTEST_FLAGS)
+	RAY_PYTHON=$(abspath $(VENV))-ray/bin/python $(BIN)/pytest tests/system $(PYTEST_FLAGS)
 
 bench:  # the calls; docs/benchmarks.md has the commands for the rest
 	PYTHON=$(PYTHON) bench/run
@@ -35,4 +35,12 @@ $(VENV)/.has-package: pyproject.toml | $(BIN)/python
 
 $(VENV)/.has-$(EXTRAS): pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+# It sees the packages of the other one, which is kept free of Ray.
+$(VENV)-ray/.has-ray: tests/system/ray_programs/requirements.txt | $(VENV)/.has-$(EXTRAS)
+	$(BIN)/python -m venv $(VENV)-ray
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		>"$$(echo $(VENV)-ray/lib/*/site-packages)/outer.pth"
+	$(VENV)-ray/bin/pip install --quiet --requirement $<
 	touch $@

@@ -15,6 +15,7 @@ from asyncluster._runtime import lock
 PACKAGE = Path(asyncluster.__file__).parent
 # The files that make locks. A thread that holds one takes only those further down.
 ORDER = [
+    "compat/ray/_job.py",
     "compat/parl/_hosted.py",
     "compat/parl/_proxies.py",
     "_caller/futures.py",

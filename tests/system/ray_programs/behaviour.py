@@ -470,6 +470,15 @@ def test_all_kinds_of_methods():
     assert ray.get(counter.__ray_call__.remote(lambda self, more: self.count + more, 1)) == 4
 
 
+def test_a_method_that_was_assigned_to_an_imported_class(monkeypatch):
+    monkeypatch.setattr(json.JSONEncoder, "describe", describe, raising=False)
+    assert ray.get(ray.remote(json.JSONEncoder).remote(indent=3).describe.remote()) == 3
+
+
+def describe(self):
+    return self.indent
+
+
 def test_wrong_uses_of_actors_are_refused_at_once():
     counter = Counter.remote()
     for wrong in (Counter, counter.add, lambda: Counter.remote(1, 2), lambda: counter.add.remote(1, 2)):

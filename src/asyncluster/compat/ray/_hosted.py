@@ -38,6 +38,7 @@ class Plan:
     """``limits`` has the calls that may run at once in each concurrency group. The default one is None."""
 
     cls: type
+    patches: dict[str, Callable[..., Any]]  # methods that the creator has assigned to it
     is_async: bool
     limits: dict[str | None, int]
     groups: dict[str, str]  # by method
@@ -47,6 +48,8 @@ class Hosted:
     """Each method is looked up once, and is then an attribute that costs a call nothing."""
 
     def __init__(self, plan: Plan, /, *args: Any, **kwargs: Any) -> None:
+        for name, function in plan.patches.items():
+            setattr(plan.cls, name, function)
         self._asyncluster_runner = _Runner(plan, functools.partial(plan.cls, *args, **kwargs))
         if not plan.is_async:
             self._asyncluster_runner.construct()

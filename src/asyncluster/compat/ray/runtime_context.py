@@ -4,8 +4,9 @@ import contextlib
 from typing import Any
 
 import asyncluster
-from asyncluster.compat.ray import _job, _nodes, _options, actor
+from asyncluster.compat.ray import _job, _nodes, _options
 from asyncluster.compat.ray._groups import Id
+from asyncluster.compat.ray._handles import ActorHandle, handle_of
 from asyncluster.compat.ray._importing import describe_gap, not_covered_in
 from asyncluster.compat.ray.runtime_env import RuntimeEnv, merged
 
@@ -84,8 +85,8 @@ class RuntimeContext:
         return RuntimeEnv(**merged(_job.current().runtime_env, _options.assigned().runtime_env))
 
     @property
-    def current_actor(self) -> actor.ActorHandle:
-        return actor.handle_of(asyncluster.this_actor())
+    def current_actor(self) -> ActorHandle:
+        return handle_of(asyncluster.this_actor())
 
     @property
     def was_current_actor_reconstructed(self) -> bool:

@@ -1,8 +1,8 @@
 """The parts of ``ray.util`` that belong to Ray Core."""
 
 from asyncluster.compat.ray._importing import not_covered_in
+from asyncluster.compat.ray._names import list_named_actors
 from asyncluster.compat.ray._nodes import get_node_ip_address
-from asyncluster.compat.ray.actor import list_named_actors
 from asyncluster.compat.ray.util import actor_pool, queue, scheduling_strategies
 from asyncluster.compat.ray.util.actor_pool import ActorPool
 from asyncluster.compat.ray.util.placement_group import (
