@@ -32,7 +32,8 @@ def pair():
 
 @ray.remote(**QUIET)
 def numbers(count):
-    yield from range(count)
+    for number in range(count):  # noqa: UP028, since Ray sends into a generator
+        yield number
 
 
 @ray.remote(**QUIET)

@@ -156,7 +156,7 @@ class _Method:
             return made
         peers = [handles.link_of(member).channel.peers[0] for member in self._group]
         encode = functools.cache(lambda: values.encode_arguments(args, kwargs, peers))
-        return [handles.send_for_ref(member, self._name, encode, self._extras) for member in self._group]
+        return [handles.send_for_ref(member, self._name, self._extras, encode) for member in self._group]
 
     def each(self, /, *columns: Iterable[Any], **keyword_columns: Iterable[Any]) -> Any:
         """Call member ``i`` with item ``i`` of every argument, and list the results."""

@@ -89,7 +89,7 @@ async def test_a_call_made_while_another_thread_sends_a_batch_comes_after_all_of
         return add(waiter, *rest)
 
     channel.pending.add = add_slowly
-    sender = threading.Thread(target=channel._flush)
+    sender = threading.Thread(target=channel.flush)
     sender.start()
     assert halfway.wait(20)
     calls.append(actor.note(10))

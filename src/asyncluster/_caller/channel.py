@@ -10,9 +10,11 @@ futures are pending, the I/O thread leaves a connection without a reader alone f
 somebody *heeds* one of them in another way.
 
 Past a few pending calls, a loop's small calls are put in a batch, without the lock, and sent in one step
-at the end of its turn. Every other step sends the batch first, which keeps the order.
+at the end of its turn. So are calls for refs, which are sent as soon as somebody waits. Every other step
+sends the batch first, which keeps the order.
 
-`submit`, `call_and_wait`, `read_for`, `heed` and `cancel` are for any thread. The rest needs the lock.
+`submit`, `submit_for_ref`, `call_and_wait`, `read_for`, `heed`, `flush` and `cancel` are for any thread. The
+rest needs the lock.
 """
 
 import asyncio
@@ -79,9 +81,10 @@ class Channel:
         self.connection: Connection | None = None
         self._ref, self._owner = ref, owner
         self._is_plain_and_open = False  # there is a connection, without TLS
-        self._batch: Batch[tuple[Waiter, calls.Outgoing]] = Batch(self._flush)
+        self._batch: Batch[tuple[Waiter, calls.Outgoing]] = Batch(self.flush)
         self._batched = self._batch.items
         self._batching_home: Any = _NOBODY  # the loop whose small calls join the batch
+        self._batches_refs = False
         self._reader: Any = None
         self._latest_home: object = None
         self._latest_home_since = 0  # the id from which every call has had that home
@@ -111,6 +114,14 @@ class Channel:
             )
         else:
             run_now(self.send_now, (waiter, request))
+
+    def submit_for_ref(self, ref: Waiter, request: calls.Outgoing) -> None:
+        if self._batches_refs and not (
+            request[_BUFFERS] or postponed or tracing.is_on or type(request[_PAYLOAD]) is Parcel
+        ):
+            self._batch.add((ref, request))
+        else:
+            self.submit(ref, request)
 
     def call_and_wait(self, handle: object, request: calls.Outgoing) -> Outcome:
         """Send a call and return its outcome. An interruption cancels it."""
@@ -157,6 +168,8 @@ class Channel:
                 signals.end()
 
     def _begin_reading(self, thread: BlockedThread, future: CallFuture) -> None:
+        if self._batched:
+            self._send_batch()
         connection, reader = self.connection, self._reader
         is_free = reader is None or (reader is io_thread.loop() and self._is_unheeded())
         if connection and not connection.lost and is_free and future._call_id in self.pending.waiters:
@@ -211,7 +224,7 @@ class Channel:
         if pending.held_back or type(request[_PAYLOAD]) is Parcel:
             if (admitted := self.passing.admit(waiter, request)) is None:
                 self._latest_home, self._latest_home_since = _NOBODY, pending.last_id
-                self._batching_home = _NOBODY
+                self._batching_home, self._batches_refs = _NOBODY, False
                 return
             request, held = admitted
         head = pending.add(waiter, request, connection.unsent if connection else 0)
@@ -263,32 +276,35 @@ class Channel:
             return True
         return False
 
-    def _flush(self) -> None:
-        steps.run(self._send_batch)
+    def flush(self) -> None:
+        if self._batched:
+            steps.run(self._send_batch)
 
     def _send_batch(self) -> None:
         pending, connection, batch = self.pending, self.connection, self._batched[:]
         del self._batched[: len(batch)]
         self._decide_on_batching()
-        home = self._batching_home
+        home = None if self._batches_refs else self._batching_home
         if connection and len(batch) <= MAX_ITEMS and {waiter._home for waiter, _ in batch} == {home}:
             connection.write(b"".join([pending.add(waiter, request, 0) or b"" for waiter, request in batch]))
+            if home is None:
+                self._choose_reader(connection, None)
             self._decide_on_batching()
         else:  # things have changed since
             for waiter, request in batch:
                 self._send_or_fail(waiter, request, True)
 
     def _decide_on_batching(self) -> None:
-        """Only a loop that reads its own replies may batch, and only while no limit could be reached."""
-        connection, reader = self.connection, self._reader
+        """A loop may batch if it reads its own replies. Nobody may while a limit could be reached."""
+        connection, home = self.connection, self._latest_home
         may_batch = (
             len(self.pending.waiters) >= EAGER_CALLS
             and connection
-            and reader is self._latest_home
-            and isinstance(reader, asyncio.AbstractEventLoop)
+            and (home is None or (home is self._reader and isinstance(home, asyncio.AbstractEventLoop)))
             and self.pending.has_room(MAX_ITEMS, _MAX_BATCH_BYTES + connection.unsent)
         )
-        self._batching_home = reader if may_batch else _NOBODY
+        self._batching_home = home if may_batch and home else _NOBODY
+        self._batches_refs = bool(may_batch and home is None and not self.pending.held_back)
 
     def _divert(self, call_id: int, request: calls.Outgoing) -> tuple[bytes, tuple[()]] | None:
         """If the buffers go through the worker, return what to send in place of the call."""
@@ -335,6 +351,7 @@ class Channel:
         )
 
     def heed(self) -> None:
+        self.flush()
         self._heeded_through = self.pending.last_id
         if self._reader is None:
             steps.run(self._read_if_unread)
@@ -401,7 +418,7 @@ class Channel:
         if self.pending.waiters:
             self._collect(connection, reader, to_finish, True)
         if len(self.pending.waiters) < EAGER_CALLS:
-            self._batching_home = _NOBODY
+            self._batching_home, self._batches_refs = _NOBODY, False
         if connection.lost:
             connection.close()
             self._reader = None
@@ -472,5 +489,5 @@ class Channel:
             self.connection.write(last_frame)
             self.connection.close()
         self.connection = self._reader = self._latest_home = None
-        self._is_plain_and_open, self._batching_home = False, _NOBODY
+        self._is_plain_and_open, self._batching_home, self._batches_refs = False, _NOBODY, False
         self.passing.hung_up()

@@ -105,7 +105,7 @@ class RemoteFunction:
 
     def ref(self, /, *args: Any, **kwargs: Any) -> refs.Ref:
         """Make the call, and return a `Ref` at once. A large result stays with the worker that makes it."""
-        extras = {**(self._extras or {}), calls.BY_REF: True}
+        extras = {**self._extras, calls.BY_REF: True} if self._extras else calls.ONLY_BY_REF
         ref: refs.Ref = self._send(args, kwargs, extras, lambda task: refs.for_call(task, None))
         return ref
 

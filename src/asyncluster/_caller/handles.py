@@ -96,13 +96,15 @@ def send_call(
 
 
 def send_for_ref(
-    handle: "Handle", name: str, encode: Callable[[], values.Encoded], extras: calls.Extras
+    handle: "Handle", name: str, extras: calls.Extras, encode: Callable[..., values.Encoded], *parts: Any
 ) -> refs.Ref:
-    """Send a call whose result stays where it is made."""
+    """Send a call whose result stays where it is made. ``encode(*parts)`` gives its arguments."""
     origin = handle._asyncluster_link
     ref = refs.for_call(origin, handle)
     try:
-        origin.channel.submit(ref, (calls.CALL, name, *encode(), {**(extras or {}), calls.BY_REF: True}))
+        payload, buffers = encode(*parts)
+        extras = {**extras, calls.BY_REF: True} if extras else calls.ONLY_BY_REF
+        origin.channel.submit_for_ref(ref, (calls.CALL, name, payload, buffers, extras))
     except BaseException as error:
         steps.run(
             ref._settle, FAILED if isinstance(error, SerializationError) else ABANDONED, error, (), None
@@ -360,7 +362,7 @@ class Method(functools.partial[Any]):
         """Send the call, and return a `Ref` at once. A large result stays with the actor's worker."""
         name, extras, handle = self.args
         peers = handle._asyncluster_link.channel.peers
-        return send_for_ref(handle, name, lambda: values.encode_arguments(args, kwargs, peers), extras)
+        return send_for_ref(handle, name, extras, values.encode_arguments, args, kwargs, peers)
 
     def options(self, **options: Any) -> "Method":
         """Return the method with a ``timeout`` of its own: seconds, or None for no limit."""

@@ -8,6 +8,7 @@ that have a link already, the process has two.
 """
 
 import asyncio
+import atexit
 import contextlib
 import time
 import weakref
@@ -511,6 +512,12 @@ class Link:
                 last = FAILED, make_error(), ()
             ending._settle(*last, None)
             io_thread.call_soon(self._let_go_if_unused)
+
+
+@atexit.register
+def _send_batches() -> None:
+    for link in listed():
+        link.channel.flush()
 
 
 @forks.in_child

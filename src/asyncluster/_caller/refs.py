@@ -10,8 +10,9 @@ import concurrent.futures
 import contextlib
 import copy
 import functools
-import os
+import itertools
 import queue
+import secrets
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Self
@@ -40,6 +41,7 @@ REACHING_SECONDS = 60.0  # and for values whose workers do not answer
 
 making: dict[int, "Ref"] = {}  # whose outcome this process is to hand on; by `id`, as copies are equal
 waits: list[None] = []  # one for each thread or task that is waiting for a ref
+_ids = itertools.count(secrets.randbits(127))
 _forks = 0  # between the first process and this one
 
 
@@ -75,7 +77,12 @@ class Ref:
         raise TypeError("a Ref comes from put(value), actor.method.ref(...) or function.ref(...)")
 
     def _start(self, ref_id: bytes | None = None) -> Self:
-        self._id, self._forks, self._call_id, self._size = ref_id or os.urandom(16), _forks, -1, 0
+        self._id, self._forks, self._call_id, self._size = (
+            ref_id or next(_ids).to_bytes(16, "little"),
+            _forks,
+            -1,
+            0,
+        )
         self._outcome: Outcome | None = None
         self._held: Sequence[Holding] = ()  # what the outcome refers to; for `STORED`, the value itself
         self._promise: Holding | None = None
@@ -108,7 +115,7 @@ class Ref:
 
     @property
     def id(self) -> bytes:
-        """16 random bytes, which all its copies share."""
+        """16 bytes, which all its copies share and no other ref has."""
         return self._id
 
     @staticmethod
@@ -205,7 +212,7 @@ class Ref:
         deadline = None if seconds is None else time.monotonic() + seconds
         waits.append(None)
         try:
-            if self._call_id >= 0 and seconds != 0 and self._forks == _forks and (origin := self._origin):
+            if seconds != 0 and self._forks == _forks and (origin := self._origin):
                 origin.read_for(self, seconds)
             if self._outcome is None:
                 self._wait_for_reader(deadline and max(deadline - time.monotonic(), 0))
@@ -294,6 +301,12 @@ class Ref:
         """Under the lock, unless nobody else has the ref yet."""
         if self._outcome is not None:
             return
+        if kind == PLAIN and not self._promise:  # the commonest, made short
+            self._outcome, self._origin, self._handle, self._needs = (kind, payload, ()), None, None, ()
+            making.pop(id(self), None)
+            if self._watchers:
+                self._tell_watchers()
+            return
         held: Sequence[Holding] = getattr(buffers, "held", [])
         self._held = (
             [holdings.find(*payload)] if kind == STORED and not held else held
@@ -302,13 +315,16 @@ class Ref:
         origin, promise = self._origin, self._promise
         self._origin = self._handle = self._promise = None
         self._needs = ()
-        watchers, self._watchers = self._watchers, []
         if making.pop(id(self), None):
             if promise and self._is_shared and not (kind == STORED and self._held[0] is promise):
                 _hand_on(promise, outcome, self._held)
-            elif kind in (RAISED, FAILED) and not watchers:
+            elif kind in (RAISED, FAILED) and not self._watchers:
                 source = next(iter(origin.refs), "a future") if origin else "put"
                 self._unseen = Unseen(f"nobody asked for this failure of {source}", self._own_outcome())
+        self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        watchers, self._watchers = self._watchers, []
         for watcher in watchers:
             watcher(self)
 
@@ -569,8 +585,8 @@ def _share_all() -> None:
 
 @forks.in_child
 def _forget_in_child() -> None:
-    global _forks
-    _forks += 1
+    global _forks, _ids
+    _forks, _ids = _forks + 1, itertools.count(secrets.randbits(127))
     forks.leave_alone(dict(making))
     making.clear()
     waits.clear()

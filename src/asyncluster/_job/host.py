@@ -39,7 +39,7 @@ _PURGE_SECONDS = 0.02
 _PAUSING_SECONDS = 2.0  # for the callers of an actor that is moving to stop sending
 
 _set_running_loop, _is_plain = asyncio._set_running_loop, values.is_plain
-_CALL, _PLAIN, _STOP = calls.CALL, calls.PLAIN, calls.STOP
+_CALL, _PLAIN, _STOP, _ONLY_BY_REF = calls.CALL, calls.PLAIN, calls.STOP, calls.ONLY_BY_REF
 
 
 _is_coroutine_type: Callable[[type], bool] = functools.lru_cache(64)(Coroutine.__subclasscheck__)
@@ -275,8 +275,9 @@ class Host:
 
     def _run(self, request: Request) -> bool:
         """Run a call, and return whether it has ended. If not, it goes on as a task."""
-        name, is_watched = request.name, request.extras or self._watches_all
-        self.actor.blocked_callers = request.blocked if request.extras else ()
+        name, has_extras = request.name, request.extras and request.extras != _ONLY_BY_REF
+        is_watched = has_extras or self._watches_all
+        self.actor.blocked_callers = request.blocked if has_extras else ()
         self.activity.cells[SINCE] = self._clock
         try:
             if request.operation == _CALL and type(request.payload) is tuple and not is_watched:

@@ -23,6 +23,7 @@ TIMEOUT = "timeout"  # the seconds for which it may run, in place of the actor's
 GANG = "gang"  # for a call to a whole gang: its caller's id, and its number among that caller's
 ALONE = "alone"  # should the job die, the caller has to learn whether this call had started
 BY_REF = "by ref"  # a large result stays with the worker, and the reply is `STORED`
+ONLY_BY_REF = {BY_REF: True}
 TAGS = "tags"  # of the values that the arguments refer to, which the job holds and then says `HELD`
 VALUES = "values"  # for arguments that were refs: [position or keyword, outcome, payload, buffers]
 TRACE = "trace"  # [a timeline's id, when it was made]; in its reply's, [that id, its times, inner records]

@@ -1,4 +1,4 @@
-"""Ray Core's API, on asyncluster's public one. docs/ray.md says what is covered.
+"""Ray Core's API, on asyncluster's public one. docs/migrating.md says what is covered.
 
 `install` makes ``import ray`` mean this package, as ``asyncluster run --ray`` does.
 """

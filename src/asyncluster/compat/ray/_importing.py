@@ -10,7 +10,7 @@ PACKAGE = __name__.rpartition(".")[0]
 
 
 def describe_gap(what: str) -> str:
-    return f"{what} is not covered by asyncluster's Ray layer; docs/ray.md lists what is"
+    return f"{what} is not covered by asyncluster's Ray layer; docs/migrating.md lists what is"
 
 
 def not_covered_in(module: str) -> Callable[[str], Any]:

@@ -2,9 +2,9 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import time
 from collections.abc import Generator
+from math import inf
 from types import GenericAlias
 from typing import Any
 
@@ -109,7 +109,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             raise ValueError(f"get takes an ObjectRef or a list of them, not {type(object_refs).__name__}")
         return get([object_refs], timeout=timeout)[0]
     refs = [each if type(each) is ObjectRef else as_object_ref(each) for each in object_refs]
-    _wait_for_all(refs, float("inf") if timeout is None else timeout)
+    _wait_for_all(refs, inf if timeout is None else timeout)
     return [each.result() for each in refs]
 
 
@@ -122,17 +122,27 @@ def as_object_ref(given: object) -> ObjectRef:
 def _wait_for_all(refs: list[ObjectRef], timeout: float) -> None:
     if timeout < 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None; not {timeout!r}")
-    deadline, patience, index = time.monotonic() + timeout, _FIRST_LOOK_SECONDS, 0
-    while index < len(refs):
-        with contextlib.suppress(TimeoutError):
-            for index in range(index, len(refs)):  # noqa: B020
-                if has_failed(refs[index].ref, max(min(patience, deadline - time.monotonic()), 0)):
-                    break
-            else:
-                return
-        for each in refs[index:]:
-            if each.ref.done() and has_failed(each.ref):
-                each.result()
-        if time.monotonic() >= deadline and not refs[index].ref.done():
-            raise GetTimeoutError(f"{refs[index]} was not ready within {timeout:g} s")
-        patience = min(2 * patience, _LAST_LOOK_SECONDS)
+    deadline, patience = time.monotonic() + timeout, _FIRST_LOOK_SECONDS
+    for index, each in enumerate(refs):
+        while not _has_ended(each, patience if timeout == inf else _within(deadline, patience)):
+            if time.monotonic() >= deadline:
+                raise GetTimeoutError(f"{each} was not ready within {timeout:g} s")
+            for later in refs[index + 1 :]:
+                _has_ended(later, 0)
+            patience = min(2 * patience, _LAST_LOOK_SECONDS)
+
+
+def _within(deadline: float, seconds: float) -> float:
+    return max(min(seconds, deadline - time.monotonic()), 0)
+
+
+def _has_ended(given: ObjectRef, seconds: float) -> bool:
+    """Wait that long for it, and raise its failure if it has one."""
+    try:
+        if given.ref.exception(seconds) is None:
+            return True
+    except TimeoutError:
+        return False
+    except concurrent.futures.CancelledError:
+        pass
+    return bool(given.result())
