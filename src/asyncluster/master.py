@@ -178,7 +178,7 @@ class Master(Service):
                 self._apply(number, message)
             case m.Heartbeat(usage):
                 self._apply(number, message)
-                self._observer.heard(number, usage)
+                self._observer.figures.heard(number, usage)
             case observing.Inquiry():
                 self._tasks.spawn(self._observer.answer(received))
             case m.CodeOffer(digest):

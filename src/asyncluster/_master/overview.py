@@ -1,48 +1,36 @@
 """What the master tells monitors: the scheduler's registry, joined with the figures from heartbeats.
 
-It only reads the scheduler. Figures are kept as they came and unpacked when somebody looks. An
-answer is built a slice at a time, serves all who ask while it is fresh, and takes a bounded share
-of the master's time however many ask.
+It only reads the scheduler. An answer is built a slice at a time, serves all who ask while it is fresh,
+and takes a bounded share of the master's time however many ask.
 """
 
 import asyncio
-import contextlib
 import itertools
 import json
-import struct
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import msgpack
-
+from asyncluster._master.figures import Figures, WorkerFigures
 from asyncluster._master.scheduler import Scheduler
 from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
+from asyncluster._master.search import Search
 from asyncluster._wire import observing as o
 from asyncluster._wire.addresses import Address
-from asyncluster._wire.frames import ProtocolError
 from asyncluster._wire.peer import Received
 
 T = TypeVar("T")
 
 MAX_LISTED_ACTORS = 3000
 MAX_LISTED_JOBS = 20_000
-HISTORY_SAMPLES = 300  # for each worker, one a heartbeat
 MAX_CHARTED_WORKERS = 32
 FRESH_SECONDS = 0.25
 _REST_FACTOR = 4  # after building an answer, the master rests this many times as long
 _SLICE_SECONDS = 0.005
 _MAX_EXPLAINED_DEMANDS = 20
 _MAX_GANGS = 100
-_SAMPLE = struct.Struct("d3f")  # the time, then cpu, memory and call rate
-
-
-@dataclass
-class _Figures:
-    usage: o.WorkerUsage = field(default_factory=o.WorkerUsage)
-    history: bytearray = field(default_factory=bytearray)
 
 
 class Observer:
@@ -51,44 +39,68 @@ class Observer:
     def __init__(self, scheduler: Scheduler, clock: Callable[[], float]) -> None:
         self._scheduler = scheduler
         self._clock = clock
-        self._workers: dict[int, _Figures] = {}
-        self._actors: dict[str, bytes] = {}
-        self._answers: dict[str, tuple[float, o.Overview]] = {}  # by search, with when it goes stale
+        self.figures = Figures(scheduler)
+        self._answers: dict[o.OverviewQuery, tuple[float, o.Overview]] = {}  # with when each goes stale
         self._turn = asyncio.Lock()
         self._rest_until = 0.0
 
-    def heard(self, peer: int, usage: bytes) -> None:
-        scheduler = self._scheduler
-        if not usage or peer not in scheduler.workers:
-            return
-        figures = self._workers.get(peer) or self._workers.setdefault(peer, _Figures())
-        try:
-            total, changed = msgpack.unpackb(usage)
-            figures.usage = o.WorkerUsage(*total[: len(o.WorkerUsage._fields)])
-            figures.history += _SAMPLE.pack(time.time(), *total[:3])
-            self._actors.update(changed)
-        except (TypeError, ValueError, struct.error) as error:
-            raise ProtocolError(f"a heartbeat is malformed: {error!r}") from None
-        del figures.history[: -HISTORY_SAMPLES * _SAMPLE.size]
-        if len(self._actors) > 2 * (len(scheduler.actors) + len(scheduler.ended)):
-            kept = (
-                self._actors.keys() & scheduler.actors.keys() | self._actors.keys() & scheduler.ended.keys()
-            )
-            self._actors = {job_id: self._actors[job_id] for job_id in kept}
-        if len(self._workers) > len(scheduler.workers):
-            self._workers = {peer: each for peer, each in self._workers.items() if peer in scheduler.workers}
-
     async def answer(self, received: Received) -> None:
-        if isinstance(question := received.message, o.JobsQuery):
-            received.answer(await self._jobs(question))
-        elif isinstance(question, o.OverviewQuery):
-            async with self._turn:
-                if not received.peer.goodbye:  # else it has given up waiting
-                    received.answer(await self._shared_overview(question.search))
+        match question := received.message:
+            case o.JobsQuery():
+                received.answer(await self._jobs(question))
+            case o.HistoryQuery(job_id):
+                received.answer(self._history(job_id))
+            case o.SummaryQuery(job_id):
+                received.answer(o.Overview(_dumps(self._summary(job_id)).encode()))
+            case o.OverviewQuery():
+                async with self._turn:
+                    if not received.peer.goodbye:  # else it has given up waiting
+                        received.answer(await self._shared_overview(question))
+
+    def _find(self, job_id: str) -> ActorRecord | None:
+        return self._scheduler.actors.get(job_id) or self._scheduler.ended.get(job_id)
+
+    def _addresses(self, worker_ids: set[str]) -> dict[str, str]:
+        return {
+            each.worker_id: str(Address(each.hello.host, each.hello.port))
+            for each in self._scheduler.workers.values()
+            if each.worker_id in worker_ids
+        }
+
+    def _history(self, job_id: str) -> o.History:
+        if not (actor := self._find(job_id)) or actor.is_slot:
+            return o.History(job_id, None, (), {})
+        addresses = self._addresses({life.worker_id for life in actor.lives})
+        return o.History(job_id, actor.info(), actor.lives, addresses)
+
+    def _summary(self, job_id: str) -> dict[str, Any] | None:
+        if not (actor := self._find(job_id)):
+            return None
+        is_waiting = not (actor.ended or actor.worker)
+        silence = self._clock() - actor.worker.last_heard if actor.worker and not actor.ended else 0.0
+        return {
+            **self._describe_actor(actor),
+            "waiting_for": self._why_held(actor) or self._scheduler.explain(actor) if is_waiting else None,
+            "silent_seconds": round(silence, 1),
+        }
+
+    def _why_held(self, actor: ActorRecord) -> str | None:
+        """Return what keeps it from a worker, unless that is a lack of room."""
+        if (until := self._scheduler.held.get(actor)) is None:
+            return None
+        if actor.is_missing:
+            return "the master has lost touch with its worker, which may yet bring it back"
+        if actor.request.lacks_arguments and not (actor.has_arguments or actor.epoch):
+            return "the calls that make its arguments have not finished"
+        if self._clock() < until < math.inf:
+            return "it has crashed again soon after a start, so there is a pause before the next"
+        if actor.gang and actor.gang not in self._scheduler.waiting.gangs:
+            return "the rest of its gang is not ready to start"
+        return None
 
     async def _jobs(self, question: o.JobsQuery) -> o.Jobs:
         scheduler, job = self._scheduler, question.job
-        if job and (known := scheduler.actors.get(job) or scheduler.ended.get(job)):
+        if job and (known := self._find(job)):
             found = [known]
         else:
             found = [
@@ -100,24 +112,23 @@ class Observer:
                 or (job and (_is_named(actor, job) or actor.job_id.startswith(job.lower())))
             ]
         found = sorted(found, key=lambda actor: actor.serial)[-MAX_LISTED_JOBS:]
-        workers = {actor.worker for actor in found}.intersection(scheduler.workers.values())
-        return o.Jobs(
-            tuple([actor.info() async for part in _slices(found) for actor in part]),
-            {each.worker_id: str(Address(each.hello.host, each.hello.port)) for each in workers if each},
-        )
+        addresses = self._addresses({actor.worker.worker_id for actor in found if actor.worker})
+        infos = tuple([actor.info() async for part in _slices(found) for actor in part])
+        return o.Jobs(infos, addresses, tuple(actor.job_id for actor in found if _has_failed(actor)))
 
-    async def _shared_overview(self, search: str) -> o.Overview:
+    async def _shared_overview(self, question: o.OverviewQuery) -> o.Overview:
         now = time.monotonic()
         self._answers = {key: each for key, each in self._answers.items() if each[0] > now}
-        if search not in self._answers:
+        if question not in self._answers:
             await asyncio.sleep(self._rest_until - now)
             began = time.thread_time()
-            overview = o.Overview(await self._overview(search.lower().split()))
+            search = Search(question.search, self.figures.worker_ids())
+            overview = o.Overview(await self._overview(search, question.state))
             self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_FACTOR
-            self._answers[search] = max(time.monotonic() + FRESH_SECONDS, self._rest_until), overview
-        return self._answers[search][1]
+            self._answers[question] = max(time.monotonic() + FRESH_SECONDS, self._rest_until), overview
+        return self._answers[question][1]
 
-    async def _overview(self, words: list[str]) -> bytes:
+    async def _overview(self, search: Search, only_state: str) -> bytes:
         scheduler = self._scheduler
         states: Counter[str] = Counter()
         owned: Counter[str] = Counter()
@@ -128,13 +139,15 @@ class Observer:
             for actor in part:
                 if actor.is_hidden:
                     continue
-                state = "failed" if bool(actor.ended and actor.ended.cause.is_failure) else actor.state
+                state = "failed" if _has_failed(actor) else actor.state
                 states[state] += 1
                 if not actor.ended:
                     owned[actor.creator.info.client_id] += 1
                     if not (actor.worker or actor.gang):
-                        waiting.setdefault(actor.demand, []).append(actor)
-                if not words or _matches(actor, state, words):
+                        waiting.setdefault(self._why_held(actor) or actor.demand, []).append(actor)
+                if only_state and state != only_state:
+                    continue
+                if not search or search.fits(actor, state, self.figures.of_actor(actor).method):
                     (urgent if actor.restarts or state == "failed" else others).append(actor)
         waiting |= {gang: gang.living for gang in scheduler.waiting.gangs}
         listed = (urgent + others)[:MAX_LISTED_ACTORS]
@@ -146,6 +159,12 @@ class Observer:
             "vacant_cpus": round(sum(info.vacant_cpus for info in infos), 4),
             "actor_counts": {**states, "dead": states["dead"] + states["failed"]},
             "unlisted_actors": len(urgent) + len(others) - len(listed),
+            "totals": {
+                "calls": self.figures.calls,
+                "errors": self.figures.errors,
+                "ended_actors": scheduler.endings.total(),
+                "failed_actors": scheduler.endings[True],
+            },
         }
         lists = {
             "workers": await _json_array(workers, self._describe_worker),
@@ -168,49 +187,39 @@ class Observer:
         }
         return (_dumps(summary)[:-1] + "".join(f',"{k}":{text}' for k, text in lists.items()) + "}").encode()
 
-    def _figures(self, worker: WorkerRecord) -> _Figures:
-        return self._workers.get(worker.peer) or _Figures()
-
-    def _charted(self, workers: list[WorkerRecord]) -> list[WorkerRecord]:
-        return sorted(workers, key=lambda each: -self._figures(each).usage.cpu)[:MAX_CHARTED_WORKERS]
+    def _charted(self, workers: list[WorkerRecord]) -> list[tuple[WorkerFigures, bool]]:
+        """Return the busiest, each with whether it has left."""
+        charted = [(self.figures.of_worker(worker), False) for worker in workers]
+        charted += [(figures, True) for figures in self.figures.of_departed_workers()]
+        return sorted(charted, key=lambda each: -each[0].usage.cpu)[:MAX_CHARTED_WORKERS]
 
     def _describe_worker(self, worker: WorkerRecord) -> dict[str, Any]:
         return {
             **vars(worker.info()),
-            **self._figures(worker).usage._asdict(),
+            **self.figures.of_worker(worker).usage._asdict(),
             "actors": sum(not actor.is_slot for actor in worker.actors.values()),
             "silent_seconds": round(self._clock() - worker.last_heard, 1),
         }
 
-    def _describe_history(self, worker: WorkerRecord) -> dict[str, Any]:
-        samples = _SAMPLE.iter_unpack(bytes(self._figures(worker).history))
-        return {
-            "worker_id": worker.worker_id,
-            "samples": [
-                (round(at, 1), round(cpu, 2), int(size), round(rate, 1)) for at, cpu, size, rate in samples
-            ],
-        }
+    def _describe_history(self, charted: tuple[WorkerFigures, bool]) -> dict[str, Any]:
+        figures, has_left = charted
+        return {"worker_id": figures.worker_id, "samples": figures.samples(), "has_left": has_left}
 
     def _describe_waiting(self, actors: list[ActorRecord]) -> dict[str, Any]:
         return {
             "classes": dict(Counter(actor.request.ref.class_name for actor in actors).most_common(5)),
             "count": len(actors),
-            "seconds": round(self._clock() - actors[0].created, 1),
-            "reason": self._scheduler.explain(actors[0]),
+            "seconds": round(max(0.0, self._clock() - actors[0].created), 1),
+            "reason": self._why_held(actors[0]) or self._scheduler.explain(actors[0]),
         }
 
     def _describe_actor(self, actor: ActorRecord) -> dict[str, Any]:
-        usage, now = o.ActorUsage(), self._clock()
-        if packed := self._actors.get(actor.job_id):
-            with contextlib.suppress(TypeError, ValueError):
-                usage = o.ActorUsage(*msgpack.unpackb(packed)[: len(o.ActorUsage._fields)])
-        if actor.ended or not actor.worker:  # its worker may have gone without a last word
-            usage = o.ActorUsage(usage.calls, usage.errors, usage.call_seconds, latency=usage.latency)
+        now = self._clock()
         return {
             **vars(actor.info()),
-            **usage._asdict(),
-            "failed": bool(actor.ended and actor.ended.cause.is_failure),
-            "age_seconds": round(now - actor.created, 1),
+            **self.figures.of_actor(actor)._asdict(),
+            "failed": _has_failed(actor),
+            "age_seconds": round(max(0.0, now - actor.created), 1),
             "dead_seconds": round(now - actor.ended_at, 1) if actor.ended else None,
         }
 
@@ -223,11 +232,8 @@ def _is_named(actor: ActorRecord, name: str) -> bool:
     return actor.request.name == name
 
 
-def _matches(actor: ActorRecord, state: str, words: list[str]) -> bool:
-    request, worker = actor.request, actor.worker.worker_id if actor.worker else ""
-    ids = f"{actor.job_id} {actor.creator.info.client_id} {actor.gang.terms.leader_id if actor.gang else ''}"
-    text = f"{request.ref.class_name} {request.name or ''} {state} {worker} {ids}".lower()
-    return all(word in text for word in words)
+def _has_failed(actor: ActorRecord) -> bool:
+    return bool(actor.ended and actor.ended.cause.is_failure)
 
 
 async def _slices(items: Sequence[T], step: int = 100) -> AsyncIterator[Sequence[T]]:

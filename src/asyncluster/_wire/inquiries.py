@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -13,7 +13,7 @@ from asyncluster._wire import observing as o
 from asyncluster._wire.addresses import Address, parse_address
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster._wire.tokens import Credentials
-from asyncluster.errors import NotConnectedError
+from asyncluster.errors import ClusterError, NotConnectedError
 from asyncluster.status import ActorInfo, ClusterStatus
 
 A = TypeVar("A", bound=m.Answer)
@@ -62,21 +62,30 @@ class Inquirer:
     async def status(self) -> ClusterStatus:
         return (await ask_master_once(self.master, self.credentials, m.StatusQuery(), m.StatusReport)).status
 
-    async def overview(self, search: str = "") -> bytes:
-        return (await self._ask(o.OverviewQuery(search), o.Overview)).json
+    async def overview(self, search: str = "", state: str = "") -> bytes:
+        return (await self._ask(o.OverviewQuery(search, state), o.Overview)).json
+
+    async def summary(self, job_id: str) -> bytes:
+        return (await self._ask(o.SummaryQuery(job_id), o.Overview)).json
+
+    async def history(self, job_id: str) -> o.History:
+        return await self._ask(o.HistoryQuery(job_id), o.History)
 
     async def jobs(self, *, client_id: str | None = None, job: str | None = None) -> o.Jobs:
         return await self._ask(o.JobsQuery(client_id, job), o.Jobs)
 
     async def dial_worker_of(self, actor: ActorInfo, jobs: o.Jobs) -> socket.socket:
         """Connect to the worker of ``actor``, which is one of ``jobs``."""
-        if actor.worker not in jobs.addresses:
-            raise NotConnectedError(f"its worker, {actor.worker}, has left the cluster")
-        text = jobs.addresses[actor.worker]
+        return await self.dial_worker(actor.worker, jobs.addresses)
+
+    async def dial_worker(self, worker_id: str | None, addresses: Mapping[str, str]) -> socket.socket:
+        if worker_id is None or worker_id not in addresses:
+            raise NotConnectedError(f"its worker, {worker_id}, has left the cluster")
+        text = addresses[worker_id]
         address = parse_address(text)
         if text.startswith(":"):
             address = address._replace(host=self.master.host)
-        target = dialling.Target(opening=f"cannot reach the worker {actor.worker} at {{}}: ")
+        target = dialling.Target(opening=f"cannot reach the worker {worker_id} at {{}}: ")
         return (await dialling.dial(address, self.credentials, target, ANSWER_SECONDS))[0]
 
     @contextlib.asynccontextmanager
@@ -100,15 +109,44 @@ class ActorQueries:
     actor: ActorInfo
     worker: Peer
 
-    async def read(self, offset: int, size: int) -> o.LogPiece:
-        return await self._ask(o.LogQuery(self.actor.job_id, offset, size), o.LogPiece)
-
     async def stack(self) -> str | None:
         return (await self._ask(o.StackQuery(self.actor.job_id), o.Stack)).text
 
     async def _ask(self, question: m.Message, kind: type[A]) -> A:
+        return await _ask_worker(self.worker, self.actor.worker, question, kind)
+
+
+class WorkerConnections:
+    """Dials each worker once. One that has failed is not waited for again, until `forget_failures`."""
+
+    def __init__(self, inquirer: Inquirer) -> None:
+        self._inquirer = inquirer
+        self._peers: dict[str, Peer] = {}
+        self._failures: dict[str, str] = {}
+
+    async def ask(self, worker_id: str, addresses: Mapping[str, str], question: m.Message, kind: type[A]) -> A:
+        if worker_id in self._failures:
+            raise NotConnectedError(self._failures[worker_id])
         try:
-            return await patiently(ANSWER_SECONDS, self.worker.ask(question, kind))
-        except (NotConnectedError, TimeoutError) as error:
-            reason = str(error) or "no answer came"
-            raise NotConnectedError(f"lost the worker {self.actor.worker}: {reason}") from None
+            if worker_id not in self._peers:
+                self._peers[worker_id] = Peer(await self._inquirer.dial_worker(worker_id, addresses))
+            return await _ask_worker(self._peers[worker_id], worker_id, question, kind)
+        except ClusterError as error:
+            self._failures[worker_id] = str(error)
+            if peer := self._peers.pop(worker_id, None):
+                peer.close()
+            raise NotConnectedError(str(error)) from None
+
+    def forget_failures(self) -> None:
+        self._failures.clear()
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            peer.close()
+
+
+async def _ask_worker(worker: Peer, worker_id: str | None, question: m.Message, kind: type[A]) -> A:
+    try:
+        return await patiently(ANSWER_SECONDS, worker.ask(question, kind))
+    except (NotConnectedError, TimeoutError) as error:
+        raise NotConnectedError(f"lost the worker {worker_id}: {str(error) or 'no answer came'}") from None

@@ -18,11 +18,16 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
 SLOT, WORKER, BESIDE = "slot", "worker", "beside"
+MAX_LIVES = 100  # of one actor, that are told apart in its log
 
 
 def client_id_of(job_id: str, epoch: int) -> str:
     """Return the id under which an incarnation joins the master, to create and call other actors."""
     return hashlib.sha256(f"{job_id} {epoch}".encode()).hexdigest()[:32]
+
+
+def without_output(cause: Cause) -> str:
+    return str(cause).partition("\nIts last output:")[0]
 
 
 class Answer(Message):
@@ -168,6 +173,19 @@ class Incarnation(Message):
     def waits_for_creator(self) -> bool:
         """Only the first does: word of its construction may be lost, and the creator would not call again."""
         return not (self.was_constructed or self.restarts)
+
+
+class Life(Message):
+    """An incarnation as a part of its actor's log. ``worker_id`` is empty if no process was started."""
+
+    epoch: int
+    number: int  # from 1
+    worker_id: str = ""
+    pid: int = 0
+    cause: str = ""  # of its end
+    log_size: int = 0  # this and the next are from its latest `LastLines`
+    last_lines: bytes = b""
+    has_earlier: bool = False  # it stands for the lives before it too, which are no longer told apart
 
 
 # Anyone and the master
@@ -478,6 +496,7 @@ class Start(Message):
     gpus: tuple[str, ...]
     has_store: bool
     seat: Seat | None = None
+    earlier_lives: tuple[Life, ...] = ()
 
     @property
     def job_id(self) -> str:
@@ -487,6 +506,13 @@ class Start(Message):
 class Started(AboutJob):
     pid: int
     log_path: str
+
+
+class LastLines(AboutJob):
+    """The end of what this incarnation has written, for when its worker has gone."""
+
+    log_size: int
+    lines: bytes
 
 
 class Holding(Message):

@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from asyncluster._wire.messages import Answer, Message
+from asyncluster._wire.messages import Answer, Life, Message
 from asyncluster.status import ActorInfo
 
 MAX_PIECE_BYTES = 1 << 20
@@ -62,11 +62,16 @@ class Backlog(Message):
 
 
 class LogQuery(Message):
-    """Answered by `LogPiece`. Offsets count from the first byte that the actor ever wrote."""
+    """Answered by `LogPiece`. Offsets count from the first byte that the actor ever wrote on this worker.
+
+    With an ``epoch``, the log is only what that incarnation wrote; and those before it, if ``with_earlier``.
+    """
 
     job_id: str
     offset: int
     size: int
+    epoch: int | None = None
+    with_earlier: bool = False
 
 
 class LogPiece(Answer):
@@ -78,6 +83,22 @@ class LogPiece(Answer):
     end: int = 0
     offset: int = 0
     data: bytes = b""
+
+
+class DetailsQuery(Message):
+    """Answered by `DetailsReport`."""
+
+    job_id: str
+    epoch: int
+
+
+class DetailsReport(Answer):
+    """As in `activity.Details`."""
+
+    known: bool
+    methods: tuple[tuple[str, int, int, float], ...] = ()
+    failure: str = ""
+    failure_seconds: float = 0.0  # its age
 
 
 class StackQuery(Message):
@@ -98,9 +119,16 @@ class Inquiry(Message):
 
 
 class OverviewQuery(Inquiry):
-    """Answered by `Overview`, which lists the actors that match every word of ``search``."""
+    """Answered by `Overview`, which lists the actors that match every word of ``search``, and ``state``."""
 
     search: str = ""
+    state: str = ""
+
+
+class SummaryQuery(Inquiry):
+    """Answered by `Overview` with one actor's entry and why it waits, or with null."""
+
+    job_id: str
 
 
 class Overview(Answer):
@@ -120,6 +148,22 @@ class Jobs(Answer):
     """Oldest first, ended ones too. ``addresses`` has their workers that are still there, by id."""
 
     actors: tuple[ActorInfo, ...]
+    addresses: dict[str, str]
+    failed: tuple[str, ...] = ()  # the ids of those that ended without anyone asking
+
+
+class HistoryQuery(Inquiry):
+    """Answered by `History`."""
+
+    job_id: str
+
+
+class History(Answer):
+    """``actor`` is None if it is unknown. ``addresses`` is as in `Jobs`, for all its ``lives``."""
+
+    job_id: str
+    actor: ActorInfo | None
+    lives: tuple[Life, ...]
     addresses: dict[str, str]
 
 

@@ -28,6 +28,8 @@ from asyncluster._worker.pool import Pool
 from asyncluster.errors import ClusterError
 
 MEMORY_CHECK_SECONDS = 0.2
+LAST_LINES_SECONDS = 1.0
+LAST_LINES_JOBS = 4  # each time, so that output costs the master little however many actors print
 
 # Makes an assignment from the start, the working folder, the import paths, the log's path and the stem.
 Assign = Callable[[m.Start, str, tuple[str, ...], str, str], m.Assignment]
@@ -77,6 +79,7 @@ class Hosting:
         self._is_unfit = False
         self._tasks = Tasks()
         self._tasks.spawn(self._check_memory_forever())
+        self._tasks.spawn(self._tell_last_lines_forever())
         self._tasks.spawn(code.mend_forever())
 
     def job(self, job_id: str) -> Job | None:
@@ -179,7 +182,7 @@ class Hosting:
         """See an actor from its start to its end, and leave the news of that in its record."""
         hosted = self._hosted[job_id]
         try:
-            with self._inspector.watching(job_id) as (log_path, stem):
+            with self._inspector.watching(job_id, hosted.start.incarnation.epoch) as (log_path, stem):
                 async with self._code.provide(hosted.start.request.spec) as (cwd, import_paths):
                     began = time.monotonic()
                     assignment = self._assign(hosted.start, cwd, import_paths, log_path, stem)
@@ -192,6 +195,7 @@ class Hosting:
                     for news in job.early_news:
                         self._pass_on(hosted, news)
                     last = await self._await_end(job_id, job, stem + ACTIVITY_SUFFIX)
+                    self._tell_last_lines(job_id)
                     await self._check_for_lost_code(hosted.start, job, began)
         except (CodeMissing, ValueError) as error:
             hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
@@ -254,6 +258,16 @@ class Hosting:
             del self._routes[route]
         if not self._report(hosted.ended) or hosted.start.request.ref.max_restarts:
             self._remembered[hosted.start.job_id] = hosted.holding(has_ended=True)
+
+    def _tell_last_lines(self, job_id: str) -> None:
+        if lines := self._inspector.last_lines(job_id):
+            self._report(lines)
+
+    async def _tell_last_lines_forever(self) -> None:
+        while True:
+            await asyncio.sleep(LAST_LINES_SECONDS)
+            for job_id in self._inspector.untold_jobs(LAST_LINES_JOBS):
+                self._tell_last_lines(job_id)
 
     async def _check_memory_forever(self) -> None:
         while True:

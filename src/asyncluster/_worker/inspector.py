@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Iterator
 
 from asyncluster._runtime.tasks import Tasks, one_round, patiently
@@ -11,6 +12,7 @@ from asyncluster._wire import activity
 from asyncluster._wire import messages as m
 from asyncluster._wire import observing as o
 from asyncluster._wire.peer import Peer, Received
+from asyncluster._worker.details import EndedDetails
 from asyncluster._worker.echo import Echo
 from asyncluster._worker.job import Job
 from asyncluster._worker.logs import Logs
@@ -30,6 +32,8 @@ class Inspector:
         self.logs = logs
         self._scratch = scratch
         self._meter = Meter()
+        self._ended_details = EndedDetails()
+        self._untold: dict[str, None] = {}  # jobs with new output for the master, longest waiting first
         self._echoes: dict[str, Echo] = {}
         self._stack_turn = asyncio.Lock()
         self._tasks = Tasks()
@@ -40,15 +44,17 @@ class Inspector:
         await self.logs.enforce()
 
     @contextlib.contextmanager
-    def watching(self, job_id: str) -> Iterator[tuple[str, str]]:
+    def watching(self, job_id: str, epoch: int) -> Iterator[tuple[str, str]]:
         """For the life of one job. Gives the path of its log, and the stem of its other files."""
         stem = str(self._scratch.ensure() / job_id)
-        log = self.logs.open(job_id)
+        log = self.logs.open(job_id, epoch)
         self._meter.gauges[job_id] = Gauge(stem + o.ACTIVITY_SUFFIX)
         try:
             yield log.path, stem
         finally:
             self._meter.retire(job_id)
+            self._ended_details.keep(job_id, epoch, activity.read_details(stem + o.ACTIVITY_SUFFIX))
+            self._untold.pop(job_id, None)
             self.logs.close(job_id)
             if echo := self._echoes.pop(job_id, None):
                 echo.send_news(everything=True)
@@ -71,6 +77,22 @@ class Inspector:
     def start_over(self) -> None:
         """Call it on joining a master."""
         self._meter.start_over()
+        for log in self.logs.live.values():
+            log.told = 0
+
+    def untold_jobs(self, count: int) -> list[str]:
+        """Return some of the jobs for which `last_lines` has news."""
+        return list(itertools.islice(self._untold, count))
+
+    def last_lines(self, job_id: str) -> m.LastLines | None:
+        """Return what the master should hold of a running job's log, unless it does already."""
+        self._untold.pop(job_id, None)
+        log = self.logs.live[job_id]
+        log.refresh()
+        if log.told == log.end:
+            return None
+        log.told = log.end
+        return m.LastLines(job_id, *log.last_lines())
 
     def receive(self, received: Received) -> None:
         peer = received.peer
@@ -94,6 +116,8 @@ class Inspector:
                 gauge = self._meter.gauges.get(job_id)
                 reading = activity.read(gauge.path) if gauge else activity.Reading()
                 received.answer(o.Running(reading.method, reading.method_seconds, reading.call))
+            case o.DetailsQuery(job_id, epoch):
+                received.answer(self._details(job_id, epoch))
             case o.LogQuery() | o.StackQuery():
                 self._tasks.spawn(self._answer(received, message))
             case _:
@@ -103,6 +127,14 @@ class Inspector:
         self._echoes = {job_id: echo for job_id, echo in self._echoes.items() if echo.peer is not peer}
         for gauge in self._meter.gauges.values():
             gauge.pending.pop(peer, None)
+
+    def _details(self, job_id: str, epoch: int) -> o.DetailsReport:
+        details = self._ended_details.get(job_id, epoch)
+        if (log := self.logs.live.get(job_id)) and epoch == next(reversed(log.lives)):
+            details = activity.read_details(self._meter.gauges[job_id].path)
+        if not details:
+            return o.DetailsReport(known=False)
+        return o.DetailsReport(True, details.methods, details.failure, max(0, time.time() - details.failed_at))
 
     def _open_files(self) -> dict[int, list[str]]:
         files = {}
@@ -122,19 +154,27 @@ class Inspector:
             for job_id in self.logs.sweep():
                 if echo := self._echoes.get(job_id):
                     echo.send_news()
+                if (log := self.logs.live[job_id]).told != log.end and self._meter.gauges[job_id].job:
+                    self._untold[job_id] = None
             with one_round("trim logs"):
                 await self.logs.enforce()
 
     async def _answer(self, received: Received, question: o.LogQuery | o.StackQuery) -> None:
         try:
             if isinstance(question, o.LogQuery):
-                received.answer(await self.logs.read(question.job_id, question.offset, question.size))
+                received.answer(await self._read_log(question))
             else:
                 received.answer(o.Stack(await self.stack(question.job_id)))
         except OSError as error:
             received.peer.send(
                 m.Goodbye(f"the worker cannot read the actor's files: {error.strerror}", False)
             )
+
+    async def _read_log(self, question: o.LogQuery) -> o.LogPiece:
+        offset, size = question.offset, question.size
+        if question.epoch is not None and (log := self.logs.get(question.job_id)):
+            return await log.read_life(question.epoch, offset, size, with_earlier=question.with_earlier)
+        return await self.logs.read(question.job_id, offset, size)
 
     async def stack(self, job_id: str) -> str | None:
         async with self._stack_turn:

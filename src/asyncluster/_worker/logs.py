@@ -15,11 +15,13 @@ from typing import BinaryIO
 
 from asyncluster._runtime.sizes import parse_size
 from asyncluster._runtime.tasks import off_loop
+from asyncluster._wire.messages import MAX_LIVES
 from asyncluster._wire.observing import MAX_PIECE_BYTES, LogPiece
 
 MAX_LOG_BYTES = "64MiB"
 MAX_TOTAL_LOG_BYTES = "1GiB"
 MAX_ENDED_LOGS = 10_000
+LAST_LINES_BYTES = 2000
 _SMALLEST_LIMIT = 64 << 10
 _LOGS_PER_TURN = 16
 _MAX_TURNS = 10
@@ -43,6 +45,8 @@ class Log:
         self.start = self.end = 0
         self.quiet_sweeps = 0
         self.echoed = 0  # how far its creator has seen it
+        self.told = 0  # where it ended when the master was last given its last lines
+        self.lives: dict[int, int] = {}  # the offset at which each begins, by epoch, oldest first
         self._base = 0  # the offset of the file's first byte
         self._older_path = path + ".1"  # holds what is kept from before that
 
@@ -84,6 +88,32 @@ class Log:
                     data = await wrap(file, loop=asyncio.get_running_loop()).read(length)
             if offset >= self.start and base == self._base:  # else it was trimmed meanwhile
                 return LogPiece(True, live, self.start, end, offset, data)
+
+    def begin_life(self, epoch: int) -> None:
+        self.refresh()
+        self.live, self.lives[epoch], self.told = True, self.end, self.end
+        if len(self.lives) > 2 * MAX_LIVES:  # the master does not hear of those that fail to start
+            del self.lives[next(iter(self.lives))]
+
+    async def read_life(self, epoch: int, offset: int, size: int, *, with_earlier: bool = False) -> LogPiece:
+        """Read as if the log were only what that incarnation wrote."""
+        if epoch not in self.lives:
+            return LogPiece(known=False)
+        begin = 0 if with_earlier else self.lives[epoch]
+        piece = await self.read(begin + offset, size)
+        later = [at for each, at in self.lives.items() if each > epoch]
+        end = min([piece.end, *later])
+        start, offset = (min(max(at, begin), end) for at in (piece.start, piece.offset))
+        data = piece.data[: end - offset]
+        return LogPiece(True, piece.live and not later, start - begin, end - begin, offset - begin, data)
+
+    def last_lines(self) -> tuple[int, bytes]:
+        """Return how much the latest life has written, and the end of that."""
+        begin = next(reversed(self.lives.values()))
+        offset = max(begin, self.start, self.end - LAST_LINES_BYTES)
+        data = self.peek(offset, LAST_LINES_BYTES)
+        cut = data.find(b"\n", 0, -1) + 1 or data.find(b"\r", 0, -1) + 1 if offset > begin else 0
+        return offset + len(data) - begin, data[cut:]
 
     def _locate(self, offset: int, size: int) -> tuple[str, int, int]:
         if offset >= self._base:
@@ -149,15 +179,18 @@ class Logs:
     def get(self, job_id: str) -> Log | None:
         return self.live.get(job_id) or self._ended.get(job_id)
 
-    def open(self, job_id: str) -> Log:
+    def open(self, job_id: str, epoch: int) -> Log:
         """An actor that comes back goes on with the log that it had."""
         log = self._ended.get(job_id)
         if not (log and log.end and os.path.exists(log.path)):
+            silent_lives = log.lives if log and not log.end else {}
             log = Log(self._unused_path(job_id))
+            log.lives = silent_lives
         self._folder.mkdir(parents=True, exist_ok=True)
         os.close(os.open(log.path, os.O_WRONLY | os.O_CREAT, 0o600))  # the job would fail at this, too late
         self._ended.pop(job_id, None)
-        log.live, self.live[job_id] = True, log
+        self.live[job_id] = log
+        log.begin_life(epoch)
         return log
 
     def _unused_path(self, job_id: str) -> str:

@@ -8,10 +8,9 @@ from pathlib import Path
 import click
 
 import asyncluster
-from asyncluster._wire.inquiries import ActorQueries, find_tail, read_range
+from asyncluster._wire.log_reader import LogReader, Note, open_log
 from asyncluster.cli import options
 from asyncluster.cli.jobs import condition, find, inquirer_for, printable, title
-from asyncluster.errors import NotConnectedError
 
 _POLL_SECONDS = 0.1
 
@@ -23,74 +22,47 @@ _POLL_SECONDS = 0.1
 @options.address("The master.", options.LOCAL_MASTER)
 @options.token_file
 def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Path | None) -> None:
-    """Print an actor's output. JOB is its name, its job id, or the start of that."""
+    """Print an actor's output, from all its lives. JOB is its name, its job id, or the start of that."""
     inquirer = inquirer_for(address, token_file)
 
     async def show() -> None:
-        actor, jobs = await find(inquirer, job)
-        offsets: dict[str | None, int] = {}  # by worker: a restarted actor may come back to one
-        while True:
-            try:
-                if actor.log_path:
-                    async with inquirer.at_worker_of(actor, jobs) as queries:
-                        if actor.worker not in offsets:
-                            offsets[actor.worker] = await _print_kept(queries, None if offsets else lines)
-                        while (
-                            follow and (piece := await queries.read(offsets[actor.worker], sys.maxsize)).known
-                        ):
-                            if missed := max(0, piece.offset - offsets[actor.worker]):
-                                _report_gap(missed)
-                            _write(piece.data)
-                            offsets[actor.worker] = piece.offset + len(piece.data)
-                            if not piece.data and not piece.live:
-                                break
-                            await asyncio.sleep(0 if piece.data else _POLL_SECONDS)
-            except NotConnectedError:
-                if not follow or not offsets:
-                    raise
-            if not follow or actor.state == "dead":
-                break
-            await asyncio.sleep(_POLL_SECONDS)
-            actor, jobs = await find(inquirer, actor.job_id)
-        if (follow or not actor.log_path) and (actor.cause or not follow):
-            click.echo(f"{title(actor)} {condition(actor)}", err=True)
-        if actor.restart_cause and not (actor.log_path or actor.cause):
-            # Between two lives no worker serves its log, but the cause ends with the last of it.
-            account = f"Before that it {actor.restart_cause}"
-            click.echo("\n".join(map(printable, account.splitlines())), err=True)
+        actor, _ = await find(inquirer, job)
+        printer = _Printer()
+        with open_log(inquirer, await inquirer.history(actor.job_id)) as log:
+            if lines is not None:
+                await log.go_to_last_lines(lines)
+            await printer.print_news(log)
+            while follow and not log.is_over:
+                await asyncio.sleep(_POLL_SECONDS)
+                await printer.print_news(log)
+        if not log.history.actor:
+            raise click.ClickException(f"the master no longer knows {title(actor)}")
+        if follow or not log.history.actor.log_path:
+            click.echo(f"{title(actor)} {condition(log.history.actor)}", err=True)
+        elif log.trouble and not printer.has_output:
+            sys.exit(1)
 
     with contextlib.suppress(KeyboardInterrupt):
         asyncluster.run(show())
 
 
-async def _print_kept(queries: ActorQueries, lines: int | None) -> int:
-    """Print the log as it is now, and return where it ends."""
-    state = await queries.read(0, 0)
-    if not state.known:
-        raise click.ClickException(
-            f"the log of {title(queries.actor)} was dropped to make room; see --max-total-log-bytes"
-        )
-    start, end = (
-        (state.start, state.end) if lines is None else await find_tail(queries.read, lines, state.end)
-    )
-    if start == state.start > 0:
-        click.echo(f"The first {start:,} bytes were dropped; see --max-log-bytes.", err=True)
-    missed = end - start
-    async for data in read_range(queries.read, start, end):
-        _write(data)
-        missed -= len(data)
-    if missed:
-        _report_gap(missed)
-    return end
+class _Printer:
+    """Standard output gets the actor's bytes and nothing else. Notes go to standard error."""
 
+    def __init__(self) -> None:
+        self.has_output = False
+        self._is_within_line = False
 
-def _report_gap(size: int) -> None:
-    click.echo(f"{size:,} bytes were dropped before they could be read; see --max-log-bytes.", err=True)
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+    async def print_news(self, log: LogReader) -> None:
+        async for part in log.news():
+            if isinstance(part, Note):
+                text = "\n".join(map(printable, str(part).split("\n")))
+                click.echo("\n" * self._is_within_line + text, err=True)
+                self._is_within_line = False
+            else:
+                sys.stdout.buffer.write(part)
+                sys.stdout.buffer.flush()
+                self.has_output, self._is_within_line = True, not part.endswith(b"\n")
 
 
 @click.command()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from asyncluster._master.scheduler.capacity import CPU, GPU, LEASED, UNIT, Capacity, Demand, plain
+from asyncluster._master.scheduler.lives import Lives, amended, merged
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.causes import Cause, Code, Kind
 from asyncluster._wire.messages import (
@@ -17,10 +18,12 @@ from asyncluster._wire.messages import (
     Ended,
     GangRef,
     Incarnation,
+    Life,
     Placed,
     Restarting,
     Started,
     WorkerHello,
+    without_output,
 )
 from asyncluster.status import ActorInfo, ClientInfo, GangInfo, WorkerInfo
 
@@ -191,6 +194,7 @@ class ActorRecord:
     crashes: int = 0  # the restarts that count against max_restarts
     quick_crashes: int = 0  # in a row
     restart_cause: Cause | None = None
+    lives: Lives = ()
     last_host: WorkerRecord | None = None  # keeps a copy of this record until the actor has started again
     ended: Ended | None = None
     ended_at: float = 0.0
@@ -300,6 +304,13 @@ class ActorRecord:
         self.restarts, self.crashes = max(self.restarts, known.restarts), max(self.crashes, known.crashes)
         self.was_constructed |= known.was_constructed
         self.has_checkpoint |= known.has_checkpoint
+
+    def note_start(self, worker: WorkerRecord, started: Started) -> None:
+        self.lives = merged(self.lives, Life(self.epoch, self.restarts + 1, worker.worker_id, started.pid))
+
+    def note_end(self, cause: Cause) -> None:
+        lives = merged(self.lives, Life(self.epoch, self.restarts + 1))
+        self.lives = amended(lives, self.epoch, cause=without_output(cause))
 
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):

@@ -17,6 +17,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from asyncluster._master.scheduler.contact import Contact
+from asyncluster._master.scheduler.lives import merged
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, Silence, WorkerRecord
 from asyncluster._master.scheduler.registry import Registry
 from asyncluster._wire import messages as m
@@ -108,6 +109,9 @@ class Recovery(Registry):
             self._evict(actor.worker, job_id)
         self._hold(actor, self._now)
         actor.continue_from(start.incarnation)
+        actor.lives = merged(actor.lives, *start.earlier_lives)
+        if holding.started:
+            actor.note_start(worker, holding.started)
         actor.stop_missing()
         actor.was_constructed |= holding.constructed
         actor.constructed, actor.progress = holding.constructed, holding.progress

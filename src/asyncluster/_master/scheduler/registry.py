@@ -14,7 +14,7 @@ Invariants, after every event:
 import itertools
 import math
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from asyncluster._master.scheduler import placement
@@ -25,8 +25,8 @@ from asyncluster._wire.causes import Cause, Code, Kind, because
 
 # A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
 EPOCH_STEP = 1 << 16
-MAX_ENDED_ACTORS = 1000  # remembered with their causes
-MAX_ENDED_LEASES = 20  # among those, that were given back; and as many that failed
+MAX_ENDED_ACTORS = 1000  # remembered with their causes; and as many again that failed
+MAX_ENDED_LEASES = 20  # that were given back; and as many that failed
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
 MAX_PAUSE_SECONDS = 10.0
@@ -44,6 +44,7 @@ class Registry:
         self.clients: dict[int, ClientRecord] = {}
         self.actors: dict[str, ActorRecord] = {}
         self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
+        self.endings: Counter[bool] = Counter()  # of all that were ever listed, by whether they failed
         self.on_ended: Callable[[ActorRecord], object] = lambda _: None
         self.waiting = placement.Waiting(self.workers)
         self.held: dict[ActorRecord, float] = {}  # back from waiting, until when
@@ -52,8 +53,7 @@ class Registry:
         self._watchers: dict[str, set[ClientRecord]] = {}
         self._shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
         self._roots: weakref.WeakValueDictionary[str, Root] = weakref.WeakValueDictionary()
-        # By whether they had a process, and whether they failed.
-        self._ended_leases: dict[tuple[bool, bool], deque[str]] = defaultdict(deque)
+        self._ended_alike: dict[tuple[bool, ...], deque[str]] = defaultdict(deque)
         self._serials = itertools.count()
         self._now = 0.0
         self._outgoing: list[tuple[int, m.Message]] = []
@@ -125,7 +125,7 @@ class Registry:
             incarnation, creator = actor.incarnation(), actor.creator
             self._send(
                 worker.peer,
-                m.Start(actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat),
+                m.Start(actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat, actor.lives),
             )
             if (
                 worker.capacity.is_crowded
@@ -140,7 +140,9 @@ class Registry:
                 self._send(creator.peer, m.Notice(text))
 
     def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
+        assert actor.worker
         actor.started = started
+        actor.note_start(actor.worker, started)
         self._release_last_host(actor)
         self._tell_watchers(actor, actor.placed())
 
@@ -170,6 +172,7 @@ class Registry:
         self._release_last_host(actor)
         actor.last_host = host if actor.request.ref.max_restarts else None
         cause, progress, actor.progress = news.cause, actor.progress, None
+        actor.note_end(cause)
         if not actor.constructed and (cause.kind is Kind.CRASHED or cause.first_code is Code.NOT_STARTED):
             actor.failed_starts += 1
         if final_cause := _reason_to_give_up(actor, cause):
@@ -234,19 +237,19 @@ class Registry:
         if self._names.get(name := actor.request.name or "") is actor:
             del self._names[name]
         self.ended[job_id] = self.actors.pop(job_id)
-        if actor.share or actor.is_slot:
-            self._thin_ended_leases(actor, cause)
-        if len(self.ended) > MAX_ENDED_ACTORS:
-            self.ended.popitem(last=False)
+        self.endings[cause.is_failure] += not actor.is_hidden
+        self._thin_ended(actor, cause)
         self.on_ended(actor)
         self._tell_last(job_id, actor.ended)
         actor.creator.owned.pop(job_id, None)
         self._disconnect_if_done(actor.creator)
 
-    def _thin_ended_leases(self, latest: ActorRecord, cause: Cause) -> None:
-        """Leases and slots come and go so often that they would leave no actor in the history."""
-        (alike := self._ended_leases[bool(latest.epoch), cause.is_failure]).append(latest.job_id)
-        if len(alike) > MAX_ENDED_LEASES:
+    def _thin_ended(self, latest: ActorRecord, cause: Cause) -> None:
+        """Each pushes out only its like, so that failures stay, and leases and slots leave room for actors."""
+        is_lease = bool(latest.share or latest.is_slot)
+        alike = self._ended_alike[is_lease, is_lease and bool(latest.epoch), cause.is_failure]
+        alike.append(latest.job_id)
+        if len(alike) > (MAX_ENDED_LEASES if is_lease else MAX_ENDED_ACTORS):
             self.ended.pop(alike.popleft(), None)
 
     def _release_last_host(self, actor: ActorRecord) -> None:
