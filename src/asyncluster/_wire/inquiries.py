@@ -124,7 +124,9 @@ class WorkerConnections:
         self._peers: dict[str, Peer] = {}
         self._failures: dict[str, str] = {}
 
-    async def ask(self, worker_id: str, addresses: Mapping[str, str], question: m.Message, kind: type[A]) -> A:
+    async def ask(
+        self, worker_id: str, addresses: Mapping[str, str], question: m.Message, kind: type[A]
+    ) -> A:
         if worker_id in self._failures:
             raise NotConnectedError(self._failures[worker_id])
         try:

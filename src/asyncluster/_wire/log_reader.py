@@ -1,5 +1,6 @@
 """Reading an actor's log through all of its lives, from whichever workers they were on."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
@@ -11,6 +12,8 @@ from asyncluster._wire.messages import Life
 from asyncluster.errors import NotConnectedError
 
 _PIECE_BYTES = 128 << 10
+_WORKER_POLL_SECONDS = 0.1
+_MASTER_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,11 @@ class LogReader:
     @property
     def is_over(self) -> bool:
         """Whether no more can come after the latest `news`."""
-        return not self.history.actor or self.history.actor.state == "dead"
+        return bool(self.history.actor and self.history.actor.state == "dead")
+
+    async def pause(self) -> None:
+        """Wait until it is worth asking for `news` again."""
+        await asyncio.sleep(_WORKER_POLL_SECONDS if self.is_live else _MASTER_POLL_SECONDS)
 
     async def go_to_last_lines(self, lines: int) -> None:
         for life in reversed(self.history.lives):

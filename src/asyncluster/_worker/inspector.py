@@ -134,7 +134,9 @@ class Inspector:
             details = activity.read_details(self._meter.gauges[job_id].path)
         if not details:
             return o.DetailsReport(known=False)
-        return o.DetailsReport(True, details.methods, details.failure, max(0, time.time() - details.failed_at))
+        return o.DetailsReport(
+            True, details.methods, details.failure, max(0, time.time() - details.failed_at)
+        )
 
     def _open_files(self) -> dict[int, list[str]]:
         files = {}

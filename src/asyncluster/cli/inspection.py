@@ -1,18 +1,22 @@
 """``asyncluster logs`` and ``asyncluster stack``."""
 
-import asyncio
 import contextlib
 import sys
+import time
 from pathlib import Path
 
 import click
 
 import asyncluster
+from asyncluster._wire.inquiries import Inquirer
 from asyncluster._wire.log_reader import LogReader, Note, open_log
+from asyncluster._wire.uplink import MASTER_TIMEOUT
 from asyncluster.cli import options
 from asyncluster.cli.jobs import condition, find, inquirer_for, printable, title
+from asyncluster.errors import NotConnectedError
+from asyncluster.status import ActorInfo
 
-_POLL_SECONDS = 0.1
+_REJOIN_SECONDS = 10.0
 
 
 @click.command()
@@ -25,25 +29,44 @@ def logs(job: str, follow: bool, lines: int | None, address: str, token_file: Pa
     """Print an actor's output, from all its lives. JOB is its name, its job id, or the start of that."""
     inquirer = inquirer_for(address, token_file)
 
-    async def show() -> None:
-        actor, _ = await find(inquirer, job)
-        printer = _Printer()
-        with open_log(inquirer, await inquirer.history(actor.job_id)) as log:
-            if lines is not None:
-                await log.go_to_last_lines(lines)
-            await printer.print_news(log)
-            while follow and not log.is_over:
-                await asyncio.sleep(_POLL_SECONDS)
-                await printer.print_news(log)
-        if not log.history.actor:
-            raise click.ClickException(f"the master no longer knows {title(actor)}")
-        if follow or not log.history.actor.log_path:
-            click.echo(f"{title(actor)} {condition(log.history.actor)}", err=True)
-        elif log.trouble and not printer.has_output:
-            sys.exit(1)
-
     with contextlib.suppress(KeyboardInterrupt):
-        asyncluster.run(show())
+        asyncluster.run(show_log(inquirer, job, follow, lines))
+
+
+async def show_log(inquirer: Inquirer, job: str, follow: bool, lines: int | None = None) -> ActorInfo:
+    """Return what was last known of the actor."""
+    actor, _ = await find(inquirer, job)
+    printer = _Printer()
+    with open_log(inquirer, await inquirer.history(actor.job_id)) as log:
+        if lines is not None:
+            await log.go_to_last_lines(lines)
+        await printer.print_news(log)
+        while follow and not log.is_over:
+            await log.pause()
+            await _print_patiently(printer, log, actor)
+    actor = log.history.actor or actor
+    if actor.cause or not actor.log_path:
+        printer.say(f"{title(actor)} {condition(actor)}")
+    if log.trouble and not (follow or printer.has_output):
+        raise click.exceptions.Exit(1)
+    return actor
+
+
+async def _print_patiently(printer: "_Printer", log: LogReader, actor: ActorInfo) -> None:
+    """A master that is lost is waited for, and a new one is given time to hear of the actor."""
+    deadline = time.monotonic() + MASTER_TIMEOUT
+    while True:
+        try:
+            await printer.print_news(log)
+        except NotConnectedError:
+            if time.monotonic() > deadline or not actor.detached:
+                raise
+        else:
+            if log.history.actor:
+                return
+            if time.monotonic() > (deadline := min(deadline, time.monotonic() + _REJOIN_SECONDS)):
+                raise click.ClickException(f"the master no longer knows {title(actor)}")
+        await log.pause()
 
 
 class _Printer:
@@ -53,12 +76,14 @@ class _Printer:
         self.has_output = False
         self._is_within_line = False
 
+    def say(self, text: str) -> None:
+        click.echo("\n" * self._is_within_line + text, err=True)
+        self._is_within_line = False
+
     async def print_news(self, log: LogReader) -> None:
         async for part in log.news():
             if isinstance(part, Note):
-                text = "\n".join(map(printable, str(part).split("\n")))
-                click.echo("\n" * self._is_within_line + text, err=True)
-                self._is_within_line = False
+                self.say("\n".join(map(printable, str(part).split("\n"))))
             else:
                 sys.stdout.buffer.write(part)
                 sys.stdout.buffer.flush()

@@ -25,7 +25,8 @@ from asyncluster._wire.causes import Cause, Code, Kind, because
 
 # A master's epochs keep the remainder of its first, so two that go on from the same one do not meet.
 EPOCH_STEP = 1 << 16
-MAX_ENDED_ACTORS = 1000  # remembered with their causes; and as many again that failed
+MAX_ENDED_ACTORS = 1000  # remembered with their causes, and as many that failed; the same again for runs
+MAX_ENDED_RUNS = 20  # that the status lists
 MAX_ENDED_LEASES = 20  # that were given back; and as many that failed
 STEADY_SECONDS = 1.0  # an incarnation that has served for this long is restarted without a pause
 FIRST_PAUSE_SECONDS = 0.1  # doubles with each further quick crash
@@ -45,6 +46,7 @@ class Registry:
         self.actors: dict[str, ActorRecord] = {}
         self.ended: OrderedDict[str, ActorRecord] = OrderedDict()
         self.endings: Counter[bool] = Counter()  # of all that were ever listed, by whether they failed
+        self.ended_runs: deque[ActorRecord] = deque(maxlen=MAX_ENDED_RUNS)
         self.on_ended: Callable[[ActorRecord], object] = lambda _: None
         self.waiting = placement.Waiting(self.workers)
         self.held: dict[ActorRecord, float] = {}  # back from waiting, until when
@@ -125,7 +127,9 @@ class Registry:
             incarnation, creator = actor.incarnation(), actor.creator
             self._send(
                 worker.peer,
-                m.Start(actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat, actor.lives),
+                m.Start(
+                    actor.request, creator.info, incarnation, actor.gpus, self.has_store, seat, actor.lives
+                ),
             )
             if (
                 worker.capacity.is_crowded
@@ -138,6 +142,20 @@ class Registry:
                     "pass cpu_num= to connect() to have further actors wait instead"
                 )
                 self._send(creator.peer, m.Notice(text))
+            self._warn_of_versions(actor, worker)
+
+    def _warn_of_versions(self, actor: ActorRecord, worker: WorkerRecord) -> None:
+        untold = [
+            f"{name} {theirs} (here {ours})"
+            for name, ours, theirs in worker.differences(actor.request.spec.imported)
+            if self._may_tell(actor.creator, (name, theirs), math.inf)
+        ]
+        if untold:
+            text = (
+                f"{actor.request.ref.class_name} runs on worker {worker.worker_id}, which has "
+                f"{', '.join(untold)}; install the same there, or give connect() the versions as packages="
+            )
+            self._send(actor.creator.peer, m.Notice(text))
 
     def _mark_started(self, actor: ActorRecord, started: m.Started) -> None:
         assert actor.worker
@@ -238,6 +256,8 @@ class Registry:
             del self._names[name]
         self.ended[job_id] = self.actors.pop(job_id)
         self.endings[cause.is_failure] += not actor.is_hidden
+        if actor.is_run:
+            self.ended_runs.append(actor)
         self._thin_ended(actor, cause)
         self.on_ended(actor)
         self._tell_last(job_id, actor.ended)
@@ -245,9 +265,9 @@ class Registry:
         self._disconnect_if_done(actor.creator)
 
     def _thin_ended(self, latest: ActorRecord, cause: Cause) -> None:
-        """Each pushes out only its like, so that failures stay, and leases and slots leave room for actors."""
+        """Each pushes out only its like, so that failures and runs stay, and leases leave room for actors."""
         is_lease = bool(latest.share or latest.is_slot)
-        alike = self._ended_alike[is_lease, is_lease and bool(latest.epoch), cause.is_failure]
+        alike = self._ended_alike[latest.is_run, is_lease, is_lease and bool(latest.epoch), cause.is_failure]
         alike.append(latest.job_id)
         if len(alike) > (MAX_ENDED_LEASES if is_lease else MAX_ENDED_ACTORS):
             self.ended.pop(alike.popleft(), None)
