@@ -17,7 +17,7 @@ from aiohttp.typedefs import Handler
 
 from asyncluster._runtime import forks
 from asyncluster._runtime.tasks import FairTimer, Tasks, logger, off_loop
-from asyncluster._wire import sockets, tls
+from asyncluster._wire import error_page, sockets, tls
 from asyncluster._wire.inquiries import ReadLog, find_tail, read_range
 from asyncluster._wire.tokens import Credentials
 from asyncluster._worker.logs import Logs
@@ -29,17 +29,19 @@ MAX_TAIL_BYTES = 4 << 20
 MAX_CONNECTIONS = 512
 SILENCE_SECONDS = 10.0  # for a new connection to make its request
 STALL_SECONDS = 60.0  # for a reader to take the next piece of an answer
+PING_SECONDS = 15.0  # proxies close a connection that stays silent
 _POLL_SECONDS = 0.1
-_PING_SECONDS = 15.0
 _EVENT_BYTES = 128 << 10
+_NO_SUCH_PAGE = "there is no page at this address; check the link that led here"
 _HEADERS = {
     "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        f"default-src 'self'; style-src 'self' {error_page.STYLE_SOURCE}; "
+        "base-uri 'none'; frame-ancestors 'none'"
+    ),
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-
-OpenLog = Callable[[str], contextlib.AbstractAsyncContextManager[ReadLog]]
 
 # What a visitor gets wrong is answered, and is not worth a traceback in the output of somebody's script.
 _logger = logging.getLogger("asyncluster.http")
@@ -49,7 +51,7 @@ _logger.addFilter(
 
 
 async def serve(sock: socket.socket, credentials: Credentials, logs: Logs) -> None:
-    routes = LogRoutes(lambda job_id: contextlib.nullcontext(functools.partial(logs.read, job_id)))
+    routes = _LogRoutes(logs)
     await serve_routes(
         sock,
         credentials,
@@ -65,21 +67,24 @@ def refusal(message: str, kind: type[web.HTTPError] = web.HTTPBadRequest, **opti
     return kind(text=json.dumps({"message": message}), content_type="application/json", **options)
 
 
-def unknown_job() -> web.HTTPError:
-    return refusal("no log is kept here for that job_id: the job ran elsewhere, or its log was dropped")
+def job_id_of(request: web.Request) -> str:
+    if not re.fullmatch("[0-9a-f]{32}", job_id := request.query.get("job_id", "")):
+        raise refusal("give job_id, the 32 hex digits that info(actor) and /get-jobs report")
+    return job_id
 
 
-class LogRoutes:
-    """With ``thin``, a stream skips ahead rather than fall behind a flood, as a page would have it."""
+def wants_page(request: web.Request) -> bool:
+    return "text/html" in request.headers.get("Accept", "")
 
-    def __init__(self, open_log: OpenLog, *, thin: bool = False) -> None:
-        self._open_log = open_log
-        self._thin = thin
+
+class _LogRoutes:
+    def __init__(self, logs: Logs) -> None:
+        self._logs = logs
 
     async def tail(self, request: web.Request) -> web.Response:
-        async with self._log(request) as read:
-            start, end = await find_tail(read, _lines(request), MAX_TAIL_BYTES)
-            data = b"".join([part async for part in read_range(read, start, end)])
+        read = self._log(request)
+        start, end = await find_tail(read, _lines(request), MAX_TAIL_BYTES)
+        data = b"".join([part async for part in read_range(read, start, end)])
         message = f"cut to its last {MAX_TAIL_BYTES >> 20} MiB" if end - start == MAX_TAIL_BYTES else "ok"
         text = await off_loop(
             lambda: json.dumps({"message": message, "log": data.decode("utf-8", "replace")})
@@ -87,32 +92,28 @@ class LogRoutes:
         return web.json_response(text=text)
 
     async def download(self, request: web.Request) -> web.StreamResponse:
-        async with self._log(request) as read:
-            state = await read(0, 0)
-            response = await _begin(request, "text/plain", f"{request.query['job_id']}.log")
-            async for data in read_range(read, state.start, state.end):
-                await _write(response, data)
+        read = self._log(request)
+        state = await read(0, 0)
+        response = await begin(request, "text/plain", f"{job_id_of(request)}.log")
+        async for data in read_range(read, state.start, state.end):
+            await write(response, data)
         return response
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
         """Each event's data is JSON, since the format has no way to carry a carriage return."""
-        async with self._log(request) as read:
-            if re.fullmatch("[0-9]{1,18}", resume := request.headers.get("Last-Event-ID", "")):
-                offset = int(resume)
-            else:
-                offset, _ = await find_tail(
-                    read, _lines(request), 8 * _EVENT_BYTES if self._thin else MAX_TAIL_BYTES
-                )
-            response = await _begin(request, "text/event-stream")
-            async for event in self._events(read, offset):
-                await _write(response, event.encode())
+        read = self._log(request)
+        if re.fullmatch("[0-9]{1,18}", resume := request.headers.get("Last-Event-ID", "")):
+            offset = int(resume)
+        else:
+            offset, _ = await find_tail(read, _lines(request), MAX_TAIL_BYTES)
+        response = await begin(request, "text/event-stream")
+        async for event in self._events(read, offset):
+            await write(response, event.encode())
         return response
 
     async def _events(self, read: ReadLog, offset: int) -> AsyncIterator[str]:
         decoder, idle = codecs.getincrementaldecoder("utf-8")("replace"), 0.0
         while (piece := await read(offset, _EVENT_BYTES)).known:
-            if self._thin and piece.end - piece.offset > 8 * _EVENT_BYTES:
-                piece = await read(piece.end - _EVENT_BYTES // 4, _EVENT_BYTES)
             if piece.offset > offset:
                 decoder.reset()
                 yield f"event: gap\ndata: {piece.offset - offset}\n\n"
@@ -122,22 +123,20 @@ class LogRoutes:
                 yield f"id: {offset - len(decoder.getstate()[0])}\ndata: {json.dumps(text)}\n\n"
             if is_last:
                 break
-            if self._thin or not piece.data:
+            if not piece.data:
                 await asyncio.sleep(_POLL_SECONDS)
             idle = 0.0 if text else idle + _POLL_SECONDS
-            if idle > _PING_SECONDS:  # proxies close a connection that stays silent
+            if idle > PING_SECONDS:
                 idle = 0.0
                 yield ": still here\n\n"
         yield "event: end\ndata: null\n\n"
 
-    @contextlib.asynccontextmanager
-    async def _log(self, request: web.Request) -> AsyncIterator[ReadLog]:
-        if not re.fullmatch("[0-9a-f]{32}", job_id := request.query.get("job_id", "")):
-            raise refusal("give job_id, the 32 hex digits that info(actor) and /get-jobs report")
-        async with self._open_log(job_id) as read:
-            if not (await read(0, 0)).known:
-                raise unknown_job()
-            yield read
+    def _log(self, request: web.Request) -> ReadLog:
+        if not self._logs.get(job_id := job_id_of(request)):
+            raise refusal(
+                "no log is kept here for that job_id: the job ran elsewhere, or its log was dropped"
+            )
+        return functools.partial(self._logs.read, job_id)
 
 
 def _lines(request: web.Request) -> int:
@@ -147,7 +146,7 @@ def _lines(request: web.Request) -> int:
     return int(text)
 
 
-async def _begin(request: web.Request, content_type: str, filename: str | None = None) -> web.StreamResponse:
+async def begin(request: web.Request, content_type: str, filename: str | None = None) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": f"{content_type}; charset=utf-8"})
     if filename:
         response.headers["Content-Disposition"] = f'attachment; filename="{filename}"'
@@ -155,7 +154,7 @@ async def _begin(request: web.Request, content_type: str, filename: str | None =
     return response
 
 
-async def _write(response: web.StreamResponse, data: bytes) -> None:
+async def write(response: web.StreamResponse, data: bytes) -> None:
     async with asyncio.timeout(STALL_SECONDS):
         await response.write(data)
 
@@ -163,7 +162,7 @@ async def _write(response: web.StreamResponse, data: bytes) -> None:
 async def serve_routes(sock: socket.socket, credentials: Credentials, routes: list[web.RouteDef]) -> None:
     """Serve on a listening socket until cancelled, with HTTPS if the credentials have TLS."""
     acceptor = _Acceptor(credentials.tls)
-    app = web.Application(middlewares=[acceptor.attend])
+    app = web.Application(middlewares=[_errors_as_pages, acceptor.attend])
     app.add_routes(routes)
     app.on_response_prepare.append(_add_headers)
     runner = web.AppRunner(
@@ -183,6 +182,19 @@ async def serve_routes(sock: socket.socket, credentials: Credentials, routes: li
             await acceptor.handshakes.close()
             acceptor.dismiss_all(runner.server)
             await runner.cleanup()
+
+
+@web.middleware
+async def _errors_as_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPError as error:
+        if wants_page(request):
+            is_ours = error.content_type == "application/json"
+            message = json.loads(error.text or "")["message"] if is_ours else _NO_SUCH_PAGE
+            error.content_type = "text/html"
+            error.text = error_page.render(error.status, error.reason, message)
+        raise
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

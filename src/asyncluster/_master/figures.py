@@ -71,7 +71,8 @@ class Figures:
 
     def worker_ids(self) -> list[str]:
         """Return those of the workers that are there, and of those that have left."""
-        return [each.worker_id for each in (*self._workers.values(), *self._scheduler.workers.values())]
+        heard = [each.worker_id for each in self._workers.values()]
+        return heard + [each.worker_id for each in self._scheduler.workers.values()]
 
     def of_worker(self, worker: WorkerRecord) -> WorkerFigures:
         return self._workers.get(_key_of(worker)) or WorkerFigures(worker.worker_id)

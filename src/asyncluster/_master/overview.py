@@ -7,7 +7,6 @@ and takes a bounded share of the master's time however many ask.
 import asyncio
 import itertools
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -17,6 +16,7 @@ from asyncluster._master.figures import Figures, WorkerFigures
 from asyncluster._master.scheduler import Scheduler
 from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
 from asyncluster._master.search import Search
+from asyncluster._master.waits import why_held, why_waiting
 from asyncluster._wire import observing as o
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.peer import Received
@@ -31,6 +31,7 @@ _REST_FACTOR = 4  # after building an answer, the master rests this many times a
 _SLICE_SECONDS = 0.005
 _MAX_EXPLAINED_DEMANDS = 20
 _MAX_GANGS = 100
+_BRIEF_FIELDS = ("job_id", "class_name", "name", "state", "kind", "rank", "restarts", "exit_code")
 
 
 class Observer:
@@ -52,6 +53,9 @@ class Observer:
                 received.answer(self._history(job_id))
             case o.SummaryQuery(job_id):
                 received.answer(o.Overview(_dumps(self._summary(job_id)).encode()))
+            case o.ClientSummaryQuery(client_id):
+                listed = await _json_array(await self._select(client_id), _describe_briefly)
+                received.answer(o.Overview(listed.encode()))
             case o.OverviewQuery():
                 async with self._turn:
                     if not received.peer.goodbye:  # else it has given up waiting
@@ -76,45 +80,30 @@ class Observer:
     def _summary(self, job_id: str) -> dict[str, Any] | None:
         if not (actor := self._find(job_id)):
             return None
-        is_waiting = not (actor.ended or actor.worker)
         silence = self._clock() - actor.worker.last_heard if actor.worker and not actor.ended else 0.0
         return {
             **self._describe_actor(actor),
-            "waiting_for": self._why_held(actor) or self._scheduler.explain(actor) if is_waiting else None,
+            "waiting_for": why_waiting(self._scheduler, actor, self._clock()),
             "silent_seconds": round(silence, 1),
         }
 
-    def _why_held(self, actor: ActorRecord) -> str | None:
-        """Return what keeps it from a worker, unless that is a lack of room."""
-        if (until := self._scheduler.held.get(actor)) is None:
-            return None
-        if actor.is_missing:
-            return "the master has lost touch with its worker, which may yet bring it back"
-        if actor.request.lacks_arguments and not (actor.has_arguments or actor.epoch):
-            return "the calls that make its arguments have not finished"
-        if self._clock() < until < math.inf:
-            return "it has crashed again soon after a start, so there is a pause before the next"
-        if actor.gang and actor.gang not in self._scheduler.waiting.gangs:
-            return "the rest of its gang is not ready to start"
-        return None
-
     async def _jobs(self, question: o.JobsQuery) -> o.Jobs:
-        scheduler, job = self._scheduler, question.job
-        if job and (known := self._find(job)):
-            found = [known]
-        else:
-            found = [
-                actor
-                async for part in _slices([*scheduler.ended.values(), *scheduler.actors.values()])
-                for actor in part
-                if not actor.is_slot
-                if actor.creator.info.client_id == question.client_id
-                or (job and (_is_named(actor, job) or actor.job_id.startswith(job.lower())))
-            ]
-        found = sorted(found, key=lambda actor: actor.serial)[-MAX_LISTED_JOBS:]
+        found = await self._select(question.client_id, question.job)
         addresses = self._addresses({actor.worker.worker_id for actor in found if actor.worker})
-        infos = tuple([actor.info() async for part in _slices(found) for actor in part])
-        return o.Jobs(infos, addresses, tuple(actor.job_id for actor in found if _has_failed(actor)))
+        return o.Jobs(tuple([actor.info() async for part in _slices(found) for actor in part]), addresses)
+
+    async def _select(self, client_id: str | None, job: str | None = None) -> list[ActorRecord]:
+        if job and (known := self._find(job)):
+            return [known]
+        found = [
+            actor
+            async for part in _slices([*self._scheduler.ended.values(), *self._scheduler.actors.values()])
+            for actor in part
+            if not actor.is_slot
+            if actor.creator.info.client_id == client_id
+            or (job and (_is_named(actor, job) or actor.job_id.startswith(job.lower())))
+        ]
+        return sorted(found, key=lambda actor: actor.serial)[-MAX_LISTED_JOBS:]
 
     async def _shared_overview(self, question: o.OverviewQuery) -> o.Overview:
         now = time.monotonic()
@@ -135,6 +124,7 @@ class Observer:
         waiting: dict[object, list[ActorRecord]] = {}
         urgent: list[ActorRecord] = []  # listed first, if not all can be
         others: list[ActorRecord] = []
+        runs = list(scheduler.ended_runs)
         async for part in _slices([*scheduler.actors.values(), *reversed(scheduler.ended.values())]):
             for actor in part:
                 if actor.is_hidden:
@@ -143,8 +133,11 @@ class Observer:
                 states[state] += 1
                 if not actor.ended:
                     owned[actor.creator.info.client_id] += 1
+                    if actor.is_run:
+                        runs.append(actor)
                     if not (actor.worker or actor.gang):
-                        waiting.setdefault(self._why_held(actor) or actor.demand, []).append(actor)
+                        held = why_held(scheduler, actor, self._clock())
+                        waiting.setdefault(held or actor.demand, []).append(actor)
                 if only_state and state != only_state:
                     continue
                 if not search or search.fits(actor, state, self.figures.of_actor(actor).method):
@@ -183,6 +176,7 @@ class Observer:
                 ],
                 vars,
             ),
+            "runs": await _json_array(runs, self._describe_actor),
             "actors": await _json_array(listed, self._describe_actor),
         }
         return (_dumps(summary)[:-1] + "".join(f',"{k}":{text}' for k, text in lists.items()) + "}").encode()
@@ -210,7 +204,7 @@ class Observer:
             "classes": dict(Counter(actor.request.ref.class_name for actor in actors).most_common(5)),
             "count": len(actors),
             "seconds": round(max(0.0, self._clock() - actors[0].created), 1),
-            "reason": self._why_held(actors[0]) or self._scheduler.explain(actors[0]),
+            "reason": why_waiting(self._scheduler, actors[0], self._clock()) or "",
         }
 
     def _describe_actor(self, actor: ActorRecord) -> dict[str, Any]:
@@ -219,9 +213,26 @@ class Observer:
             **vars(actor.info()),
             **self.figures.of_actor(actor)._asdict(),
             "failed": _has_failed(actor),
+            "short_cause": _short_cause(actor),
             "age_seconds": round(max(0.0, now - actor.created), 1),
             "dead_seconds": round(now - actor.ended_at, 1) if actor.ended else None,
         }
+
+
+def _describe_briefly(actor: ActorRecord) -> dict[str, Any]:
+    info = vars(actor.info())
+    return {
+        **{name: info[name] for name in _BRIEF_FIELDS},
+        "worker": actor.last_worker_id,
+        "failed": _has_failed(actor),
+        "short_cause": _short_cause(actor),
+    }
+
+
+def _short_cause(actor: ActorRecord) -> str | None:
+    """Return why it has ended, or else why it was last restarted, without the output that its log has."""
+    cause = actor.ended.cause if actor.ended else actor.restart_cause
+    return str(cause.without_output()) if cause else None
 
 
 def _is_named(actor: ActorRecord, name: str) -> bool:

@@ -113,6 +113,12 @@ class Cause(Message):
     def then(self, code: Code, *details: object) -> "Cause":
         return Cause(code, tuple(map(str, details)), self)
 
+    def without_output(self) -> "Cause":
+        if self.earlier is None:
+            return self
+        earlier = self.earlier.without_output()
+        return earlier if self.code is Code.WITH_OUTPUT else Cause(self.code, self.details, earlier)
+
     @property
     def first_code(self) -> Code:
         return self.earlier.first_code if self.earlier else self.code

@@ -28,6 +28,11 @@ class ReadLog(Protocol):
     async def __call__(self, offset: int, size: int) -> o.LogPiece: ...
 
 
+def start_of_line(data: bytes) -> int:
+    """Return where the first whole line begins, or else the first update of a progress bar, or else 0."""
+    return data.find(b"\n") + 1 or data.find(b"\r") + 1
+
+
 async def find_tail(read: ReadLog, lines: int, max_bytes: int) -> tuple[int, int]:
     """Return the offsets between which the last ``lines`` lie, looking no further back than ``max_bytes``."""
     state = await read(0, 0)
@@ -67,6 +72,9 @@ class Inquirer:
 
     async def summary(self, job_id: str) -> bytes:
         return (await self._ask(o.SummaryQuery(job_id), o.Overview)).json
+
+    async def client_summary(self, client_id: str) -> bytes:
+        return (await self._ask(o.ClientSummaryQuery(client_id), o.Overview)).json
 
     async def history(self, job_id: str) -> o.History:
         return await self._ask(o.HistoryQuery(job_id), o.History)

@@ -5,26 +5,28 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Literal
 
 from asyncluster._wire import observing as o
-from asyncluster._wire.inquiries import Inquirer, WorkerConnections, find_tail, read_range
+from asyncluster._wire.inquiries import Inquirer, WorkerConnections, find_tail, read_range, start_of_line
 from asyncluster._wire.messages import Life
 from asyncluster.errors import NotConnectedError
 
 _PIECE_BYTES = 128 << 10
+_LINE_BYTES = 4096
 _WORKER_POLL_SECONDS = 0.1
 _MASTER_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Note:
-    """Stands among the output: where a life begins or ends, or else where something is missing."""
+    """Stands among the output: where a life begins or ends, where some is lost, or where some is skipped."""
 
     text: str
-    is_boundary: bool = False
+    kind: Literal["boundary", "loss", "skip"] = "loss"
 
     def __str__(self) -> str:
-        return f"--- {self.text}" if self.is_boundary else self.text
+        return f"--- {self.text}" if self.kind == "boundary" else self.text
 
 
 @dataclass
@@ -81,11 +83,14 @@ class LogReader:
         for life in reversed(self.history.lives):
             state = await self._read(life, 0, 0)
             if state.end - state.start > size:
-                piece = await self._read(life, state.end - size, 4096)
-                self._go_to(life, piece.offset + (piece.data.find(b"\n") + 1 or piece.data.find(b"\r") + 1))
+                self._go_to(life, await self._next_line(life, state.end - size))
                 return True
             size -= state.end - state.start
         return False
+
+    async def _next_line(self, life: Life, offset: int) -> int:
+        piece = await self._read(life, offset, _LINE_BYTES)
+        return piece.offset + start_of_line(piece.data)
 
     def _go_to(self, life: Life, offset: int) -> None:
         self._place = _Place(life.epoch, offset, has_begun=offset > 0)
@@ -113,7 +118,7 @@ class LogReader:
                 place.has_ended, self.is_live = True, False
                 if self.history.actor and self.history.actor.restarts:
                     where = f" on {life.worker_id}" if life.worker_id else ""
-                    yield Note(f"Life {life.number}{where} {life.cause or 'ended'}", is_boundary=True)
+                    yield Note(f"Life {life.number}{where} {life.cause or 'ended'}", "boundary")
 
     async def _output(self, life: Life, place: _Place, max_bytes: int | None) -> AsyncIterator[bytes | Note]:
         state = await self._read(life, 0, 0)
@@ -121,9 +126,10 @@ class LogReader:
         if self.trouble and not (place.offset or state.end or place.is_loss_told):
             place.is_loss_told = True
             yield Note(f"{self.trouble}, and the master holds no lines of it.")
-        if max_bytes is not None and (skipped := state.end - place.offset - max_bytes) > 0:
+        if max_bytes is not None and state.end - place.offset > max_bytes:
+            skipped = await self._next_line(life, state.end - max_bytes) - place.offset
             place.offset += skipped
-            yield Note(f"{skipped:,} bytes came too fast to be shown.")
+            yield Note(f"{skipped:,} bytes came too fast to be shown.", "skip")
         while place.offset < state.end:
             piece = await self._read(life, place.offset, min(_PIECE_BYTES, state.end - place.offset))
             missed = piece.offset - place.offset
@@ -149,7 +155,7 @@ class LogReader:
             else:
                 if piece.known:
                     return piece
-                self.trouble = "This log was dropped to make room (see --max-total-log-bytes)"
+                self.trouble = "Its worker no longer keeps this log (see --max-total-log-bytes)"
         start = life.log_size - len(life.last_lines)
         offset = max(start, min(offset, life.log_size))
         return o.LogPiece(True, False, start, life.log_size, offset, life.last_lines[offset - start :][:size])
@@ -160,9 +166,9 @@ def _beginning(life: Life, *, is_first: bool) -> list[Note]:
         return []
     if life.has_earlier:
         text = f"Lives 1 to {life.number} are not told apart. This is what {life.worker_id} has of them"
-        return [Note(text, is_boundary=True)]
-    began = Note(f"Life {life.number} began on {life.worker_id}, as pid {life.pid}", is_boundary=True)
-    return [Note("Its earlier lives were under another master.")] * is_first + [began]
+        return [Note(text, "boundary")]
+    began = Note(f"Life {life.number} began on {life.worker_id}, as pid {life.pid}", "boundary")
+    return [Note("Its earlier lives are not known to this master.")] * is_first + [began]
 
 
 def open_log(inquirer: Inquirer, history: o.History) -> contextlib.closing[LogReader]:

@@ -26,10 +26,6 @@ def client_id_of(job_id: str, epoch: int) -> str:
     return hashlib.sha256(f"{job_id} {epoch}".encode()).hexdigest()[:32]
 
 
-def without_output(cause: Cause) -> str:
-    return str(cause).partition("\nIts last output:")[0]
-
-
 class Answer(Message):
     """What a question is answered with."""
 
@@ -534,6 +530,7 @@ class Holding(Message):
     constructed: bool
     ended: Ended | None
     progress: tuple[int, ...] | None = None  # from its last `Saved`
+    last_lines: LastLines | None = None
 
 
 class Forget(AboutJob):

@@ -131,8 +131,14 @@ class SummaryQuery(Inquiry):
     job_id: str
 
 
+class ClientSummaryQuery(Inquiry):
+    """Answered by `Overview` with a short entry for each actor that the client created, oldest first."""
+
+    client_id: str
+
+
 class Overview(Answer):
-    """What the monitor serves as ``/cluster``."""
+    """What the monitor serves as it is, such as ``/cluster``."""
 
     json: bytes
 
@@ -149,7 +155,6 @@ class Jobs(Answer):
 
     actors: tuple[ActorInfo, ...]
     addresses: dict[str, str]
-    failed: tuple[str, ...] = ()  # the ids of those that ended without anyone asking
 
 
 class HistoryQuery(Inquiry):

@@ -47,10 +47,11 @@ class _Hosted:
     started: m.Started | None = None
     constructed: bool = False
     progress: tuple[int, ...] | None = None
+    last_lines: m.LastLines | None = None
 
     def holding(self, *, has_ended: bool) -> m.Holding:
         ended = self.ended if has_ended else None
-        return m.Holding(self.start, self.started, self.constructed, ended, self.progress)
+        return m.Holding(self.start, self.started, self.constructed, ended, self.progress, self.last_lines)
 
 
 def _routes_to(start: m.Start) -> list[str]:
@@ -285,6 +286,7 @@ class Hosting:
 
     def _tell_last_lines(self, job_id: str) -> None:
         if lines := self._inspector.last_lines(job_id):
+            self._hosted[job_id].last_lines = lines
             self._report(lines)
 
     async def _tell_last_lines_forever(self) -> None:

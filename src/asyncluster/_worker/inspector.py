@@ -77,8 +77,6 @@ class Inspector:
     def start_over(self) -> None:
         """Call it on joining a master."""
         self._meter.start_over()
-        for log in self.logs.live.values():
-            log.told = 0
 
     def untold_jobs(self, count: int) -> list[str]:
         """Return some of the jobs for which `last_lines` has news."""

@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from asyncluster._runtime.sizes import parse_size
 from asyncluster._runtime.tasks import off_loop
+from asyncluster._wire.inquiries import start_of_line
 from asyncluster._wire.messages import MAX_LIVES
 from asyncluster._wire.observing import MAX_PIECE_BYTES, LogPiece
 
@@ -112,7 +113,7 @@ class Log:
         begin = next(reversed(self.lives.values()))
         offset = max(begin, self.start, self.end - LAST_LINES_BYTES)
         data = self.peek(offset, LAST_LINES_BYTES)
-        cut = data.find(b"\n", 0, -1) + 1 or data.find(b"\r", 0, -1) + 1 if offset > begin else 0
+        cut = start_of_line(data[:-1]) if offset > begin else 0
         return offset + len(data) - begin, data[cut:]
 
     def _locate(self, offset: int, size: int) -> tuple[str, int, int]:
@@ -125,7 +126,7 @@ class Log:
         cut = self.end - keep
         if cut <= self.start:
             return
-        cut += self.peek(cut, min(keep // 2, _BLOCK)).find(b"\n") + 1
+        cut += start_of_line(self.peek(cut, min(keep // 2, _BLOCK)))
         with contextlib.suppress(OSError), open(self.path, "r+b", buffering=0) as file:
             if self._base > self.start:
                 await self._rotate(file, max(cut, self._base))

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from asyncluster._master.scheduler.capacity import Capacity, mark
 from asyncluster._master.scheduler.gangs import Gangs
-from asyncluster._master.scheduler.lives import amended
 from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, WorkerRecord, machine_of
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Code, because
@@ -199,8 +198,8 @@ class Scheduler(Gangs):
                 self._pass_over(worker, actor, message)
             case m.Ended():
                 self._incarnation_ended(actor, message, worker)
-            case m.LastLines(_, log_size, lines):
-                actor.lives = amended(actor.lives, actor.epoch, log_size=log_size, last_lines=lines)
+            case m.LastLines():
+                actor.note_last_lines(message)
             case m.Saved(_, progress):
                 actor.has_checkpoint, actor.progress = True, progress
             case m.CallersAwaited(job_id, client_ids):

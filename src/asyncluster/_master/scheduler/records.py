@@ -18,12 +18,12 @@ from asyncluster._wire.messages import (
     Ended,
     GangRef,
     Incarnation,
+    LastLines,
     Life,
     Placed,
     Restarting,
     Started,
     WorkerHello,
-    without_output,
 )
 from asyncluster.status import ActorInfo, ClientInfo, GangInfo, WorkerInfo
 
@@ -321,7 +321,17 @@ class ActorRecord:
 
     def note_end(self, cause: Cause) -> None:
         lives = merged(self.lives, Life(self.epoch, self.restarts + 1))
-        self.lives = amended(lives, self.epoch, cause=without_output(cause))
+        self.lives = amended(lives, self.epoch, cause=str(cause.without_output()))
+
+    def note_last_lines(self, news: LastLines) -> None:
+        self.lives = amended(self.lives, self.epoch, log_size=news.log_size, last_lines=news.lines)
+
+    @property
+    def last_worker_id(self) -> str | None:
+        """That of the worker which it is on, or else of the last one that it ran on."""
+        if self.worker:
+            return self.worker.worker_id
+        return next((life.worker_id for life in reversed(self.lives) if life.worker_id), None)
 
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):

@@ -112,6 +112,8 @@ class Recovery(Registry):
         actor.lives = merged(actor.lives, *start.earlier_lives)
         if holding.started:
             actor.note_start(worker, holding.started)
+        if holding.last_lines:
+            actor.note_last_lines(holding.last_lines)
         actor.stop_missing()
         actor.was_constructed |= holding.constructed
         actor.constructed, actor.progress = holding.constructed, holding.progress

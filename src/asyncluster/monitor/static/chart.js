@@ -6,6 +6,7 @@ const HEIGHT = 132;
 const MARGIN = { left: 54, right: 6, top: 8, bottom: 20 };
 const COLOURS = 8; // as in style.css
 const MAX_LISTED = 8;
+const MAX_SECONDS = 300;
 
 const colours = new Map();
 
@@ -36,7 +37,8 @@ export class Chart {
   }
 
   show(history, now, headline) {
-    Object.assign(this, { history: history.filter(({ samples }) => samples.length), now });
+    const recent = history.map((each) => ({ ...each, samples: each.samples.filter(([at]) => now - at <= MAX_SECONDS) }));
+    Object.assign(this, { history: recent.filter(({ samples }) => samples.length), now });
     fill(this.figure.querySelector("b"), headline);
     this.svg.ariaLabel = `${this.figure.querySelector("h2").textContent}: ${headline}`;
     this.#draw();
@@ -46,7 +48,7 @@ export class Chart {
     const { history, now, column, format } = this;
     const [left, right, floor] = [MARGIN.left, this.svg.clientWidth - MARGIN.right, HEIGHT - MARGIN.bottom];
     const known = now - Math.min(now, ...history.map(({ samples }) => samples[0][0]));
-    const seconds = [60, 120, 180].find((each) => known <= each) ?? 300;
+    const seconds = [60, 120, 180].find((each) => known <= each) ?? MAX_SECONDS;
     const peaks = history.map(({ samples }) => Math.max(...samples.map((sample) => sample[column])));
     const top = this.#roundUp(Math.max(this.least, ...peaks));
     const x = (time) => (right - ((now - time) / seconds) * (right - left)).toFixed(1);

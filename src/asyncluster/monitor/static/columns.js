@@ -1,42 +1,49 @@
 // What the dashboard's tables show of actors, workers and clients.
 
 import { swatch } from "./chart.js";
-import { age, amount, badge, bytes, duration, element, exact, percent, span } from "./format.js";
+import { age, amount, badge, bytes, code, duration, element, exact, percent, span } from "./format.js";
+import { asShown } from "./terminal.js";
 
 const RECENT_SECONDS = 600; // for so long a failure stays at the top
 const SLOW_SECONDS = 30; // a call that has run for longer stands out
-const SILENT_SECONDS = 3;
+export const SILENT_SECONDS = 3;
 
 export const STATES = ["failed", "restarting", "pending", "starting", "alive", "dead"];
-export const stateOf = (actor) => (actor.failed ? "failed" : actor.state);
-export const titleOf = (actor) => (actor.name ?? actor.class_name) + (actor.gang_id ? `[${actor.rank}]` : "");
-export const withoutOutput = (cause) => cause.split("\nIts last output:")[0].trimEnd();
+export const stateOf = (actor) => (actor.failed ? "failed" : actor.exit_code === 0 ? "finished" : actor.state);
+export const titleOf = (actor) => (actor.name ?? actor.class_name) + (actor.rank === null ? "" : `[${actor.rank}]`);
 
-/** A traceback's last line says the most. */
-function headline(cause) {
-  const lines = withoutOutput(cause).split("\n");
-  return lines.length > 1 ? `${lines[0]} ${lines.at(-1)}` : lines[0];
+/** A traceback's last line says the most. A failed run has its own at the end of its output. */
+function headline(actor) {
+  const cause = (actor.exit_code && actor.cause) || actor.short_cause || "";
+  const lines = asShown(cause).trimEnd().split("\n");
+  if (lines.length === 1) return lines[0];
+  return actor.exit_code ? `${lines.at(-1)} (${lines[0]})` : `${lines[0]} ${lines.at(-1)}`;
 }
 
 function urgency(actor) {
   if (actor.state !== "dead") return STATES.indexOf(actor.state);
   const rank = actor.failed && actor.dead_seconds < RECENT_SECONDS ? 0 : STATES.length - actor.failed;
-  return rank + actor.dead_seconds / 1e9;
+  return rank + (actor.dead_seconds ?? 0) / 1e9;
 }
 
 const titled = (kind, text) => element("span", { class: kind, title: text }, text);
+const why = (actor) => titled(actor.failed ? "bad" : actor.state === "dead" ? "faint" : "warn", headline(actor));
 
-function doing(actor) {
-  if (actor.cause) return titled(actor.failed ? "bad" : "faint", headline(actor.cause));
-  if (actor.state === "restarting") return titled("warn", headline(actor.restart_cause ?? ""));
-  if (actor.state === "pending") return span("faint", `waiting for ${age(actor.age_seconds)}`);
+/** Where room is short, the name gives way to the time. */
+const timed = (name, time) => span("timed", span("what", ...name), time);
+
+export function running(actor) {
   if (!actor.method) return span("faint", actor.call_rate ? "between calls" : "idle");
   const others = actor.running > 1 ? ` +${exact(actor.running - 1)} more` : "";
-  const time = span(
-    actor.method_seconds > SLOW_SECONDS ? "warn" : "faint",
-    ` ${duration(actor.method_seconds)}`,
-  );
-  return [element("code", {}, actor.method), time, span("faint", others)];
+  const name = [element("code", { title: actor.method }, actor.method), span("faint", others)];
+  const tone = actor.method_seconds > SLOW_SECONDS && actor.kind !== "run" ? "warn" : "faint";
+  return timed(name, span(`time ${tone}`, duration(actor.method_seconds)));
+}
+
+function doing(actor) {
+  if (actor.state === "dead" || actor.state === "restarting") return why(actor);
+  if (actor.state !== "pending") return running(actor);
+  return timed([span("faint", "waiting for")], span("time faint", age(actor.age_seconds)));
 }
 
 function figure(title, field, format, options = {}) {
@@ -63,42 +70,69 @@ const text = (title, field, options = {}) => ({
 
 const onWorker = (id) => (id ? [swatch(id), titled("", id)] : span("none", "–"));
 
+const actorColumn = {
+  title: "Actor",
+  width: 230,
+  least: 100,
+  sort: titleOf,
+  cell: (actor) => [
+    element("code", { class: "faint id" }, actor.job_id.slice(0, 8)),
+    titled("name", titleOf(actor)),
+  ],
+};
+const stateColumn = {
+  title: "State",
+  width: 140,
+  least: 104,
+  sort: urgency,
+  cell: (actor) => [
+    badge(stateOf(actor)),
+    actor.restarts ? element("span", { class: "warn restarts", title: "Restarts" }, ` ↻${actor.restarts}`) : "",
+  ],
+};
+const nowColumn = {
+  title: "Now",
+  hint: "The method that is running and for how long, or the cause of death",
+  width: 190,
+  grows: true,
+  sort: (actor) => -actor.method_seconds,
+  cell: doing,
+};
+const workerColumn = text("Worker", "worker", { width: 150, minor: 4, cell: (actor) => onWorker(actor.worker) });
+
 export const actorColumns = [
+  actorColumn,
+  stateColumn,
+  nowColumn,
+  figure("Queue", "queued", amount, { hint: "Calls that have been made and have not started", minor: 1 }),
+  figure("Calls/s", "call_rate", amount, { minor: 3 }),
+  figure("Latency", "latency", duration, { hint: "Mean running time of the latest calls", width: 92, minor: 7 }),
+  figure("Errors", "errors", amount, { hint: "Calls that raised", kind: "bad", minor: 2 }),
+  figure("CPU", "cpu", percent, { width: 68, minor: 5 }),
+  figure("Memory", "memory", bytes, { width: 92, minor: 6 }),
+  workerColumn,
+];
+
+export const runColumns = [
+  { ...actorColumn, title: "Run" },
+  stateColumn,
+  nowColumn,
   {
-    title: "Actor",
-    width: 230,
-    sort: titleOf,
-    cell: (actor) => [
-      element("code", { class: "faint id" }, actor.job_id.slice(0, 8)),
-      titled("name", titleOf(actor)),
-    ],
+    title: "Exit code",
+    numeric: true,
+    width: 88,
+    minor: 1,
+    sort: (run) => run.exit_code ?? -1,
+    cell: (run) => (run.exit_code === null ? span("none", "–") : String(run.exit_code)),
   },
-  {
-    title: "State",
-    width: 128,
-    sort: urgency,
-    cell: (actor) => [
-      badge(stateOf(actor)),
-      actor.restarts ? element("span", { class: "warn", title: "Restarts" }, ` ↻${actor.restarts}`) : "",
-    ],
-  },
-  {
-    title: "Now",
-    hint: "The method that is running and for how long, or the cause of death",
-    sort: (actor) => -actor.method_seconds,
-    cell: doing,
-  },
-  figure("Queue", "queued", amount, { hint: "Calls that have been made and have not started" }),
-  figure("Calls/s", "call_rate", amount),
-  figure("Latency", "latency", duration, {
-    hint: "Mean running time of the latest calls",
-    width: 92,
-    minor: true,
-  }),
-  figure("Errors", "errors", amount, { hint: "Calls that raised", kind: "bad" }),
-  figure("CPU", "cpu", percent, { width: 68, minor: true }),
-  figure("Memory", "memory", bytes, { width: 92, minor: true }),
-  text("Worker", "worker", { width: 150, minor: true, cell: (actor) => onWorker(actor.worker) }),
+  workerColumn,
+];
+
+export const jobColumns = [
+  actorColumn,
+  stateColumn,
+  { title: "Cause", hint: "Of its end, or of its last restart", width: 190, grows: true, sort: headline, cell: why },
+  workerColumn,
 ];
 
 export function conditionOf(worker) {
@@ -111,43 +145,49 @@ const held = (kind) => [
 ];
 
 export const workerColumns = [
-  text("Worker", "worker_id", { cell: (worker) => onWorker(worker.worker_id) }),
+  text("Worker", "worker_id", { width: 130, grows: true, cell: (worker) => onWorker(worker.worker_id) }),
   { title: "State", width: 104, sort: conditionOf, cell: (worker) => badge(conditionOf(worker)) },
-  text("Address", "address", { minor: true }),
-  share("CPUs held", ...held("cpus"), exact, { width: 150 }),
-  share("GPUs held", ...held("gpus"), exact, { width: 120, minor: true }),
+  text("Address", "address", { width: 160, grows: true, minor: 7 }),
+  share("CPUs held", ...held("cpus"), exact, { width: 150, least: 100 }),
+  share("GPUs held", ...held("gpus"), exact, { width: 120, minor: 5 }),
   share(
     "Machine's memory",
     (each) => each.host_memory_used,
     (each) => each.host_memory,
     bytes,
-    { width: 210, minor: true },
+    { width: 210, minor: 6 },
   ),
-  figure("Actors", "actors", exact),
-  figure("Calls/s", "call_rate", amount),
-  figure("CPU", "cpu", percent),
-  figure("Memory", "memory", bytes, { width: 92, hint: "Resident memory of its actors" }),
+  figure("Actors", "actors", exact, { minor: 1 }),
+  figure("Calls/s", "call_rate", amount, { minor: 2 }),
+  figure("CPU", "cpu", percent, { minor: 3 }),
+  figure("Memory", "memory", bytes, { width: 92, hint: "Resident memory of its actors", minor: 4 }),
 ];
 
+const wide = { width: 150, grows: true };
+
 export const gangColumns = [
-  text("Of", "class_name", { cell: (gang) => `${exact(gang.size)} × ${gang.class_name}` }),
-  text("Name", "name"),
-  text("State", "state", { width: 110 }),
-  text("Workers", "workers", { cell: (gang) => [...new Set(gang.workers.filter(Boolean))].join(", ") }),
-  text("Placement", "placement", { width: 150 }),
-  figure("CPUs", "n_cpu", exact),
-  figure("GPUs", "n_gpu", exact),
-  figure("Restarts", "restarts", exact),
+  text("Of", "class_name", { ...wide, cell: (gang) => `${exact(gang.size)} × ${gang.class_name}` }),
+  text("Name", "name", wide),
+  text("State", "state", { width: 110, least: 84 }),
+  text("Workers", "workers", {
+    ...wide,
+    minor: 1,
+    cell: (gang) => [...new Set(gang.workers.filter(Boolean))].join(", "),
+  }),
+  text("Placement", "placement", { width: 150, minor: 5 }),
+  figure("CPUs", "n_cpu", exact, { minor: 3 }),
+  figure("GPUs", "n_gpu", exact, { minor: 4 }),
+  figure("Restarts", "restarts", exact, { minor: 2 }),
 ];
 
 export const clientColumns = [
-  text("Script", "script"),
-  text("Host", "hostname", { width: 170 }),
-  figure("Pid", "pid", String, { width: 90 }),
+  text("Script", "script", wide),
+  text("Host", "hostname", { width: 170, minor: 1 }),
+  figure("Pid", "pid", String, { width: 90, minor: 2 }),
   figure("Actors", "actors", exact),
   text("Id", "client_id", {
     width: 110,
     cell: ({ client_id: id }) =>
-      element("a", { href: `logs?client_id=${encodeURIComponent(id)}` }, element("code", {}, id.slice(0, 8))),
+      element("a", { href: `logs?client_id=${encodeURIComponent(id)}` }, code(id.slice(0, 8))),
   }),
 ];

@@ -9,6 +9,10 @@ export const amount = (value) => compact.format(value).replace("K", "k");
 export const plural = (count, noun) => `${exact(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (cores) => `${Math.round(cores * 100)}%`;
 
+/** Return what finds these very characters in either case, or null if there are none. */
+export const patternFor = (words) =>
+  words ? new RegExp(`(${words.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null;
+
 export function bytes(value) {
   let power = 0;
   while (value >= 1000 && power < 5) [value, power] = [value / 1024, power + 1];
@@ -50,4 +54,6 @@ export function fill(parent, ...children) {
 }
 
 export const span = (kind, ...children) => element("span", { class: kind }, ...children);
+export const code = (text) => element("code", {}, text);
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? code(part) : part));
 export const badge = (state, text = state) => element("span", { class: "state", "data-state": state }, text);

@@ -1,17 +1,39 @@
-// The page of one client's actors. The monitor has filled in its table.
+// The page of one client's actors. It comes with a list of them, and asks for a new one every second.
 
-import { fill } from "./format.js";
-import { LogView } from "./logview.js";
+import { jobColumns } from "./columns.js";
+import { Panel } from "./panel.js";
+import { Poller, showConnection } from "./polling.js";
+import { Table } from "./table.js";
 
-const log = new LogView(document.getElementById("log"));
-const rows = [...document.querySelectorAll("tr[data-job]")];
+const box = document.getElementById("actors");
+let actors = [];
 
-function open(chosen) {
-  for (const row of rows) row.ariaSelected = row === chosen;
-  document.getElementById("detail").hidden = false;
-  fill(document.getElementById("detail-title"), chosen.cells[0].textContent);
-  log.open(chosen.dataset.job);
+const table = new Table(box, {
+  label: "Actors",
+  columns: jobColumns,
+  key: (actor) => actor.job_id,
+  sortedBy: null,
+  onOpen: (actor, options) => panel.choose(actor.job_id, options),
+});
+const panel = new Panel(table, showChosen);
+
+function show(listed) {
+  actors = listed;
+  showConnection(null);
+  table.show(actors, "This client has no actors that the master remembers.");
+  showChosen();
 }
 
-for (const row of rows) row.addEventListener("click", (event) => event.target.closest("a") || open(row));
-if (rows.length) open(rows.at(-1));
+function showChosen() {
+  if (panel.jobId) panel.show(actors.find((actor) => actor.job_id === panel.jobId));
+}
+
+function showTrouble(trouble) {
+  showConnection(trouble);
+  panel.showUnknown(null);
+}
+
+show(JSON.parse(box.dataset.actors));
+panel.followAddress();
+if (!panel.jobId && actors.length) panel.choose(actors.at(-1).job_id, { isPassing: true });
+new Poller(() => `ui/client-actors${location.search}`, show, showTrouble).now();

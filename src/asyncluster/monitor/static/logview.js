@@ -1,19 +1,19 @@
-// The end of one actor's log, as a terminal would show it: followed live, and searchable.
+// The viewer of one actor's log: followed live, and searchable. logreader.js does the reading.
 
-import { bytes, element, exact, fill, plural } from "./format.js";
+import { element, exact, fill, patternFor, plural } from "./format.js";
+import { asShown } from "./terminal.js";
 
-const MAX_LINES = 5000;
-const MAX_LINE_LENGTH = 4000;
+const BLOCK_LINES = 100; // the browser lays out only the blocks that are in view
 const MAX_MARKS = 50; // in one line
-const RETRY_MILLISECONDS = 3000;
-const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\0-\x08\x0b-\x1f]/g;
+const TYPING_MILLISECONDS = 150;
+const STATES = { live: "Live", waiting: "Not running just now", ended: "The log has ended" };
 
 export class LogView {
-  #source = null;
-  #retry = null;
-  #unfinished = ""; // the last line, which has no newline yet
-  #pattern = null;
-  #note = "";
+  #reader = new Worker(new URL("logreader.js", import.meta.url), { type: "module" });
+  #jobId = null;
+  #blocks = new Map(); // by number; each has its `box`, and the `content` that it was drawn from
+  #typing = null;
+  #resizes = new ResizeObserver(() => this.#keepUp());
 
   constructor(box) {
     this.search = element("input", { type: "search", placeholder: "Search", "aria-label": "Search the log" });
@@ -35,14 +35,14 @@ export class LogView {
       this.download,
     );
     box.className = "logview";
-    box.append(tools, this.lines, this.status);
+    box.append(tools, this.status, this.lines);
+    this.#reader.addEventListener("message", ({ data }) => this.#show(data));
     this.search.addEventListener("input", () => {
-      const literal = this.search.value.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-      this.#pattern = literal ? new RegExp(`(${literal})`, "i") : null;
-      for (const line of this.lines.children) this.#write(line, line.textContent);
-      this.#settle();
+      clearTimeout(this.#typing);
+      this.#typing = setTimeout(() => this.#ask(), TYPING_MILLISECONDS);
     });
-    this.follow.addEventListener("change", () => this.#settle());
+    this.follow.addEventListener("change", () => this.#keepUp());
+    this.#resizes.observe(this.lines);
     let previous = 0;
     this.lines.addEventListener("scroll", () => {
       const { scrollTop, scrollHeight, clientHeight } = this.lines;
@@ -51,83 +51,68 @@ export class LogView {
     });
   }
 
+  /** Show this actor's log, or with null none. */
   open(jobId) {
-    this.close("Loading…");
-    const query = `?job_id=${encodeURIComponent(jobId)}`;
-    this.download.href = `ui/download-log${query}`;
-    this.download.hidden = false;
-    const source = (this.#source = new EventSource(`ui/stream-log${query}&lines=${MAX_LINES}`));
-    source.addEventListener("open", () => this.#say("Live"));
-    source.addEventListener("message", (event) => this.#append(JSON.parse(event.data)));
-    source.addEventListener("gap", (event) => {
-      this.#append(`${this.#unfinished ? "\n" : ""}[${bytes(+event.data)} not shown]\n`);
-    });
-    source.addEventListener("end", () => (source.close(), this.#say("The log has ended")));
-    source.addEventListener("error", () => {
-      if (source.readyState === EventSource.CLOSED) this.#recover(source, jobId);
-      else this.#say("The connection was lost; trying again…");
-    });
-  }
-
-  /** An EventSource that is refused neither tells why nor tries again. The lines stay meanwhile. */
-  async #recover(source, jobId) {
-    const answer = await fetch(source.url).catch(() => null);
-    if (answer?.ok) answer.body.cancel();
-    const reason = answer?.ok === false && (await answer.json().catch(() => null))?.message;
-    if (source !== this.#source) return;
-    this.#say(`The log cannot be read${reason ? `: ${reason}` : ""}`);
-    const again = () => (answer?.ok ? this.open(jobId) : this.#recover(source, jobId));
-    this.#retry = setTimeout(again, RETRY_MILLISECONDS);
-  }
-
-  close(note = "") {
-    this.#source?.close();
-    clearTimeout(this.#retry);
-    [this.#source, this.#unfinished] = [null, ""];
-    this.download.hidden = true;
+    if (jobId === this.#jobId) return;
+    this.#jobId = jobId;
+    this.download.href = `ui/download-log?job_id=${encodeURIComponent(jobId)}`;
     this.follow.checked = true;
-    this.lines.replaceChildren();
-    this.#say(note);
+    this.#draw([], 0, "");
+    this.#ask();
   }
 
-  #append(text) {
-    const texts = (this.#unfinished + text).split("\n").slice(-MAX_LINES - 1);
-    if (this.#unfinished) this.lines.lastChild.remove();
-    this.#unfinished = texts.pop().slice(-2 * MAX_LINE_LENGTH);
-    if (this.#unfinished) texts.push(this.#unfinished);
-    this.lines.append(...texts.map((each) => this.#write(element("div"), asShown(each))));
-    for (let extra = this.lines.childElementCount - MAX_LINES; extra > 0; extra--)
-      this.lines.firstChild.remove();
-    this.#settle();
+  #ask() {
+    fill(this.status, this.search.value ? "Searching…" : "Loading…");
+    this.#reader.postMessage({ jobId: this.#jobId, search: this.search.value });
   }
 
-  #write(line, text) {
-    const parts = this.#pattern ? text.split(this.#pattern, 2 * MAX_MARKS) : [text];
-    line.hidden = this.#pattern !== null && parts.length === 1;
-    line.replaceChildren(
-      ...parts.map((part, index) => (index % 2 ? element("mark", {}, part) : part)),
-      text.slice(parts.join("").length),
-    );
-    return line;
+  #show({ jobId, search, state, trouble, isPartial, lines, first }) {
+    if (jobId !== this.#jobId || search !== this.search.value) return;
+    if (lines) this.#draw(lines, first, search);
+    const extent = lines && describeExtent(lines, first, isPartial, search);
+    fill(this.status, trouble ? `The log cannot be read: ${trouble}` : `${STATES[state]} · ${extent}`);
+    this.status.className = trouble || first || isPartial ? "warn" : "";
   }
 
-  #say(note) {
-    this.#note = note;
-    this.#settle();
+  #draw(lines, first, search) {
+    const [pattern, blocks] = [patternFor(search), new Map()];
+    for (let start = 0, end; start < lines.length; start = end) {
+      const number = Math.floor((first + start) / BLOCK_LINES);
+      end = (number + 1) * BLOCK_LINES - first;
+      const part = lines.slice(start, end);
+      const block = this.#blocks.get(number) ?? { box: element("section") };
+      const content = JSON.stringify([search, part]);
+      if (content !== block.content) fill(block.box, ...part.map((line) => drawLine(line, pattern)));
+      blocks.set(number, { box: block.box, content });
+    }
+    for (const [number, { box }] of this.#blocks) {
+      if (!blocks.has(number)) (box.remove(), this.#resizes.unobserve(box));
+    }
+    [...blocks.values()].forEach(({ box }, index) => {
+      if (!box.parentNode) (this.lines.insertBefore(box, this.lines.children[index]), this.#resizes.observe(box));
+    });
+    this.#blocks = blocks;
+    this.#keepUp();
   }
 
-  #settle() {
-    const count = this.lines.childElementCount;
-    let extent = count < MAX_LINES ? plural(count, "line") : `the last ${plural(count, "line")}`;
-    if (this.#pattern)
-      extent = `${exact(this.lines.querySelectorAll("div:not([hidden])").length)} of ${extent}`;
-    fill(this.status, this.#source ? `${this.#note} · ${count ? extent : "no output"}` : this.#note);
+  #keepUp() {
     if (this.follow.checked) this.lines.scrollTop = this.lines.scrollHeight;
   }
 }
 
-/** A carriage return starts the line again, as a progress bar means it to. */
-function asShown(line) {
-  const text = (line.split("\r").findLast(Boolean) ?? "").replace(ESCAPES, "");
-  return text.length > MAX_LINE_LENGTH ? `…${text.slice(-MAX_LINE_LENGTH)}` : text;
+function drawLine({ text, kind }, pattern) {
+  const shown = kind ? asShown(text) : text;
+  const parts = pattern ? shown.split(pattern, 2 * MAX_MARKS) : [shown];
+  const marked = parts.map((part, index) => (index % 2 ? element("mark", {}, part) : part));
+  return element("div", kind ? { class: `note ${kind}` } : {}, ...marked, shown.slice(parts.join("").length));
+}
+
+function describeExtent(lines, first, isPartial, search) {
+  if (search) {
+    const last = first ? `the last ${exact(lines.length)} of ` : "";
+    return `${last}${plural(first + lines.length, "matching line")} in all that is kept`;
+  }
+  const count = lines.filter(({ kind }) => !kind).length;
+  if (first || isPartial) return `only a part is shown, ${plural(count, "line")}; search and Download cover all`;
+  return count ? plural(count, "line") : "no output";
 }
