@@ -83,7 +83,7 @@ class _LogRoutes:
 
     async def tail(self, request: web.Request) -> web.Response:
         read = self._log(request)
-        start, end = await find_tail(read, _lines(request), MAX_TAIL_BYTES)
+        start, end = await find_tail(read, lines_of(request), MAX_TAIL_BYTES)
         data = b"".join([part async for part in read_range(read, start, end)])
         message = f"cut to its last {MAX_TAIL_BYTES >> 20} MiB" if end - start == MAX_TAIL_BYTES else "ok"
         text = await off_loop(
@@ -105,7 +105,7 @@ class _LogRoutes:
         if re.fullmatch("[0-9]{1,18}", resume := request.headers.get("Last-Event-ID", "")):
             offset = int(resume)
         else:
-            offset, _ = await find_tail(read, _lines(request), MAX_TAIL_BYTES)
+            offset, _ = await find_tail(read, lines_of(request), MAX_TAIL_BYTES)
         response = await begin(request, "text/event-stream")
         async for event in self._events(read, offset):
             await write(response, event.encode())
@@ -139,7 +139,7 @@ class _LogRoutes:
         return functools.partial(self._logs.read, job_id)
 
 
-def _lines(request: web.Request) -> int:
+def lines_of(request: web.Request) -> int:
     text = request.query.get("lines", str(DEFAULT_LINES))
     if not re.fullmatch("[0-9]{1,9}", text) or int(text) > MAX_LINES:
         raise refusal(f"lines must be a whole number from 0 to {MAX_LINES}; /download-log gives them all")

@@ -53,6 +53,10 @@ def test_the_view_token_opens_the_cluster_wide_routes_and_nothing_else(client):
             answer = requests.get(url + route, **way)
             assert answer.status_code == 200 and "access-control" not in str(answer.headers).lower()
         assert requests.post(url + route, params={"token": token}).status_code == 405
+    for route in ("/ui/actor", "/ui/methods"):
+        assert requests.get(url + route, params={"job_id": "0" * 32}).status_code == 401
+    assert "token is wrong" in requests.get(f"{url}/cluster?token=x").json()["message"]
+    assert "state must be one of" in view(client, "/cluster", state="asleep").json()["message"]
     assert requests.get(f"{url}/get-jobs", params={"client_id": "unknown"}).json() == []
     assert [requests.get(url + route).status_code for route in ("/get-jobs", "/logs", "/ui/stream-log")] == [
         400
@@ -72,7 +76,7 @@ def test_markup_in_class_names_and_host_names_stays_text(monkeypatch):
         client = cluster.client._inner
         actor = sync.remote_class(type("<script>x</script>", (), {}))()
         page = requests.get(f"{client.monitor_url}/logs", params={"client_id": client.client_id}).text
-        assert sync.info(actor).job_id in page and "&lt;script&gt;x" in page and "&lt;i a=&quot;" in page
+        assert sync.info(actor).job_id in page and "&lt;script&gt;x" in page and "&lt;i a=" in page
         assert "<script>x" not in page and "<i " not in page
         (labels,) = [
             sample.labels

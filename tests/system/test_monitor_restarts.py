@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -87,8 +88,9 @@ async def test_a_crash_a_drain_and_the_wait_for_a_worker_are_shown(master, tmp_p
         assert waiting["restart_cause"].startswith("was moved off its worker")
         await metric_reaches(master, "actors", 1, state="restarting")
         assert "3, last as it was moved off its worker" in (await command(master, "status")).stdout
-        said = (await command(master, "logs", "diary")).stderr
-        assert "is restarting\nBefore that it was moved off" in said and said.endswith("last words\n")
+        logs = await command(master, "logs", "diary")
+        assert logs.stdout == "last words\n" and logs.stderr.endswith("is restarting\n")
+        assert re.search(r"last lines that the master holds:\n--- Life 3 on \S+ was moved off", logs.stderr)
 
 
 async def test_an_actor_that_finds_no_worker_to_restart_on_has_failed(master):

@@ -151,11 +151,13 @@ def test_a_workers_logs_are_bounded_and_those_of_ended_actors_go_first(small_log
 
 async def test_an_actor_that_comes_back_goes_on_with_its_log(tmp_path):
     shelf = logs.Logs(tmp_path, 1 << 20, 1 << 20)
-    for text in ("first\n", "second\n"):
-        with open(shelf.open("job").path, "a") as file:
+    for epoch, text in enumerate(("first\n", "", "second\n")):
+        with open(shelf.open("job", epoch).path, "a") as file:
             file.write(text)
         shelf.close("job")
     assert (await shelf.read("job", 0, 100)).data == b"first\nsecond\n"
+    lives = [await shelf.get("job").read_life(epoch, 1, 100) for epoch in range(4)]
+    assert [life.known and life.data for life in lives] == [b"irst\n", b"", b"econd\n", False]
 
 
 def test_a_stream_follows_resumes_and_ends_with_its_actor(blocking_cluster):

@@ -11,7 +11,7 @@ from asyncluster._wire import observing as o
 from asyncluster._wire.inquiries import Inquirer
 from asyncluster._wire.log_reader import LogReader, Note, open_log
 from asyncluster.errors import NotConnectedError
-from asyncluster.logserver import PING_SECONDS, begin, job_id_of, refusal, write
+from asyncluster.logserver import PING_SECONDS, begin, job_id_of, lines_of, refusal, write
 
 TAIL_BYTES = 1 << 20
 BURST_BYTES = 8 << 20  # of new output are passed on in full after a quiet spell
@@ -39,8 +39,8 @@ class LogRoutes:
     async def stream(self, request: web.Request) -> web.StreamResponse:
         """Server-sent events, each with JSON as its data.
 
-        The view ``end`` begins near the end, and the others at the beginning. All but ``search`` skip
-        ahead rather than fall behind a flood. An event without a name has text; the others are:
+        The view ``end`` begins near the end, and the others at the beginning, unless ``lines`` says where.
+        All but ``search`` skip ahead rather than fall behind a flood. An event without a name has text.
 
         partial   comes first, if the view leaves out earlier output
         note      a `Note`, with its ``text`` and ``kind``
@@ -51,8 +51,13 @@ class LogRoutes:
         if (view := request.query.get("view", "end")) not in _VIEWS:
             raise refusal(f"view must be one of {', '.join(_VIEWS)}")
         with open_log(self._inquirer, await self._history(request)) as log:
+            is_partial = False
+            if "lines" in request.query:
+                await log.go_to_last_lines(lines_of(request))
+            elif view == "end":
+                is_partial = await log.go_to_last_bytes(TAIL_BYTES)
             response = await begin(request, "text/event-stream")
-            if view == "end" and await log.go_to_last_bytes(TAIL_BYTES):
+            if is_partial:
                 await write(response, _event("partial"))
             try:
                 async for event in _events(log, may_skip=view != "search"):

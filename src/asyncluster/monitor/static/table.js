@@ -76,10 +76,13 @@ export class Table {
     if (shown.length !== this.#shown.length) {
       this.#shown = shown;
       this.grid.tHead.rows[0].replaceChildren(...shown.map((each) => this.headings[this.columns.indexOf(each)]));
-      this.#rows.forEach((row) => row.remove());
-      this.#rows.clear();
+      this.#rows.forEach((row) => row.replaceChildren(...this.#emptyCells()));
     }
-    this.#draw();
+    this.#draw(true);
+  }
+
+  #emptyCells() {
+    return this.#shown.map((column) => element("td", { class: classOf(column) }));
   }
 
   #sortBy(index) {
@@ -120,9 +123,8 @@ export class Table {
     for (let index = first, previous = this.above; index < last; previous = this.#rows.get(index++)) {
       const [record, isNew] = [this.#records[index], !this.#rows.has(index)];
       if (isNew) {
-        const cells = this.#shown.map((column) => element("td", { class: classOf(column) }));
         const attributes = { id: `${this.box.id}-${index}`, "aria-rowindex": index + 2 };
-        this.#rows.set(index, element("tr", attributes, ...cells));
+        this.#rows.set(index, element("tr", attributes, ...this.#emptyCells()));
         previous.after(this.#rows.get(index));
       }
       const row = this.#rows.get(index);
