@@ -91,6 +91,7 @@ def test_the_panel_tells_what_an_actor_runs_why_one_waits_and_how_each_method_fa
             expect(page.locator("#exception pre")).to_have_text(trace)
             check_is_in_full_view(fact(page, "Now").locator(".time"))
             check_is_in_full_view(age)
+            assert figures.nth(3).evaluate("(cell) => cell.scrollWidth <= cell.clientWidth")
             check_fits(page, "panel")
         for width in range(320, 1500, 59):
             page.set_viewport_size({"width": width, "height": 900})
@@ -121,10 +122,8 @@ def test_runs_are_shown_by_name_and_a_failed_one_with_its_failure(pages, tmp_pat
                 ["ZeroDivisionError: division by zero (exited with code 1", "main.py"]
             )
             runs.first.click()
-            expect(page.locator("#cause")).to_have_text(
-                re.compile("code 1.*Traceback.*ZeroDivisionError", re.S)
-            )
-            expect(fact(page, "Exit code")).to_have_text("1")
+            expect(page.locator("#cause")).to_have_text(re.compile("code 1.*ZeroDivisionError", re.S))
+            expect(fact(page, "Exit")).to_have_text("code 1")
             expect(lines(page).last).to_have_text("ZeroDivisionError: division by zero")
             check_fits(page, "runs")
 
@@ -139,14 +138,13 @@ def test_nothing_false_stays_when_a_worker_leaves_or_the_master_is_replaced(page
             assert [actor.add_one(n) for n in range(6)][-1] == 6
             visit(pages, client.dashboard_url, actor)
             for page in pages:
-                expect(page.locator("#tile-calls b")).to_have_text(re.compile("^[78]$"))
+                expect(page.locator("#tile-calls b")).to_have_text("7")
                 expect(page.locator("#detail-state")).to_have_text("alive")
                 expect(lines(page)).to_have_text(["last words"])
-            calls = page.locator("#tile-calls b").text_content()
             worker.terminate()
             for page in pages:
                 expect(page.locator("#tile-workers b")).to_have_text("0")
-                expect(page.locator("#tile-calls b")).to_have_text(calls)
+                expect(page.locator("#tile-calls b")).to_have_text("7")
                 expect(page.locator("#legend")).to_contain_text("(left)")
                 expect(page.locator("#chart-rate .line")).to_have_count(1)
                 expect(page.locator("#no-methods")).to_contain_text("has left the cluster")
@@ -169,7 +167,7 @@ def test_nothing_false_stays_when_a_worker_leaves_or_the_master_is_replaced(page
                 expect(page.locator("#connection")).to_have_text("live")
                 expect(page.locator("#detail-state")).to_have_text(re.compile("unknown|pending|failed"))
                 expect(log_status(page)).not_to_contain_text("Live")
-                expect(fact(page, "Uses")).to_have_count(0)
+                expect(fact(page, "Memory")).to_have_count(0)
         cluster.kill_master()
         cluster.start_master()  # which nobody tells of that actor
         for page in pages:

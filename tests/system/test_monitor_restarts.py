@@ -13,9 +13,11 @@ import requests
 from actors import Gate
 from durable import Diary, crash, reach
 from prometheus_client.parser import text_string_to_metric_families
-from support import ASYNCLUSTER, run, soon
+from support import ASYNCLUSTER, read_until, run, soon, started
 
 import asyncluster
+from asyncluster._wire.addresses import parse_address
+from asyncluster._wire.inquiries import Inquirer
 
 
 async def view(master, route):
@@ -149,3 +151,34 @@ async def test_a_follower_that_falls_behind_is_told_what_it_missed(master):
                 follower.kill()
     gaps = [int(line.split()[0].replace(b",", b"")) for line in said.splitlines() if b"were dropped" in line]
     assert gaps and sum(gaps) + len(shown) == 10_000_000
+
+
+async def test_logs_follows_every_life_and_has_the_last_lines_of_a_worker_that_was_killed(master):
+    async def master_holds(words):
+        history = await Inquirer(parse_address(master.address), master._credentials).history(job_id)
+        return words in history.lives[-1].last_lines
+
+    async with asyncluster.connect(master.address, echo=False):
+        with started([*ASYNCLUSTER, "worker", "--address", master.address]) as worker:
+            diary = await Diary.options(name="diary")()
+            await diary.run(say, "one\ntwo")
+            job_id = (await crash(diary)).job_id
+            await diary.run(say, "three")
+            assert (await command(master, "logs", "diary", "-n", 2)).stdout == "two\nthree\n"
+            with started([*ASYNCLUSTER, "logs", "-f", "diary", "--address", master.address]) as follower:
+                await asyncio.to_thread(read_until, follower, "three")
+                await diary.run(say, "filler\n" * 1000 + "last words")
+                await soon(lambda: master_holds(b"last words"))
+                worker.kill()
+                async with asyncluster.Worker(master.address, 1):
+                    await diary.run(say, "four")
+                    for words in (
+                        "last words",
+                        "--- Life 2 .* was lost with its worker",
+                        "--- Life 3",
+                        "four",
+                    ):
+                        await asyncio.to_thread(read_until, follower, words)
+                    logs = await command(master, "logs", "diary")
+    assert re.fullmatch(r"one\ntwo\n(filler\n){200,300}last words\nfour\n", logs.stdout)
+    assert logs.stderr.count("These are the last lines that the master holds") == 2

@@ -12,12 +12,18 @@ export const STATES = ["failed", "restarting", "pending", "starting", "alive", "
 export const stateOf = (actor) => (actor.failed ? "failed" : actor.exit_code === 0 ? "finished" : actor.state);
 export const titleOf = (actor) => (actor.name ?? actor.class_name) + (actor.rank === null ? "" : `[${actor.rank}]`);
 
-/** A traceback's last line says the most. A failed run has its own at the end of its output. */
+const linesOf = (text) => asShown(text).trimEnd().split("\n");
+
+/** Return the last line that a failed run has printed, which is usually its exception. */
+export function lastWords({ exit_code, cause, short_cause }) {
+  return exit_code && cause && cause !== short_cause ? linesOf(cause).at(-1) : "";
+}
+
+/** A traceback's last line says the most. */
 function headline(actor) {
-  const cause = (actor.exit_code && actor.cause) || actor.short_cause || "";
-  const lines = asShown(cause).trimEnd().split("\n");
-  if (lines.length === 1) return lines[0];
-  return actor.exit_code ? `${lines.at(-1)} (${lines[0]})` : `${lines[0]} ${lines.at(-1)}`;
+  const [lines, last] = [linesOf(actor.short_cause ?? ""), lastWords(actor)];
+  if (last) return `${last} (${lines[0]})`;
+  return lines.length > 1 ? `${lines[0]} ${lines.at(-1)}` : lines[0];
 }
 
 function urgency(actor) {

@@ -1,7 +1,20 @@
 // What the dashboard's panel adds above the log: an actor's figures, its methods and its latest exception.
 
 import { SILENT_SECONDS, running } from "./columns.js";
-import { age, bytes, code, duration, element, exact, fill, percent, plural, span, withCode } from "./format.js";
+import {
+  age,
+  amount,
+  bytes,
+  code,
+  duration,
+  element,
+  exact,
+  fill,
+  percent,
+  plural,
+  span,
+  withCode,
+} from "./format.js";
 import { asShown } from "./terminal.js";
 
 const WIDE = ["Job", "Now", "Waits", "Silent", "Process", "Stack"];
@@ -34,11 +47,13 @@ function factsOf(actor) {
     Class: actor.name && !isRun && actor.class_name,
     Functions: actor.kind === "function" && actor.class_name,
     [hasEnded ? "Ended" : "Age"]: hasEnded ? `${age(actor.dead_seconds)} ago` : age(actor.age_seconds),
-    "Exit code": actor.exit_code !== null && String(actor.exit_code),
+    Exit: actor.exit_code !== null && `code ${actor.exit_code}`,
     [actor.worker ? "Holds" : "Needs"]:
       !hasEnded && plural(actor.n_cpu, "CPU") + (actor.n_gpu ? `, ${plural(actor.n_gpu, "GPU")}` : ""),
-    Uses: isRunning && `${percent(actor.cpu)} CPU, ${bytes(actor.memory)}`,
-    Calls: !isRun && `${exact(actor.calls)}, ${plural(actor.errors, "error")}`,
+    CPU: isRunning && percent(actor.cpu),
+    Memory: isRunning && bytes(actor.memory),
+    Calls: !isRun && exact(actor.calls),
+    Errors: !isRun && span(actor.errors ? "bad" : "", exact(actor.errors)),
     Latency: !isRun && actor.latency && duration(actor.latency),
     Restarts: actor.restarts && exact(actor.restarts),
     Process: actor.pid && `${actor.pid} on ${actor.worker}`,
@@ -52,8 +67,8 @@ export function showMethods({ methods = [], exception = null, trouble = null }) 
     .toSorted((a, b) => b.seconds - a.seconds)
     .map(({ name, calls, errors, seconds }) => {
       const figures = [
-        exact(calls),
-        span(errors ? "bad" : "none", exact(errors)),
+        amount(calls),
+        span(errors ? "bad" : "none", amount(errors)),
         duration(seconds),
         calls ? duration(seconds / calls) : "–",
       ];

@@ -1,6 +1,6 @@
 // The side panel that both pages have. The address names its actor, so that Back and links work.
 
-import { stateOf, titleOf } from "./columns.js";
+import { lastWords, stateOf, titleOf } from "./columns.js";
 import { fill } from "./format.js";
 import { LogView } from "./logview.js";
 import { asShown } from "./terminal.js";
@@ -49,7 +49,7 @@ export class Panel {
     }
     fill($("detail-title"), titleOf(actor));
     const hasEnded = actor.state === "dead";
-    const cause = (actor.kind === "run" && actor.failed && actor.cause) || actor.short_cause;
+    const cause = actor.short_cause && [actor.short_cause, lastWords(actor)].filter(Boolean).join("\n");
     const account = cause && `${hasEnded ? "It" : "Before its last restart, it"} ${asShown(cause)}`;
     this.#showState(stateOf(actor), account, hasEnded ? stateOf(actor) : "restarting");
   }
