@@ -97,6 +97,10 @@ def test_the_panel_tells_what_an_actor_runs_why_one_waits_and_how_each_method_fa
             page.set_viewport_size({"width": width, "height": 900})
             age.evaluate("(cell) => cell.scrollIntoView({ block: 'nearest' })")
             check_is_in_full_view(age)
+        with started(
+            [*ASYNCLUSTER, "status", "--watch", "--address", cluster.address], env={"COLUMNS": "200"}
+        ) as watcher:
+            read_until(watcher, r"wait_for_the_next\w+\.\.\. [\d.]+ s")
         gate.open()
         assert [call.result() for call in (held, *queued)] == [None] * 4
         expect(figures.nth(1)).to_have_text("6")

@@ -107,7 +107,7 @@ def live_tables(address: str, overview: dict[str, Any], height: int | None) -> R
             "queue": actor["queued"],
             "errors": actor["errors"],
             **_load(actor),
-            "now": _shortened(_doing(actor), 60),
+            "now": _doing(actor),
         }
         for actor in actors[:room]
     )
@@ -165,8 +165,8 @@ def _state(actor: dict[str, Any]) -> str:
 
 def _doing(actor: dict[str, Any]) -> str:
     if actor["method"]:
-        return f"{actor['method']} {actor['method_seconds']:.1f} s"
-    return str(actor["cause"] or (actor["state"] == "restarting" and actor["restart_cause"]) or "")
+        return f"{_shortened(actor['method'], 48)} {actor['method_seconds']:.1f} s"
+    return _shortened(actor["cause"] or (actor["state"] == "restarting" and actor["restart_cause"]) or "", 60)
 
 
 def _load(record: dict[str, Any]) -> dict[str, str]:

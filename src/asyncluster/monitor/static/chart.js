@@ -37,7 +37,10 @@ export class Chart {
   }
 
   show(history, now, headline) {
-    const recent = history.map((each) => ({ ...each, samples: each.samples.filter(([at]) => now - at <= MAX_SECONDS) }));
+    const recent = history.map((each) => ({
+      ...each,
+      samples: each.samples.filter(([at]) => now - at <= MAX_SECONDS),
+    }));
     Object.assign(this, { history: recent.filter(({ samples }) => samples.length), now });
     fill(this.figure.querySelector("b"), headline);
     this.svg.ariaLabel = `${this.figure.querySelector("h2").textContent}: ${headline}`;

@@ -9,8 +9,10 @@ const SLOW_SECONDS = 30; // a call that has run for longer stands out
 export const SILENT_SECONDS = 3;
 
 export const STATES = ["failed", "restarting", "pending", "starting", "alive", "dead"];
-export const stateOf = (actor) => (actor.failed ? "failed" : actor.exit_code === 0 ? "finished" : actor.state);
-export const titleOf = (actor) => (actor.name ?? actor.class_name) + (actor.rank === null ? "" : `[${actor.rank}]`);
+export const stateOf = (actor) =>
+  actor.failed ? "failed" : actor.exit_code === 0 ? "finished" : actor.state;
+export const titleOf = (actor) =>
+  (actor.name ?? actor.class_name) + (actor.rank === null ? "" : `[${actor.rank}]`);
 
 const linesOf = (text) => asShown(text).trimEnd().split("\n");
 
@@ -33,7 +35,8 @@ function urgency(actor) {
 }
 
 const titled = (kind, text) => element("span", { class: kind, title: text }, text);
-const why = (actor) => titled(actor.failed ? "bad" : actor.state === "dead" ? "faint" : "warn", headline(actor));
+const why = (actor) =>
+  titled(actor.failed ? "bad" : actor.state === "dead" ? "faint" : "warn", headline(actor));
 
 /** Where room is short, the name gives way to the time. */
 const timed = (name, time) => span("timed", span("what", ...name), time);
@@ -93,7 +96,9 @@ const stateColumn = {
   sort: urgency,
   cell: (actor) => [
     badge(stateOf(actor)),
-    actor.restarts ? element("span", { class: "warn restarts", title: "Restarts" }, ` ↻${actor.restarts}`) : "",
+    actor.restarts
+      ? element("span", { class: "warn restarts", title: "Restarts" }, ` ↻${actor.restarts}`)
+      : "",
   ],
 };
 const nowColumn = {
@@ -104,7 +109,11 @@ const nowColumn = {
   sort: (actor) => -actor.method_seconds,
   cell: doing,
 };
-const workerColumn = text("Worker", "worker", { width: 150, minor: 4, cell: (actor) => onWorker(actor.worker) });
+const workerColumn = text("Worker", "worker", {
+  width: 150,
+  minor: 4,
+  cell: (actor) => onWorker(actor.worker),
+});
 
 export const actorColumns = [
   actorColumn,
@@ -112,7 +121,11 @@ export const actorColumns = [
   nowColumn,
   figure("Queue", "queued", amount, { hint: "Calls that have been made and have not started", minor: 1 }),
   figure("Calls/s", "call_rate", amount, { minor: 3 }),
-  figure("Latency", "latency", duration, { hint: "Mean running time of the latest calls", width: 92, minor: 7 }),
+  figure("Latency", "latency", duration, {
+    hint: "Mean running time of the latest calls",
+    width: 92,
+    minor: 7,
+  }),
   figure("Errors", "errors", amount, { hint: "Calls that raised", kind: "bad", minor: 2 }),
   figure("CPU", "cpu", percent, { width: 68, minor: 5 }),
   figure("Memory", "memory", bytes, { width: 92, minor: 6 }),
@@ -137,7 +150,14 @@ export const runColumns = [
 export const jobColumns = [
   actorColumn,
   stateColumn,
-  { title: "Cause", hint: "Of its end, or of its last restart", width: 190, grows: true, sort: headline, cell: why },
+  {
+    title: "Cause",
+    hint: "Of its end, or of its last restart",
+    width: 190,
+    grows: true,
+    sort: headline,
+    cell: why,
+  },
   workerColumn,
 ];
 

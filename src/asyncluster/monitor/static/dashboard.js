@@ -39,7 +39,10 @@ const tables = {
 };
 const chips = [null, ...STATES].map((state) => {
   const chip = element("button", { "data-state": state ?? "all" });
-  chip.addEventListener("click", () => ((onlyState = state === onlyState ? null : state), pollers.cluster.now()));
+  chip.addEventListener(
+    "click",
+    () => ((onlyState = state === onlyState ? null : state), pollers.cluster.now()),
+  );
   return [state, $("states").appendChild(chip)];
 });
 const panel = new Panel(tables.actors, showChoice);

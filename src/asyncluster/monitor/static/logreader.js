@@ -62,7 +62,7 @@ function take(name, data) {
 
 async function* eventsOf(answer) {
   const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
+  for (let rest = "", piece; !(piece = await reader.read()).done;) {
     const events = (rest + piece.value).split("\n\n");
     rest = events.pop();
     for (const event of events) {
@@ -77,7 +77,13 @@ function postSoon() {
   if (posting) return (posting.isDue = true);
   if (!reading || reading.state === "loading") return;
   const { state, trouble, transcript, isCaughtUp } = reading;
-  postMessage({ ...wanted, state, trouble, isPartial: transcript.isPartial, ...(isCaughtUp && transcript.view()) });
+  postMessage({
+    ...wanted,
+    state,
+    trouble,
+    isPartial: transcript.isPartial,
+    ...(isCaughtUp && transcript.view()),
+  });
   const own = (posting = { isDue: false });
   setTimeout(() => ((posting = null), own.isDue && postSoon()), POST_MILLISECONDS);
 }

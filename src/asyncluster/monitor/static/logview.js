@@ -89,7 +89,8 @@ export class LogView {
       if (!blocks.has(number)) (box.remove(), this.#resizes.unobserve(box));
     }
     [...blocks.values()].forEach(({ box }, index) => {
-      if (!box.parentNode) (this.lines.insertBefore(box, this.lines.children[index]), this.#resizes.observe(box));
+      if (!box.parentNode)
+        (this.lines.insertBefore(box, this.lines.children[index]), this.#resizes.observe(box));
     });
     this.#blocks = blocks;
     this.#keepUp();
@@ -113,6 +114,7 @@ function describeExtent(lines, first, isPartial, search) {
     return `${last}${plural(first + lines.length, "matching line")} in all that is kept`;
   }
   const count = lines.filter(({ kind }) => !kind).length;
-  if (first || isPartial) return `only a part is shown, ${plural(count, "line")}; search and Download cover all`;
+  if (first || isPartial)
+    return `only a part is shown, ${plural(count, "line")}; search and Download cover all`;
   return count ? plural(count, "line") : "no output";
 }

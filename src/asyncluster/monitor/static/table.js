@@ -40,7 +40,10 @@ export class Table {
     new ResizeObserver(() => this.#fit()).observe(box);
     this.body.addEventListener("pointerdown", (event) => (this.#isPressed = event.button === 0));
     for (const type of ["pointerup", "pointercancel", "contextmenu", "blur"]) {
-      addEventListener(type, () => this.#isPressed && setTimeout(() => ((this.#isPressed = false), this.#sort())));
+      addEventListener(
+        type,
+        () => this.#isPressed && setTimeout(() => ((this.#isPressed = false), this.#sort())),
+      );
     }
     this.grid.addEventListener("keydown", (event) => event.target === this.grid && this.#press(event));
     this.body.addEventListener("click", (event) => {
@@ -75,7 +78,9 @@ export class Table {
     });
     if (shown.length !== this.#shown.length) {
       this.#shown = shown;
-      this.grid.tHead.rows[0].replaceChildren(...shown.map((each) => this.headings[this.columns.indexOf(each)]));
+      this.grid.tHead.rows[0].replaceChildren(
+        ...shown.map((each) => this.headings[this.columns.indexOf(each)]),
+      );
       this.#rows.forEach((row) => row.replaceChildren(...this.#emptyCells()));
     }
     this.#draw(true);
@@ -128,8 +133,7 @@ export class Table {
         previous.after(this.#rows.get(index));
       }
       const row = this.#rows.get(index);
-      if (isNew || isNews)
-        this.#shown.forEach(({ cell }, n) => fill(row.cells[n], ...[cell(record)].flat()));
+      if (isNew || isNews) this.#shown.forEach(({ cell }, n) => fill(row.cells[n], ...[cell(record)].flat()));
       row.ariaSelected = this.key(record) === this.chosen;
       if (row.classList.toggle("cursor", this.key(record) === this.#cursor)) {
         this.grid.setAttribute("aria-activedescendant", row.id);

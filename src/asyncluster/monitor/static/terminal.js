@@ -42,7 +42,9 @@ export class Terminal {
     const [row, column] = [this.#rows[this.#row], this.#column];
     this.#column += text.length;
     this.#rows[this.#row] =
-      column >= row.length ? row.padEnd(column) + text : row.slice(0, column) + text + row.slice(this.#column);
+      column >= row.length
+        ? row.padEnd(column) + text
+        : row.slice(0, column) + text + row.slice(this.#column);
   }
 
   #moveTo(row, column) {
@@ -54,16 +56,26 @@ export class Terminal {
     const [row, column, count] = [this.#row, this.#column, number || 1];
     const below = Math.min(row + count, this.#rows.length + 1);
     switch (command) {
-      case "A": return this.#moveTo(row - count, column);
-      case "B": return this.#moveTo(below, column);
-      case "C": return this.#moveTo(row, column + count);
-      case "D": return this.#moveTo(row, column - count);
-      case "E": return this.#moveTo(below, 0);
-      case "F": return this.#moveTo(row - count, 0);
-      case "G": return this.#moveTo(row, count - 1);
-      case "H": return this.#moveTo(this.screen.length, 0); // a new screen, below what the log has shown
-      case "J": return number || this.#eraseBelow();
-      case "K": return this.#eraseInRow(number);
+      case "A":
+        return this.#moveTo(row - count, column);
+      case "B":
+        return this.#moveTo(below, column);
+      case "C":
+        return this.#moveTo(row, column + count);
+      case "D":
+        return this.#moveTo(row, column - count);
+      case "E":
+        return this.#moveTo(below, 0);
+      case "F":
+        return this.#moveTo(row - count, 0);
+      case "G":
+        return this.#moveTo(row, count - 1);
+      case "H":
+        return this.#moveTo(this.screen.length, 0); // a new screen, below what the log has shown
+      case "J":
+        return number || this.#eraseBelow();
+      case "K":
+        return this.#eraseInRow(number);
     }
   }
 

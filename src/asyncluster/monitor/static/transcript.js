@@ -72,7 +72,8 @@ class LastLines {
   with(more) {
     const all = this.#lines.concat(more);
     let [start, size] = [all.length, 0];
-    while (start > 0 && all.length - start < MAX_LINES && size < MAX_CHARACTERS) size += all[--start].text.length;
+    while (start > 0 && all.length - start < MAX_LINES && size < MAX_CHARACTERS)
+      size += all[--start].text.length;
     return { lines: all.slice(start), first: this.#first + start };
   }
 }
