@@ -146,7 +146,7 @@ async def test_a_cancelled_rotation_leaves_the_log_whole_and_no_draft(tmp_path, 
 async def test_ended_logs_are_trimmed_although_the_first_attempt_was_cancelled(tmp_path, monkeypatch):
     kept, stall = logs.Logs(tmp_path, 64 << 10, 1 << 30), Stall(monkeypatch, logs, "punch_hole")
     for job_id in "ab":
-        Path(kept.open(job_id).path).write_bytes(b"line\n" * 100_000)
+        Path(kept.open(job_id, 1).path).write_bytes(b"line\n" * 100_000)
         kept.close(job_id)
     enforcing = asyncio.ensure_future(kept.enforce())
     await soon(stall.reached.is_set)

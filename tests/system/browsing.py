@@ -45,6 +45,14 @@ def check_is_in_full_view(locator):
     eventually(lambda: locator.evaluate(_IS_UNCOVERED), otherwise=locator.bounding_box)
 
 
+def check_is_whole_in_its_row(locator):
+    """Only the row is scrolled to, as that cannot bring back what its cell has cut off."""
+    script = (
+        f"(each) => (each.closest('tr')?.scrollIntoView({{ block: 'nearest' }}), ({_IS_UNCOVERED})(each))"
+    )
+    eventually(lambda: locator.evaluate(script), otherwise=locator.bounding_box)
+
+
 def check_fits(page, name):
     """Nothing has to be scrolled sideways. With $SCREENSHOTS, a picture goes into that folder."""
     eventually(lambda: not page.evaluate(_TOO_WIDE), otherwise=lambda: page.evaluate(_TOO_WIDE))

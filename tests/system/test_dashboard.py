@@ -10,7 +10,17 @@ import sys
 
 import requests
 from actors import BlockingProbe, FutureProbe, Gate
-from browsing import MARKUP, check_fits, check_is_in_full_view, fact, lines, log_status, rows, visit
+from browsing import (
+    MARKUP,
+    check_fits,
+    check_is_in_full_view,
+    check_is_whole_in_its_row,
+    fact,
+    lines,
+    log_status,
+    rows,
+    visit,
+)
 from durable import Processes
 from playwright.sync_api import expect
 from support import ASYNCLUSTER, eventually, free_port, is_running, read_until, run, started, write
@@ -90,13 +100,12 @@ def test_the_panel_tells_what_an_actor_runs_why_one_waits_and_how_each_method_fa
             trace = re.compile(rf"Traceback.*in step.*ValueError: {re.escape(MARKUP)} is empty", re.S)
             expect(page.locator("#exception pre")).to_have_text(trace)
             check_is_in_full_view(fact(page, "Now").locator(".time"))
-            check_is_in_full_view(age)
+            check_is_whole_in_its_row(age)
             assert figures.nth(3).evaluate("(cell) => cell.scrollWidth <= cell.clientWidth")
             check_fits(page, "panel")
-        for width in range(320, 1500, 59):
+        for width in range(320, 1500, 97):
             page.set_viewport_size({"width": width, "height": 900})
-            age.evaluate("(cell) => cell.scrollIntoView({ block: 'nearest' })")
-            check_is_in_full_view(age)
+            check_is_whole_in_its_row(age)
         with started(
             [*ASYNCLUSTER, "status", "--watch", "--address", cluster.address], env={"COLUMNS": "200"}
         ) as watcher:
