@@ -47,9 +47,8 @@ def main():
         theirs, ours = (statistics.median(each[side][name] for each in rounds) for side in (0, 1))
         ratios = [(each[1][name] / each[0][name]) ** power for each in rounds]
         figures = " | ".join(f"{each:,.{0 if each >= 50 else 1}f}" for each in (theirs, ours))
-        print(
-            f"| {name} | {figures} | **{(ours / theirs) ** power:.1f}x** | {min(ratios):.1f} to {max(ratios):.1f} |"
-        )
+        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+        print(f"| {name} | {figures} | **{(ours / theirs) ** power:.1f}x** | {spread} |")
 
 
 if __name__ == "__main__":

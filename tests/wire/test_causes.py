@@ -18,7 +18,14 @@ def test_a_cause_travels_and_its_details_stay_text(text):
 def test_the_docs_list_every_cause():
     """The sentences of the first two are made elsewhere, and the others only add to a cause."""
     unlisted = {code for code in Code if not is_listed(code.sentence)}
-    assert unlisted == {Code.EXITED, Code.XPARL_FAILURE, Code.WITH_OUTPUT, Code.TOO_SLOW, Code.EXIT_FAILED}
+    assert unlisted == {
+        Code.EXITED,
+        Code.RUN_FAILED,
+        Code.XPARL_FAILURE,
+        Code.WITH_OUTPUT,
+        Code.TOO_SLOW,
+        Code.EXIT_FAILED,
+    }
 
 
 def test_what_an_actor_printed_does_not_decide_whether_it_failed():

@@ -143,3 +143,10 @@ def test_ill_formed_control_messages_are_refused(body):
 def test_further_fields_are_ignored_and_missing_ones_have_their_defaults():
     assert decoded(encode(("Watch", ("a", 5, None, "added later")))) == messages.Watch("a", 5)
     assert decoded(encode(("Watch", ("a",)))) == messages.Watch("a", 0)
+
+
+def test_two_kinds_of_message_cannot_have_one_name():
+    with pytest.raises(TypeError, match="Watch is taken"):
+
+        class Watch(m.Message):
+            pass

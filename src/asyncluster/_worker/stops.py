@@ -25,7 +25,7 @@ class Stops:
                 self._waiting[peer] = message
                 if job := self._find_job(job_id):
                     job.tell_creator(message)
-            case d.Attach(job_id):
+            case d.AttachDebugger(job_id):
                 stopped = next((each for each, stop in self._waiting.items() if stop.job_id == job_id), None)
                 received.answer(d.Attached(stopped is not None))
                 if stopped:

@@ -198,6 +198,8 @@ class Scheduler(Gangs):
                 self._pass_over(worker, actor, message)
             case m.Ended():
                 self._incarnation_ended(actor, message, worker)
+            case m.LastLines():
+                actor.note_last_lines(message)
             case m.Saved(_, progress):
                 actor.has_checkpoint, actor.progress = True, progress
             case m.CallersAwaited(job_id, client_ids):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from asyncluster._master.scheduler.capacity import CPU, GPU, LEASED, UNIT, Capacity, Demand, plain
+from asyncluster._master.scheduler.lives import Lives, amended, merged
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.causes import Cause, Code, Kind
 from asyncluster._wire.messages import (
@@ -17,6 +18,8 @@ from asyncluster._wire.messages import (
     Ended,
     GangRef,
     Incarnation,
+    LastLines,
+    Life,
     Placed,
     Restarting,
     Started,
@@ -198,6 +201,7 @@ class ActorRecord:
     crashes: int = 0  # the restarts that count against max_restarts
     quick_crashes: int = 0  # in a row
     restart_cause: Cause | None = None
+    lives: Lives = ()
     last_host: WorkerRecord | None = None  # keeps a copy of this record until the actor has started again
     ended: Ended | None = None
     ended_at: float = 0.0
@@ -311,6 +315,23 @@ class ActorRecord:
         self.restarts, self.crashes = max(self.restarts, known.restarts), max(self.crashes, known.crashes)
         self.was_constructed |= known.was_constructed
         self.has_checkpoint |= known.has_checkpoint
+
+    def note_start(self, worker: WorkerRecord, started: Started) -> None:
+        self.lives = merged(self.lives, Life(self.epoch, self.restarts + 1, worker.worker_id, started.pid))
+
+    def note_end(self, cause: Cause) -> None:
+        lives = merged(self.lives, Life(self.epoch, self.restarts + 1))
+        self.lives = amended(lives, self.epoch, cause=str(cause.without_output()))
+
+    def note_last_lines(self, news: LastLines) -> None:
+        self.lives = amended(self.lives, self.epoch, log_size=news.log_size, last_lines=news.lines)
+
+    @property
+    def last_worker_id(self) -> str | None:
+        """That of the worker which it is on, or else of the last one that it ran on."""
+        if self.worker:
+            return self.worker.worker_id
+        return next((life.worker_id for life in reversed(self.lives) if life.worker_id), None)
 
     def placed(self) -> Placed | None:
         if not (self.worker and self.started):
