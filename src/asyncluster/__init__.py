@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 
 from asyncluster import sync
 from asyncluster._caller.handles import ActorHandle
+from asyncluster._caller.markers import Actor, method
 from asyncluster._caller.waiters import Call
 from asyncluster._runtime import lazy
 from asyncluster.actor import (
@@ -71,6 +72,7 @@ else:
     __getattr__ = lazy.attributes(__name__, SHA1Store="asyncluster.store")
 
 __all__ = [
+    "Actor",
     "ActorDiedError",
     "ActorHandle",
     "ActorInfo",
@@ -110,6 +112,7 @@ __all__ = [
     "get_actor",
     "info",
     "kill",
+    "method",
     "original",
     "put",
     "remote_class",

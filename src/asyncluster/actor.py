@@ -9,15 +9,17 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, cast, overload
 
 from asyncluster._caller import deadlock, handles, options, refs, session
-from asyncluster._caller.classes import RemoteClass, decorate, plain_class
+from asyncluster._caller.classes import decorate, plain_class
 from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.gang_calls import is_gang
 from asyncluster._caller.handles import ActorHandle, Handle
 from asyncluster._caller.link import Link
+from asyncluster._caller.markers import Actor
+from asyncluster._caller.option_types import ClassKeywords
 from asyncluster._caller.outcomes import died
 from asyncluster._caller.refs import Ref
 from asyncluster._caller.waiters import ASYNC, CallFromActor
@@ -28,16 +30,26 @@ from asyncluster._wire.causes import Code, because
 from asyncluster.group import Group, call_all, members_of, with_members
 from asyncluster.status import ActorInfo
 
+if TYPE_CHECKING:
+    from asyncluster._caller import typed
+
 C = TypeVar("C")
+P = ParamSpec("P")
 
 _RESTART_POLL_SECONDS = 0.01
 
 
 @overload
-def remote_class(cls: type, /, **options: Any) -> RemoteClass[ActorHandle]: ...
+def remote_class(  # type: ignore[overload-overlap]
+    cls: "type[typed.AnyActor]", /, **options: Unpack[ClassKeywords]
+) -> "type[typed.AnyActor]": ...
 @overload
-def remote_class(**options: Any) -> Callable[[type], RemoteClass[ActorHandle]]: ...
-def remote_class(cls: type | None = None, /, **options: Any) -> Any:
+def remote_class(
+    cls: Callable[P, C], /, **options: Unpack[ClassKeywords]
+) -> "typed.DecoratedClass[P, C, ActorHandle[C]]": ...
+@overload
+def remote_class(**options: Unpack[ClassKeywords]) -> "typed.ClassDecorator": ...
+def remote_class(cls: object = None, /, **options: Any) -> Any:
     """Make a class's instances actors, each in a process of its own. Use it bare, or with options.
 
     ``Cls(*args)`` then returns a handle at once; awaiting it waits for the constructor.
@@ -65,6 +77,12 @@ def remote_class(cls: type | None = None, /, **options: Any) -> Any:
     return decorate(cls, ASYNC, options)
 
 
+@overload
+def original(cls: "typed.ActorClass[..., C, Any]") -> type[C]: ...
+@overload
+def original(cls: type[C]) -> type[C]: ...
+@overload
+def original(cls: object) -> Any: ...
 def original(cls: object) -> Any:
     """Return the plain class or function behind a decorated one."""
     if isinstance(cls, RemoteFunction):
@@ -72,21 +90,21 @@ def original(cls: object) -> Any:
     return cls if inspect.isroutine(cls) else plain_class(cls)
 
 
-def set_attr(actor: Handle | Group, name: str, value: object) -> Any:
+def set_attr(actor: Handle | Actor | Group, name: str, value: object) -> Any:
     """Assign to an attribute of the actor, or of a group's. Like any call, it is sent at once."""
     _links_of(actor)
     if not isinstance(name, str):
         raise TypeError(f"an attribute's name must be a string, not {name!r}")
     if isinstance(actor, Group):
         return call_all(actor, operations.SET, str(name), (value,), {})
-    return handles.send_call(actor, operations.SET, str(name), (value,), {})
+    return handles.send_call(cast(Handle, actor), operations.SET, str(name), (value,), {})
 
 
 def _links_of(target: object) -> list[Link]:
     return [handles.link_of(member) for member in members_of(target)]
 
 
-async def stop(actor: Handle | Group) -> None:
+async def stop(actor: Handle | Actor | Group) -> None:
     """End the actor, or a group's, after its queued calls, and return when its resources are free.
 
     An exception from its ``__exit__`` is raised here, and so is the failure of a named actor's last
@@ -97,12 +115,12 @@ async def stop(actor: Handle | Group) -> None:
     await handles.await_endings(handles.end(members_of(actor), None))
 
 
-async def kill(actor: Handle | Group) -> None:
+async def kill(actor: Handle | Actor | Group) -> None:
     """End the actor, or a group's, at once, failing pending calls. Returns when the resources are free."""
     await handles.await_endings(handles.end(members_of(actor), because(Code.KILLED), graceful=False))
 
 
-async def restart(actor: Handle | Group) -> None:
+async def restart(actor: Handle | Actor | Group) -> None:
     """Kill the process of an actor that has ``max_restarts``, and return when the next has its checkpoint.
 
     It does not count against the limit. Pending calls fail, or with ``retry_calls`` are sent again.
@@ -132,7 +150,7 @@ async def _restart(link: Link) -> None:
         await wait_until_alive(m.ActorQuery(job_id, None), before.restarts + 1)
 
 
-async def checkpoint(actor: Handle | Group) -> str:
+async def checkpoint(actor: Handle | Actor | Group) -> str:
     """Save the state of an actor or a gang in the cluster's store, after the calls made so far.
 
     Returns its SHA-1.
@@ -142,7 +160,7 @@ async def checkpoint(actor: Handle | Group) -> str:
     return sha1s[0]
 
 
-def members_to_save(actor: Handle | Group) -> list[Handle]:
+def members_to_save(actor: object) -> list[Handle]:
     members = handles.whole(members_of(actor))
     if isinstance(actor, Group) and not is_gang(members):
         raise TypeError("only a gang has one checkpoint for all; call checkpoint for each of these actors")
@@ -170,7 +188,7 @@ def checkpoint_here() -> None:
     deadlock.hosted.checkpoint()
 
 
-async def info(actor: Handle) -> ActorInfo:
+async def info(actor: Handle | Actor) -> ActorInfo:
     """Return what the master knows about the actor. It does not wait for a running method."""
     link = handles.link_of(actor)
     report = await io_thread.run(

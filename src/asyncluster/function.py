@@ -4,28 +4,41 @@ import atexit
 import concurrent.futures
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from types import FunctionType
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from asyncluster._caller import session
 from asyncluster._caller.functions import RemoteFunction, Source, decorate, name_of
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.leases import Task
+from asyncluster._caller.option_types import FunctionKeywords
 from asyncluster._caller.options import FunctionOptions
 from asyncluster._caller.pool import Limits
-from asyncluster._caller.waiters import ASYNC, FUTURES
+from asyncluster._caller.waiters import ASYNC, FUTURES, Call
 from asyncluster._runtime import callbacks, checks, forks
 from asyncluster._runtime.lock import locked
 from asyncluster._serialization.parcels import ref_makers
+
+if TYPE_CHECKING:
+    from asyncluster._caller import typed
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _MAX_REMEMBERED = 256  # functions, for each executor
 
 
 @overload
-def remote_function(function: Callable[..., Any], /, **options: Any) -> RemoteFunction: ...
+def remote_function(
+    function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[FunctionKeywords]
+) -> "typed.Function[P, R, Call[R]]": ...
 @overload
-def remote_function(**options: Any) -> Callable[[Callable[..., Any]], RemoteFunction]: ...
+def remote_function(
+    function: Callable[P, R], /, **options: Unpack[FunctionKeywords]
+) -> "typed.Function[P, R, Call[R]]": ...
+@overload
+def remote_function(**options: Unpack[FunctionKeywords]) -> "typed.FunctionDecorator": ...
 def remote_function(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Have a function, plain or ``async def``, run in the cluster. Use it bare, or with options.
 
@@ -71,7 +84,7 @@ class Executor(concurrent.futures.Executor):
     are those of `remote_function`.
     """
 
-    def __init__(self, max_workers: int | None = None, **options: Any) -> None:
+    def __init__(self, max_workers: int | None = None, **options: Unpack[FunctionKeywords]) -> None:
         self._max_workers = None if max_workers is None else checks.count("max_workers", max_workers)
         self._given, self._options = options, FunctionOptions().updated(options)
         self._limits = Limits(self._max_workers, owner=object() if max_workers else None)

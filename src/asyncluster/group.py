@@ -3,20 +3,22 @@
 import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, Self, overload
+from typing import Any, Generic, Self, overload
 
 from asyncluster._caller import handles, mapping, refs
 from asyncluster._caller.fanout import Gathering
 from asyncluster._caller.gang_calls import GangCall, is_gang
 from asyncluster._caller.handles import Handle
+from asyncluster._caller.introspection import Computed, Described
 from asyncluster._caller.outcomes import IS_METHOD
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._runtime import checks, io_thread
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 
 
-class Group:
+class Group(Generic[T_co]):
     """A sequence of handles, with the face that they have. Like a handle, it has no public names.
 
     ``group.method(...)`` calls every member and lists the results; ``group.method`` also has
@@ -26,15 +28,18 @@ class Group:
 
     __slots__ = ("_asyncluster_face", "_asyncluster_members")
 
-    _asyncluster_members: tuple[Handle, ...]
+    _asyncluster_members: tuple[Any, ...]
     _asyncluster_face: str
 
-    def __init__(self, handles: Iterable[Any]) -> None:
+    __doc__ = Computed(lambda self: self[0].__doc__ if len(self) else Group.__doc__, __doc__)
+    __signature__ = Computed(lambda self: _class_of(self).signature("__call__"))
+
+    def __init__(self, handles: Iterable[T_co]) -> None:
         if isinstance(handles, Handle) or not isinstance(handles, Iterable):
             raise TypeError(
                 f"Group takes a list of handles, as in Group(Cls() for _ in range(4)), not {handles!r}"
             )
-        members = tuple(handles)
+        members: tuple[Any, ...] = tuple(handles)
         for member in members:
             if not isinstance(member, Handle):
                 raise TypeError(f"a group's members are handles, such as `Cls()` returns, not {member!r}")
@@ -49,16 +54,19 @@ class Group:
     def __reduce__(self) -> tuple[Any, ...]:
         return with_members, (self._asyncluster_members, self._asyncluster_face)
 
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_class_of(self).public_names()]
+
     def __len__(self) -> int:
         return len(self._asyncluster_members)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         return iter(self._asyncluster_members)
 
     @overload
-    def __getitem__(self, index: slice) -> "Group": ...
+    def __getitem__(self, index: slice) -> "Group[T_co]": ...
     @overload
-    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int) -> T_co: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return with_members(self._asyncluster_members[index], self._asyncluster_face)
@@ -119,6 +127,9 @@ class _Method:
 
     _extras: calls.Extras = None
 
+    __doc__ = Computed(lambda self: _class_of(self._group).docstring(self._name), __doc__)
+    __signature__ = Computed(lambda self: _class_of(self._group).signature(self._name))
+
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
 
@@ -135,7 +146,13 @@ class _Method:
         read = yield from call_all(self._group, calls.GET, self._name, (), {}).__await__()
         return self if read and read[0] is IS_METHOD else read
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __get__(self, instance: object, owner: object = None) -> Self:
+        """As for a handle's `Method`."""
+        return self
+
+    def __getattr__(self, name: str) -> str:
+        if name in ("__name__", "__qualname__"):
+            return self._name
         if name.startswith("_"):
             raise AttributeError(name)
         raise AttributeError(
@@ -238,6 +255,11 @@ def members_of(target: object) -> Sequence[Any]:
 def call_all(group: Group, operation: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Send the same call to every member, and return one future."""
     return _gathering(group).call_all(operation, name, (args, kwargs))
+
+
+def _class_of(group: Group) -> Described:
+    """The first member stands for all."""
+    return group[0]._asyncluster_class if len(group) else Described("", (), None)
 
 
 def _fill(group: Group, members: tuple[Handle, ...], face: str) -> None:

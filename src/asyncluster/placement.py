@@ -1,7 +1,7 @@
 """Deciding where actors run: reservations, gangs, and what an actor knows of its own place."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from asyncluster._caller import classes, deadlock, handles, slots
@@ -10,6 +10,7 @@ from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.options import Options
 from asyncluster._caller.slots import Slot
 from asyncluster._runtime import checks, io_thread
+from asyncluster._runtime.type_variables import T
 from asyncluster._wire.causes import Code, because
 from asyncluster.actor import get_actor
 from asyncluster.errors import ActorDiedError
@@ -81,13 +82,13 @@ async def reserve(
 
 
 async def gang(
-    cls: RemoteClass[Any],
+    cls: Callable[..., T],
     size: int,
     *,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     placement: str = "pack",
-) -> Group:
+) -> Group[T]:
     """Return a `Group` of ``size`` actors that are placed, checkpointed, restarted and ended as one.
 
     Each has torchrun's environment variables. The class's ``name``, ``max_restarts``, ``checkpoint_every``,
@@ -101,7 +102,7 @@ async def gang(
     return group
 
 
-async def existing(cls: RemoteClass[Any], size: int) -> Group | None:
+async def existing(cls: object, size: int) -> Group | None:
     """Return the gang that ``get_if_exists`` leads to, if any."""
     if not isinstance(cls, RemoteClass):
         raise TypeError(f"gang takes a decorated class, as in gang(remote_class(Cls), 4), not {cls!r:.200}")
@@ -122,7 +123,7 @@ async def existing(cls: RemoteClass[Any], size: int) -> Group | None:
 
 @contextlib.contextmanager
 def starting(
-    cls: RemoteClass[Any], size: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None, placement: str
+    cls: Any, size: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None, placement: str
 ) -> Iterator[Group]:
     """Create the members, for the block to wait for. It ends quietly if another has just taken the name."""
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):

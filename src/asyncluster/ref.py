@@ -2,11 +2,12 @@
 
 from asyncluster._caller import refs
 from asyncluster._caller.refs import Ref
+from asyncluster._runtime.type_variables import T
 
 __all__ = ["Ref", "put"]
 
 
-def put(value: object, *, base: Ref | None = None) -> Ref:
+def put(value: T, *, base: Ref | None = None) -> Ref[T]:
     """Return a `Ref` to ``value`` as it is now, so that many calls can use it although it is sent once.
 
     A large value goes to a worker meanwhile. It lives for as long as any process holds the ref.

@@ -27,7 +27,7 @@ async def group(cluster):
 async def test_a_group_is_a_sequence_with_no_public_names(group):
     assert len(group) == 3 and group[0] in group and list(group[1:]) == [group[1], group[2]]
     assert await group[1:].value == [1, 2] and await group[:0].add_one(1) == []
-    assert not [name for name in dir(group) if not name.startswith("_")]
+    assert not [name for name in dir(Group) if not name.startswith("_")]
     assert await group[0].run_async(lambda _, others: others.add_one(1), group[1:]) == [2, 2]
 
 

@@ -64,7 +64,8 @@ def test_todays_checkpoints_restore_and_name_nothing_that_may_move(tmp_path, mon
 
 def test_none_of_our_classes_and_functions_is_stored_under_the_name_of_its_module():
     for found in pkgutil.walk_packages(asyncluster.__path__, "asyncluster."):
-        module = None if found.name.endswith("__main__") else importlib.import_module(found.name)
+        is_for_a_tool = found.name in ("asyncluster.__main__", "asyncluster.mypy")
+        module = None if is_for_a_tool else importlib.import_module(found.name)
         for value in vars(module).values() if module else ():
             if (
                 is_definition(value)

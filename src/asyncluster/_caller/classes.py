@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from msgspec.structs import replace
 
-from asyncluster._caller import deadlock, handles, preamble, refs, session
+from asyncluster._caller import deadlock, handles, introspection, preamble, refs, session
 from asyncluster._caller.link import living_by_name
 from asyncluster._caller.options import Options
 from asyncluster._caller.specs import make_spec
@@ -47,6 +47,7 @@ class RemoteClass(Generic[H]):
             _asyncluster_options=options,
             _asyncluster_face=face,
         )
+        introspection.decorated[cls.__name__] = cls
 
     def options(self, **options: Any) -> "RemoteClass[H]":
         """Return the same class with these options in place of its own."""
@@ -139,7 +140,7 @@ def create(
         cls, _in_namespace(options), face, job_id, kept, gang, kind, lacks_arguments=bool(needs)
     )
     members = [request.ref.member(rank) for rank in range(gang[0])] if gang else [request.ref]
-    created = [handles.handle_for(ref, face) for ref in members]
+    created = [handles.first_handle(ref, face, cls) for ref in members]
     links = [handles.link_of(handle) for handle in created]
     try:
         for link in links:

@@ -24,6 +24,7 @@ from asyncluster._caller.waiters import ASYNC, Call, CallFromActor, Items, Origi
 from asyncluster._runtime import callbacks, io_thread, lock
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.tasks import logger
+from asyncluster._runtime.type_variables import T
 from asyncluster._wire.calls import PLAIN
 
 _DECODED = (PLAIN, FAILED, ABANDONED, CANCELLED)
@@ -56,7 +57,7 @@ class Unseen:
     __del__ = log
 
 
-class CallFuture(concurrent.futures.Future[Any]):
+class CallFuture(concurrent.futures.Future[T]):
     """A call that belongs to no loop: any thread may wait for it, and any loop may await it.
 
     `sync.remote_class(wait=False)` gives these, and so does an async handle where no loop is running.
@@ -221,11 +222,11 @@ class CallFuture(concurrent.futures.Future[Any]):
             raise concurrent.futures.CancelledError
         return None if kind == PLAIN else payload
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T:
         try:
             if self.exception(timeout) is not None:
                 raise self._outcomes[0][1]
-            return self._outcomes[0][1]
+            return self._outcomes[0][1]  # type: ignore[no-any-return]
         finally:
             del self  # or a failure's traceback would hold the future that holds the failure
 
@@ -283,7 +284,7 @@ class CallFuture(concurrent.futures.Future[Any]):
     def __aiter__(self) -> AsyncIterator[Any]:
         return Items(self)
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             signal = self.signal()
             for ref in self._origin.refs:

@@ -8,18 +8,21 @@ import functools
 import gc
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from multiprocessing import popen_fork
 from types import MethodType
-from typing import Any, ClassVar, NoReturn, Self, cast
+from typing import Any, ClassVar, Generic, NoReturn, Self, cast
 
 from asyncluster._caller import deadlock, link, refs
 from asyncluster._caller.futures import CallFuture, new_call
+from asyncluster._caller.introspection import Computed, Described
 from asyncluster._caller.outcomes import ABANDONED, FAILED, IS_METHOD, decode
 from asyncluster._caller.streams import Stream
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._runtime import checks, forks, io_thread, steps
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -38,6 +41,11 @@ reduce_for_checkpoint: ContextVar[Callable[[link.Link, str], tuple[Any, ...]] | 
 def handle_for(ref: m.ActorRef, face: str) -> Any:
     """Return this process's one handle that has this face."""
     return link.handle_for(ref, face, _make_handle)
+
+
+def first_handle(ref: m.ActorRef, face: str, cls: type) -> Any:
+    """`handle_for`, for the creator, which knows the class."""
+    return link.handle_for(ref, face, functools.partial(_make_handle, cls=cls))
 
 
 def handle_by_name(ref: m.ActorRef, face: str) -> Any:
@@ -176,6 +184,12 @@ class Handle:
 
     _asyncluster_link: link.Link
     _asyncluster_face: ClassVar[str]
+    _asyncluster_class: ClassVar[Described]
+
+    __signature__ = Computed(lambda self: self._asyncluster_class.signature("__call__"))
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self._asyncluster_class.public_names()})
 
     def __repr__(self) -> str:
         return f"<{self._asyncluster_link.ref}>"
@@ -209,7 +223,7 @@ class Handle:
         return self
 
 
-class ActorHandle(Handle):
+class ActorHandle(Handle, Generic[T_co]):
     """Stands for an actor. ``actor.method(...)`` sends a call, and ``await actor.name`` reads an attribute.
 
     Awaiting the handle waits for the constructor; cancelling that leaves the actor alone.
@@ -306,7 +320,7 @@ class BlockingHandle(Handle):
         wait_for_endings(leave_block([self], error))
 
 
-class FutureHandle(BlockingHandle):
+class FutureHandle(BlockingHandle, Generic[T_co]):
     """A `BlockingHandle` whose methods return `concurrent.futures.Future` objects at once."""
 
     __slots__ = ()
@@ -323,6 +337,13 @@ class Method(functools.partial[Any]):
     """
 
     __slots__ = ()
+
+    __doc__ = Computed(lambda self: self.args[2]._asyncluster_class.docstring(self.args[0]), __doc__)
+    __signature__ = Computed(lambda self: self.args[2]._asyncluster_class.signature(self.args[0]))
+
+    def __get__(self, instance: object, owner: object = None) -> Self:
+        """It is bound already. `help` shows a signature only for what has this."""
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__self__"):
@@ -360,6 +381,15 @@ class Method(functools.partial[Any]):
 
 
 class _MethodOfHandles(property):
+    """IPython's ``actor.method?`` shows this, as it evaluates no property."""
+
+    __doc__ = Computed(lambda self: self._class.docstring(self._name), __doc__)
+    __signature__ = Computed(lambda self: self._class.signature(self._name))
+
+    def __init__(self, dispatch: Callable[..., Any], cls: Described, name: str) -> None:
+        super().__init__(functools.partial(Method, dispatch, name, None))
+        self._class, self._name = cls, name
+
     def __call__(self, handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
         return self.__get__(handle)(*args, **kwargs)
 
@@ -386,14 +416,22 @@ def _method(handle: Handle, name: str, extras: calls.Extras = None) -> Method:
 
 
 @functools.lru_cache(maxsize=256)
-def _handle_class(face: str, class_name: str, methods: Sequence[str]) -> type[Handle]:
+def _handle_class(
+    face: str, class_name: str, methods: Sequence[str], cls: weakref.ref[type] | None
+) -> type[Handle]:
+    described = Described(class_name, methods, cls)
     dispatch = _call if face == BLOCKING else _send
-    namespace = {name: _MethodOfHandles(functools.partial(Method, dispatch, name, None)) for name in methods}
+    namespace = {
+        **{name: _MethodOfHandles(dispatch, described, name) for name in methods},
+        "__doc__": Computed(lambda _: described.overview()),
+        "_asyncluster_class": described,
+    }
     return type(f"{class_name}Handle", (_BASES[face],), {**namespace, "__slots__": ()})
 
 
-def _make_handle(origin: link.Link, face: str) -> Handle:
-    handle = _handle_class(face, origin.ref.class_name, origin.ref.methods)()
+def _make_handle(origin: link.Link, face: str, cls: type | None = None) -> Handle:
+    known = None if cls is None else weakref.ref(cls)  # the link holds it, and the cache must not
+    handle = _handle_class(face, origin.ref.class_name, origin.ref.methods, known)()
     object.__setattr__(handle, "_asyncluster_link", origin)
     return handle
 

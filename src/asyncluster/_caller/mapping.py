@@ -7,7 +7,7 @@ import queue
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from asyncluster._caller import deadlock, handles
 from asyncluster._caller.argument_keys import identify
@@ -18,6 +18,7 @@ from asyncluster._caller.streams import discard
 from asyncluster._caller.waiters import ASYNC
 from asyncluster._runtime import io_thread
 from asyncluster._runtime.tasks import wake
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._wire import calls
 from asyncluster.errors import ActorDiedError
 
@@ -49,7 +50,7 @@ def plan(name: str, iterables: Sequence[Any], options: Mapping[str, Any], **targ
 
 
 @dataclass(kw_only=True)
-class Results:
+class Results(Generic[T_co]):
     """What ``map`` returns: ``async for`` it or await it for a list, or ``for`` it with blocking handles.
 
     Nothing is sent until then. Leaving the loop cancels the calls that are in flight.
@@ -70,16 +71,16 @@ class Results:
     def __repr__(self) -> str:
         return f"<map of {self._name}: await it, or loop over it>"
 
-    def __await__(self) -> Generator[Any, None, list[Any]]:
+    def __await__(self) -> Generator[Any, None, list[T_co]]:
         async def collect() -> list[Any]:
             return [result async for result in _AsyncResults(self._begin(bounded=False))]
 
         return collect().__await__()
 
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self) -> AsyncIterator[T_co]:
         return _AsyncResults(self._begin(bounded=True))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[T_co]:
         if (self._function._face if self._function else self._members[0]._asyncluster_face) is ASYNC:
             what = "this function is" if self._function else "this group's handles are"
             raise TypeError(f"{what} async; use `async for`, or await the map for a list")

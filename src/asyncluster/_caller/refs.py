@@ -14,7 +14,7 @@ import os
 import queue
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from asyncluster._caller import deadlock, holdings, keeper
 from asyncluster._caller import session as sessions
@@ -27,6 +27,7 @@ from asyncluster._runtime import checks, forks, io_thread, steps
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import logger
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._serialization import failures, values
 from asyncluster._serialization.parcels import Parcel, ref_makers, unwrap
 from asyncluster._wire.calls import PICKLED, PLAIN, RAISED, STORED
@@ -43,7 +44,7 @@ waits: list[None] = []  # one for each thread or task that is waiting for a ref
 _forks = 0  # between the first process and this one
 
 
-class Ref:
+class Ref(Generic[T_co]):
     """A value, or the result of a call, that stays in the cluster until it is asked for.
 
     Await it, or call `result`, any number of times and in any process. Each gives a copy of its own. As a
@@ -117,7 +118,7 @@ class Ref:
     def _has_failed(self) -> bool:
         return bool(self._outcome and self._outcome[0] in (*_FAILURES, CANCELLED))
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T_co:
         """Block, and return the value. Raises the call's exception, `ValueLostError` or `TimeoutError`."""
         began, seconds = time.monotonic(), checks.seconds("timeout", timeout)
         self._wait(None if self._is_put and seconds == 0 else seconds)
@@ -131,7 +132,7 @@ class Ref:
             fetching = asyncio.wait_for(fetching, max(seconds - (time.monotonic() - began), 0.001))
         return self._value(io_thread.block(fetching), awaited=False)
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, T_co]:
         """Cancelling this stops only the waiting."""
         if self._outcome is None:
             io_thread.check_not_nested()
@@ -181,7 +182,8 @@ class Ref:
             payload.__dict__.pop("_loss", None)  # which is about that call, and not its reader's
         return kind, payload, WithHoldings([bytearray(buffer) for buffer in buffers], self._held)
 
-    def _value(self, outcome: Outcome, *, awaited: bool) -> Any:
+    def _value(self, outcome: Outcome, *, awaited: bool) -> T_co:
+        result: T_co
         result, error = decode(*outcome, awaited=awaited)
         if error is None:
             return result

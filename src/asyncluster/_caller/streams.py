@@ -3,16 +3,17 @@
 import contextlib
 import sys
 from collections import deque
-from typing import Any, NoReturn, Self
+from typing import Any, Generic, NoReturn, Self
 
 from asyncluster._caller.futures import CallFuture, Unseen, new_call
 from asyncluster._caller.outcomes import EXHAUSTED, Outcome
 from asyncluster._caller.waiters import OnOutcome
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._wire import calls
 from asyncluster.errors import ClusterError
 
 
-class Stream:
+class Stream(Generic[T_co]):
     """What a generator method returns: use ``async for``, or ``for`` with a blocking handle.
 
     The actor runs at most ``prefetch`` items ahead. The generator is closed when it is left: by an
@@ -30,7 +31,8 @@ class Stream:
     def __iter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> T_co:
+        item: Any
         try:
             item = await call if (call := self._ask()) else EXHAUSTED
         except BaseException:
@@ -39,9 +41,10 @@ class Stream:
         if item is EXHAUSTED:
             self._leave_quietly()
             raise StopAsyncIteration
-        return item
+        return item  # type: ignore[no-any-return]
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T_co:
+        item: Any
         call = None
         try:
             item = _blocking(call).result() if (call := self._ask()) else EXHAUSTED
@@ -53,7 +56,7 @@ class Stream:
         if item is EXHAUSTED:
             self._leave_quietly()
             raise StopIteration
-        return item
+        return item  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
         """Close the generator, and wait for its ``finally`` blocks."""

@@ -9,11 +9,12 @@ import contextlib
 import queue
 import select
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from asyncluster._caller import deadlock
 from asyncluster._caller.outcomes import ABANDONED, FAILED, Outcome, decode
+from asyncluster._runtime.type_variables import T
 from asyncluster._wire.calls import PLAIN
 from asyncluster._wire.connection import Connection
 from asyncluster._wire.messages import ActorRef
@@ -52,7 +53,16 @@ class Waiter(Protocol):
         """
 
 
-class Call(asyncio.Future[Any]):
+Item = TypeVar("Item")
+
+if TYPE_CHECKING:  # which knows a coroutine by its base, and not by its methods
+
+    class _Future(asyncio.Future[T], Coroutine[Any, Any, T]): ...
+else:
+    _Future = asyncio.Future
+
+
+class Call(_Future[T]):
     """A call that has been sent. Await it, or use it wherever a coroutine or a future will do.
 
     Cancelling it keeps a queued call from starting, and cancels a running ``async def`` method. A
@@ -73,7 +83,7 @@ class Call(asyncio.Future[Any]):
         """The handle that the call was made on."""
         return self._origin.handle(ASYNC)
 
-    def __aiter__(self) -> AsyncIterator[Any]:
+    def __aiter__(self: Awaitable[Iterable[Item] | AsyncIterable[Item]]) -> AsyncIterator[Item]:
         """Read the generator that the method returns."""
         return Items(self)
 
@@ -116,7 +126,7 @@ class Call(asyncio.Future[Any]):
 
     # These three make it a coroutine too, which is what create_task and TaskGroup insist on.
 
-    def send(self, value: None) -> "Call":
+    def send(self, value: None) -> "Call[T]":
         if self.done():
             raise StopIteration(self.result())
         self._asyncio_future_blocking = True

@@ -18,6 +18,7 @@ _TABLE = {
     "actor itself": ("asyncluster._job.state:the_actor", "_job.state the_actor"),
     "actor ref": ("asyncluster._wire.messages:ActorRef", "_wire.messages ActorRef"),
     "address": ("asyncluster._wire.addresses:Address", "_wire.addresses Address"),
+    "blocking actor base": ("asyncluster._caller.markers:BlockingActor",),
     "cached function": ("asyncluster._serialization.wrappers:_cache", "_wire.wrappers _cache"),
     "child": ("asyncluster._job.state:the_child", "_job.state the_child"),
     "class by name": (

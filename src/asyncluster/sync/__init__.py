@@ -16,8 +16,8 @@
 import contextlib
 import os
 import queue
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
 from asyncluster import actor as _actor
 from asyncluster import client, cluster, master, worker
@@ -25,8 +25,11 @@ from asyncluster._caller import deadlock, functions, handles
 from asyncluster._caller.classes import RemoteClass, decorate
 from asyncluster._caller.functions import RemoteFunction
 from asyncluster._caller.futures import CallFuture
-from asyncluster._caller.handles import BlockingHandle, Handle
+from asyncluster._caller.handles import ActorHandle, BlockingHandle, FutureHandle, Handle
+from asyncluster._caller.markers import BlockingActor as Actor
+from asyncluster._caller.markers import method
 from asyncluster._caller.membership import Echo
+from asyncluster._caller.option_types import ClassKeywords, FunctionKeywords
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._code.collect import Patterns
 from asyncluster._runtime import checks, io_thread, lazy
@@ -58,11 +61,13 @@ from asyncluster.sync.placement import Slots, gang, reserve
 from asyncluster.timelines import timeline
 
 if TYPE_CHECKING:
+    from asyncluster._caller import typed
     from asyncluster.sync.store import SHA1Store
 else:
     __getattr__ = lazy.attributes(__name__, SHA1Store="asyncluster.sync.store")
 
 __all__ = [
+    "Actor",
     "ActorDiedError",
     "AuthenticationError",
     "BlockingHandle",
@@ -95,6 +100,7 @@ __all__ = [
     "get_actor",
     "info",
     "kill",
+    "method",
     "original",
     "put",
     "remote_class",
@@ -110,13 +116,39 @@ __all__ = [
 ]
 
 C = TypeVar("C")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @overload
-def remote_class(cls: type, /, *, wait: bool = True, **options: Any) -> RemoteClass[BlockingHandle]: ...
+def remote_class(  # type: ignore[overload-overlap]
+    cls: "type[typed.AnyBlockingActor]", /, *, wait: Literal[True] = True, **options: Unpack[ClassKeywords]
+) -> "type[typed.AnyBlockingActor]": ...
 @overload
-def remote_class(*, wait: bool = True, **options: Any) -> Callable[[type], RemoteClass[BlockingHandle]]: ...
-def remote_class(cls: type | None = None, /, *, wait: bool = True, **options: Any) -> Any:
+def remote_class(
+    cls: Callable[P, C], /, *, wait: Literal[True] = True, **options: Unpack[ClassKeywords]
+) -> "typed.DecoratedClass[P, C, C]": ...
+@overload
+def remote_class(
+    cls: Callable[P, C], /, *, wait: Literal[False], **options: Unpack[ClassKeywords]
+) -> "typed.DecoratedClass[P, C, FutureHandle[C]]": ...
+@overload
+def remote_class(
+    cls: Callable[P, C], /, *, wait: bool, **options: Unpack[ClassKeywords]
+) -> "typed.DecoratedClass[P, C, Any]": ...
+@overload
+def remote_class(
+    *, wait: Literal[True] = True, **options: Unpack[ClassKeywords]
+) -> "typed.BlockingClassDecorator": ...
+@overload
+def remote_class(
+    *, wait: Literal[False], **options: Unpack[ClassKeywords]
+) -> "typed.FutureClassDecorator": ...
+@overload
+def remote_class(
+    *, wait: bool, **options: Unpack[ClassKeywords]
+) -> "Callable[[Callable[P, C]], typed.DecoratedClass[P, C, Any]]": ...
+def remote_class(cls: object = None, /, *, wait: bool = True, **options: Any) -> Any:
     """`asyncluster.remote_class`, with handles that block: creating, calling, reading and assigning.
 
     With ``wait=False``, creating returns at once and methods return `concurrent.futures.Future` objects.
@@ -126,12 +158,44 @@ def remote_class(cls: type | None = None, /, *, wait: bool = True, **options: An
 
 @overload
 def remote_function(
-    function: Callable[..., Any], /, *, wait: bool = True, **options: Any
-) -> RemoteFunction: ...
+    function: Callable[P, Coroutine[Any, Any, R]],
+    /,
+    *,
+    wait: Literal[True] = True,
+    **options: Unpack[FunctionKeywords],
+) -> "typed.Function[P, R, R]": ...
 @overload
 def remote_function(
-    *, wait: bool = True, **options: Any
-) -> Callable[[Callable[..., Any]], RemoteFunction]: ...
+    function: Callable[P, R], /, *, wait: Literal[True] = True, **options: Unpack[FunctionKeywords]
+) -> "typed.Function[P, R, R]": ...
+@overload
+def remote_function(
+    function: Callable[P, Coroutine[Any, Any, R]],
+    /,
+    *,
+    wait: Literal[False],
+    **options: Unpack[FunctionKeywords],
+) -> "typed.Function[P, R, CallFuture[R]]": ...
+@overload
+def remote_function(
+    function: Callable[P, R], /, *, wait: Literal[False], **options: Unpack[FunctionKeywords]
+) -> "typed.Function[P, R, CallFuture[R]]": ...
+@overload
+def remote_function(
+    function: Callable[P, Any], /, *, wait: bool, **options: Unpack[FunctionKeywords]
+) -> "typed.Function[P, Any, Any]": ...
+@overload
+def remote_function(
+    *, wait: Literal[True] = True, **options: Unpack[FunctionKeywords]
+) -> "typed.BlockingFunctionDecorator": ...
+@overload
+def remote_function(
+    *, wait: Literal[False], **options: Unpack[FunctionKeywords]
+) -> "typed.FutureFunctionDecorator": ...
+@overload
+def remote_function(
+    *, wait: bool, **options: Unpack[FunctionKeywords]
+) -> "Callable[[Callable[P, Any]], typed.Function[P, Any, Any]]": ...
 def remote_function(
     function: Callable[..., Any] | None = None, /, *, wait: bool = True, **options: Any
 ) -> Any:
@@ -139,6 +203,10 @@ def remote_function(
     return functions.decorate(function, BLOCKING if wait else FUTURES, options)
 
 
+@overload
+def wrap(target: ActorHandle[C], *, wait: Literal[True] = True) -> C: ...
+@overload
+def wrap(target: Any, *, wait: bool = True) -> Any: ...
 def wrap(target: Any, *, wait: bool = True) -> Any:
     """Return a decorated class or function, a handle or a group with the blocking face."""
     return _with_face(target, BLOCKING if wait else FUTURES)
@@ -264,31 +332,31 @@ def disconnect() -> None:
     io_thread.block(cluster.disconnect())
 
 
-def set_attr(actor: Handle | Group, name: str, value: object) -> None:
+def set_attr(actor: Any, name: str, value: object) -> None:
     """Assign to an attribute of the actor, whatever face its handle has."""
     setattr(wrap(actor), name, value)
 
 
-def stop(actor: Handle | Group) -> None:
+def stop(actor: Any) -> None:
     """See `asyncluster.stop`."""
     for member in handles.whole(members_of(actor)):
         deadlock.check_blocking(handles.link_of(member).ref.job_id)
     handles.wait_for_endings(handles.end(members_of(actor), None))
 
 
-def kill(actor: Handle | Group) -> None:
+def kill(actor: Any) -> None:
     """See `asyncluster.kill`."""
     handles.wait_for_endings(handles.end(members_of(actor), because(Code.KILLED), graceful=False))
 
 
-def restart(actor: Handle | Group) -> None:
+def restart(actor: Any) -> None:
     """See `asyncluster.restart`."""
     for member in members_of(actor):
         deadlock.check_blocking(handles.link_of(member).ref.job_id)
     io_thread.block(_actor.restart(actor))
 
 
-def checkpoint(actor: Handle | Group) -> str:
+def checkpoint(actor: Any) -> str:
     """See `asyncluster.checkpoint`."""
     if handles.link_of((members := _actor.members_to_save(actor))[0]).gang:
         for member in members:
@@ -298,7 +366,7 @@ def checkpoint(actor: Handle | Group) -> str:
     return sha1
 
 
-def info(actor: Handle) -> ActorInfo:
+def info(actor: Any) -> ActorInfo:
     """See `asyncluster.info`."""
     return io_thread.block(_actor.info(actor))
 

@@ -1,11 +1,11 @@
 """The blocking face of reservations and gangs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from asyncluster import placement as _placement
-from asyncluster._caller.classes import RemoteClass
 from asyncluster._runtime import io_thread
+from asyncluster._runtime.type_variables import T
 from asyncluster.group import Group
 
 
@@ -31,13 +31,13 @@ def reserve(
 
 
 def gang(
-    cls: RemoteClass[Any],
+    cls: Callable[..., T],
     size: int,
     *,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     placement: str = "pack",
-) -> Group:
+) -> Group[T]:
     """See `asyncluster.gang`. The group has the face that the class's decorator gave it."""
     while (group := io_thread.block(_placement.existing(cls, size))) is None:
         with _placement.starting(cls, size, args, kwargs, placement) as members:
