@@ -16,10 +16,12 @@ from mypy.plugin import (
     ClassDefContext,
     FunctionContext,
     FunctionSigContext,
+    MethodContext,
     MethodSigContext,
     Plugin,
 )
 from mypy.plugins.common import add_attribute_to_class, add_method_to_class
+from mypy.typeops import bind_self
 from mypy.types import CallableType, Instance, Type, get_proper_type
 from mypy.typevars import fill_typevars
 
@@ -30,6 +32,11 @@ _TYPED = "asyncluster._caller.typed"
 _ACTOR, _BLOCKING_ACTOR = "asyncluster._caller.markers.Actor", "asyncluster._caller.markers.BlockingActor"
 _GROUP = "asyncluster.group.Group"
 _DECORATORS = {"asyncluster.actor.remote_class": _ASYNC, "asyncluster.sync.remote_class": _BLOCKING}
+_FUNCTION_DECORATORS = (
+    "asyncluster.function.remote_function",
+    "asyncluster.sync.remote_function",
+    "asyncluster._caller.markers.method",
+)
 _GANGS = "asyncluster.placement.gang", "asyncluster.sync.placement.gang"
 _HANDLES = {
     _ASYNC: "asyncluster._caller.handles.ActorHandle",
@@ -51,9 +58,15 @@ class AsynclusterPlugin(Plugin):
         return self._constructor if _face_of(self._class(fullname)) else None
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
+        if fullname in _FUNCTION_DECORATORS:
+            return _decorated_function
         if fullname in _GANGS:
             return self._gang
         return self._created if _face_of(self._class(fullname)) else None
+
+    def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
+        is_decorator = fullname.startswith(_TYPED) and fullname.endswith("FunctionDecorator.__call__")
+        return _decorated_function if is_decorator else None
 
     def get_method_signature_hook(
         self, fullname: str
@@ -193,6 +206,23 @@ def _note_class(face: str, context: ClassDefContext) -> None:
     if face == _BLOCKING and cls.get("__enter__") is None:
         add_method_to_class(context.api, context.cls, "__enter__", [], fill_typevars(cls))
         add_attribute_to_class(context.api, context.cls, "__exit__", _ANY, is_classvar=True)
+
+
+def _decorated_function(context: FunctionContext | MethodContext) -> Type:
+    """A function that returns a bare type variable fits the overload for ``async def``. Undo that."""
+    made = get_proper_type(context.default_return_type)
+    function = (
+        get_proper_type(context.arg_types[0][0]) if context.arg_types and context.arg_types[0] else None
+    )
+    if not (isinstance(made, Instance) and made.args and isinstance(function, CallableType)):
+        return made
+    if get_proper_type(function.ret_type) not in function.variables:
+        return made
+    if made.type.name == "MarkedMethod":
+        return made.copy_modified(args=[_parameters(bind_self(function)), _ANY, _ANY])
+    call = get_proper_type(made.args[2])
+    given = call.copy_modified(args=[_ANY]) if isinstance(call, Instance) else _ANY
+    return made.copy_modified(args=[_parameters(function), _ANY, given])
 
 
 def _face_of(cls: nodes.TypeInfo | None) -> str | None:

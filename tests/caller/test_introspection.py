@@ -59,7 +59,7 @@ async def test_handles_and_groups_show_the_class_in_every_face(cluster):
     for target in actor, sync.wrap(actor), sync.wrap(actor, wait=False), Group([actor]):
         for method in target.add, target.add.options(timeout=1):
             assert str(inspect.signature(method)) == ADD
-            assert inspect.getdoc(method) == "Add to the count."
+            assert inspect.getdoc(method).endswith("Add to the count.")
             assert f"add{ADD}" in help_for(method) and "Add to the count." in help_for(method)
         others = target.add_one, target.parse, target.create, target
         signatures = [str(inspect.signature(each)) for each in others]

@@ -6,6 +6,7 @@ gets a handle class with a `Method` for each of its own, which is quicker than `
 
 import functools
 import gc
+import inspect
 import itertools
 import sys
 import weakref
@@ -338,12 +339,18 @@ class Method(functools.partial[Any]):
 
     __slots__ = ()
 
-    __doc__ = Computed(lambda self: self.args[2]._asyncluster_class.docstring(self.args[0]), __doc__)
+    __doc__ = Computed(lambda self: self._docstring(), __doc__)
     __signature__ = Computed(lambda self: self.args[2]._asyncluster_class.signature(self.args[0]))
 
     def __get__(self, instance: object, owner: object = None) -> Self:
         """It is bound already. `help` shows a signature only for what has this."""
         return self
+
+    def _docstring(self) -> str | None:
+        text: str | None = self.args[2]._asyncluster_class.docstring(name := self.args[0])
+        if inspect.isroutine(self):
+            return text
+        return f"{name}{self.__signature__}\n\n{text or ''}"  # Python 3.13's `help` has none for a partial
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__self__"):

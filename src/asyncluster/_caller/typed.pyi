@@ -27,6 +27,7 @@ from asyncluster._caller.refs import Ref
 from asyncluster._caller.waiters import Call
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
@@ -67,6 +68,8 @@ class Sender(Generic[P, C_co]):
     else:
         @overload
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C_co: ...
+        @overload
+        def __call__(self: _Takes[Callable[Q, object]], /, *args: Q.args, **kwargs: Q.kwargs) -> C_co: ...
         @overload
         def __call__(self: _Takes[Callable[[A1], object]], a: _Or[A1], /) -> C_co: ...
         @overload
@@ -167,6 +170,10 @@ class FutureFunctionDecorator(Protocol):
 # Classes
 
 class ActorClass(Sender[P, H_co], Generic[P, T_co, H_co]):
+    @property
+    def _parameters(self) -> type[T_co]:
+        """pyright gives a dataclass its constructor only after the decorators, too late for ``P``."""
+
     def options(self, **options: Unpack[ClassKeywords]) -> ActorClass[P, T_co, H_co]: ...
     def __getattr__(self, name: str) -> Any: ...
     def __setattr__(self, name: str, value: object) -> None: ...

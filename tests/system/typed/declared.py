@@ -1,6 +1,7 @@
 """What the right and the wrong uses are uses of. Nothing in this folder is run."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
 
 import asyncluster
@@ -75,6 +76,12 @@ class Box(Generic[T]):
         return self.value
 
 
+@asyncluster.remote_class
+@dataclass
+class Record:
+    size: int
+
+
 @asyncluster.remote_class(max_restarts=1)
 class Marked(asyncluster.Actor):
     def __init__(self, start: int) -> None:
@@ -94,6 +101,10 @@ class Marked(asyncluster.Actor):
     @asyncluster.method
     async def size(self, key: str) -> int:
         return len(await self.fetch(key))
+
+    @asyncluster.method
+    def same(self, value: T) -> T:
+        return value
 
     @asyncluster.method
     def numbers(self) -> Iterator[int]:
@@ -158,6 +169,16 @@ def square(value: int) -> int:
 @asyncluster.remote_function(timeout=30, retries=2, retry_on=(OSError, KeyError), packages="requirements.txt")
 async def describe(value: float, unit: str = "m") -> str:
     return f"{value} {unit}"
+
+
+@asyncluster.remote_function
+def same(value: T) -> T:
+    return value
+
+
+@sync.remote_function(wait=False)
+def same_later(value: T) -> T:
+    return value
 
 
 @sync.remote_function

@@ -16,9 +16,12 @@ from declared import (
     MarkedBlocking,
     MarkedChild,
     Plain,
+    Record,
     blocking_square,
     describe,
     eager_square,
+    same,
+    same_later,
     square,
 )
 
@@ -129,6 +132,7 @@ async def bare_class() -> None:
         reveal_type(number)  # mypy > int; pyright > Any
     await actor.hook(await actor.same(1) + await actor.either(1))
     reveal_type(await Box(1.5).get())  # mypy > float; pyright > Any
+    reveal_type(Record(size=1))  # mypy, pyright > ActorHandle[Record]
     async with Child.options(max_memory="1GiB", on=actor)() as child:
         reveal_type(child)  # mypy, pyright > ActorHandle[Child]
         reveal_type(await child.add(Bare.LIMIT))  # mypy > int; pyright > Any
@@ -141,6 +145,12 @@ async def annotated(actor: ActorHandle[Bare], plain: Bare | None) -> None:
     reveal_type(await actor.add(1))  # mypy > int; pyright > Any
     if isinstance(plain, Bare):
         plain.add(1)
+
+
+def generic_functions() -> None:
+    reveal_type(same(1.5))  # mypy > Call[Any]; pyright > Call[float]
+    reveal_type(same_later(1.5))  # mypy > CallFuture[Any]; pyright > CallFuture[float]
+    reveal_type(Marked(0).same(1.5))  # mypy > Call[Any]; pyright > Call[float]
 
 
 async def local_class() -> None:

@@ -1,6 +1,17 @@
 """Mistakes. `test_typing.py` says what the comments mean."""
 
-from declared import Bare, Blocking, Eager, Marked, MarkedBlocking, Plain, blocking_square, describe, square
+from declared import (
+    Bare,
+    Blocking,
+    Eager,
+    Marked,
+    MarkedBlocking,
+    Plain,
+    Record,
+    blocking_square,
+    describe,
+    square,
+)
 
 import asyncluster
 from asyncluster import Group, Ref, sync
@@ -62,6 +73,7 @@ async def blocking() -> None:
 async def bare_class(text: Ref[str]) -> None:
     Bare.options(packages=1)  # mypy > error arg-type; pyright > error reportArgumentType
     Bare.options(n_cpu=1)("0")  # mypy > error arg-type; pyright > error reportArgumentType
+    Record("1")  # mypy > error arg-type; pyright > error reportArgumentType
     actor = Bare(0)
     await actor.addd(1)  # mypy > error attr-defined
     await actor.add("1")  # mypy > error arg-type
