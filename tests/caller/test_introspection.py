@@ -96,8 +96,9 @@ async def test_a_handle_from_elsewhere_shows_the_class_if_this_process_has_decor
         def make(self):
             return Counter(), remote_class(type("Counter", (), {"other": lambda self, x: None}), n_cpu=0)()
 
+    later = remote_class(type("Counter", (), {"add": lambda self, wrong: None}))
     known, namesake = await (maker := Maker()).make()
-    assert str(inspect.signature(known.add)) == ADD
+    assert str(inspect.signature(known.add)) == ADD != str(inspect.signature(later.add))
     assert "other(*args, **kwargs)" in help_for(namesake) and "add" not in dir(namesake)
     await asyncluster.stop(maker)
 

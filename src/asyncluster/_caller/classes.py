@@ -47,7 +47,7 @@ class RemoteClass(Generic[H]):
             _asyncluster_options=options,
             _asyncluster_face=face,
         )
-        introspection.decorated[cls.__name__] = cls
+        introspection.decorated[cls] = None
 
     def options(self, **options: Any) -> "RemoteClass[H]":
         """Return the same class with these options in place of its own."""

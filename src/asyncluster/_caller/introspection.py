@@ -12,8 +12,8 @@ from typing import Any
 
 _UNKNOWN = inspect.signature(lambda *args, **kwargs: None)
 
-# The newest of each name, for the handles that other processes have made.
-decorated: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+# In the order of their decoration, for the handles that other processes have made.
+decorated: "weakref.WeakKeyDictionary[type, None]" = weakref.WeakKeyDictionary()
 
 
 class Computed:
@@ -69,10 +69,16 @@ class Described:
         return "\n\n".join(parts)
 
     def _bases(self) -> Sequence[type]:
-        cls = self._cls() if self._cls else decorated.get(self._name)
-        if cls is None or not (self._cls or all(hasattr(cls, name) for name in self._methods)):
-            return ()
-        return cls.__mro__
+        if self._cls and (cls := self._cls()) is not None:
+            return cls.__mro__
+        for cls in reversed([each() for each in decorated.keyrefs()]):
+            if (
+                cls is not None
+                and cls.__name__ == self._name
+                and all(hasattr(cls, name) for name in self._methods)
+            ):
+                return cls.__mro__
+        return ()
 
     def _owners(self, name: str) -> list[type]:
         return [base for base in self._bases() if name in vars(base)]
