@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 
 from asyncluster import sync
 from asyncluster._caller.handles import ActorHandle
+from asyncluster._caller.markers import Actor, method
 from asyncluster._caller.waiters import Call
 from asyncluster._runtime import lazy
 from asyncluster.actor import (
@@ -73,6 +74,7 @@ else:
     __getattr__ = lazy.attributes(__name__, SHA1Store="asyncluster.store")
 
 __all__ = [
+    "Actor",
     "ActorDiedError",
     "ActorHandle",
     "ActorInfo",
@@ -114,6 +116,7 @@ __all__ = [
     "info",
     "is_connected",
     "kill",
+    "method",
     "original",
     "put",
     "remote_class",

@@ -148,5 +148,5 @@ def test_further_fields_are_ignored_and_missing_ones_have_their_defaults():
 def test_two_kinds_of_message_cannot_have_one_name():
     with pytest.raises(TypeError, match="Watch is taken"):
 
-        class Watch(m.Message):
+        class Watch(messages.Message):
             pass

@@ -62,7 +62,7 @@ class _Source:
         self.patches = {name: members[name] for name in functions if _is_patched_in(cls, members[name])}
         names = [name for name in (*functions, *_hosted.BUILT_IN) if name not in _NO_METHODS]
         listed = {name: _options.value(self.methods.get(name, {}), "num_returns", 1) for name in names}
-        self.native = asyncluster.remote_class(_hosted.host_class(cls.__name__, listed))
+        self.native: Any = asyncluster.remote_class(_hosted.host_class(cls.__name__, listed))
 
     def signature(self, name: str) -> Signature:
         if name not in self._signatures:
