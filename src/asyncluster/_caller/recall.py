@@ -65,7 +65,7 @@ class Recall:
     def _still_pending(self, connection: object) -> list[int]:
         is_same = self._channel.connection is connection
         self._told = {each for each in self._told if is_same and each in self._pending.waiters}
-        return list(self._told)
+        return sorted(self._told)
 
     @locked
     def _take_back(self, call_ids: Sequence[int]) -> None:
