@@ -107,6 +107,8 @@ async def existing(cls: object, size: int) -> Group | None:
     if not isinstance(cls, RemoteClass):
         raise TypeError(f"gang takes a decorated class, as in gang(remote_class(Cls), 4), not {cls!r:.200}")
     (options := cls._asyncluster_options).check_together()
+    if options.site.get("slot_choices"):
+        raise ValueError("a gang runs in one slot; give on= just that one")
     if options.counted:
         raise ValueError("a gang cannot be counted; leave that option out, and stop the gang when it is done")
     with contextlib.suppress(LookupError):

@@ -3,8 +3,8 @@ import os
 import sys
 
 import pytest
-from actors import Gate, Probe, wait_for_file
-from support import eventually, read_until, started, vacant_cpus_reach, write
+from actors import FutureProbe, Gate, Probe, wait_for_file
+from support import eventually, master_process, read_until, started, vacant_cpus_reach, worker_process, write
 
 import asyncluster
 from asyncluster import ActorDiedError, Master, ResourceError, Worker, context, reserve, sync
@@ -135,7 +135,7 @@ async def test_bad_input(cluster):
         with pytest.raises(ResourceError, match="it needs 2 CPU, and its slot has only 1 CPU"):
             await asyncluster.gang(Probe.options(on=slots[0]), 2)
         with pytest.raises(TypeError, match="one slot"):
-            Probe.options(on=slots)
+            Probe.options(on=[*slots, 3])
     assert (await cluster.client.status()).vacant_cpus == 4
 
 
@@ -154,3 +154,34 @@ def test_a_reservation_ends_with_its_creator(blocking_cluster, tmp_path):
         assert blocking_cluster.client.status().vacant_cpus == 0
         creator.kill()
         eventually(lambda: blocking_cluster.client.status().vacant_cpus == 4)
+
+
+async def test_any_of_several_slots_is_whichever_has_room_first(cluster):
+    async with await asyncluster.reserve([{"n_cpu": 0.5}, {"n_cpu": 1}, {"n_cpu": 1}]) as slots:
+        member, function = Probe.options(on=slots), asyncluster.remote_function(abs, on=slots)
+        first = await member()
+        assert await function.map([-1, -2, -3]) == [1, 2, 3]
+        second, third = await member(), member()
+        assert (await asyncluster.info(third)).state == "pending"
+        await asyncluster.stop(second)
+        assert await third.add_one(1) == await first.add_one(1) == 2
+        waiting = member()
+        with pytest.raises(asyncluster.ResourceError, match="its slot has only"):
+            await member.options(n_cpu=2)()
+        with pytest.raises(ValueError, match="a gang runs in one slot"):
+            await asyncluster.gang(member, 2)
+    with pytest.raises(asyncluster.ResourceError, match="has been released"):
+        await waiting
+
+
+@pytest.mark.system
+def test_a_new_master_learns_which_slot_was_chosen():
+    with master_process() as old, worker_process(old.address, "--cpu-num", 2), sync.connect(old.address):
+        member = FutureProbe.options(on=(slots := sync.reserve([{}, {}])))
+        first, second = member(), member()
+        assert first.add_one(1).result() == second.add_one(1).result() == 2
+        old.kill()
+        old.wait()
+        with master_process(port=old.address.rpartition(":")[2]):
+            sync.stop(second)
+            assert FutureProbe.options(on=slots[1])().add_one(1).result() == first.add_one(1).result() == 2

@@ -59,6 +59,7 @@ def test_shutdown_leaves_a_connection_that_was_there_before(blocking_cluster):
         (lambda: ray.init(runtime_env={"conda": "base"}), "conda"),
         (lambda: ray.init(runtime_env={"working_dir": "s3://bucket/code.zip"}), "s3://bucket/code.zip"),
         (lambda: Adder.options(label_selector={"zone": "a"}), "label_selector"),
+        (lambda: ray.remote(_generator_backpressure_num_objects=1)(abs), "backpressure"),
         (lambda: ray.util.placement_group([{"CPU": 1}], lifetime="detached"), "lifetime"),
     ],
 )
@@ -85,6 +86,7 @@ PROBING = """
                 exec(statement)
             except (ImportError, AttributeError) as error:
                 print(isinstance(error, ImportError), str(error).split(" by ")[0])
+        assert importlib.util.find_spec("ray.tune") is None
         ray.init(num_cpus=3)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             found = {find(), pool.apply(find)}

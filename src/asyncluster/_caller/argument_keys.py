@@ -49,7 +49,7 @@ class ArgumentKeys:
 
     def _digest_ref(self, ref: Ref) -> str:
         ref._wait(None)
-        return ref._id.hex() if ref._has_failed else self._digest(ref.result())  # its item will fail too
+        return ref._id.hex() if ref.has_failed else self._digest(ref.result())  # its item will fail too
 
     def describe(self, obj: Any) -> object:
         """Return what stands for ``obj``, or None if its pickle will do."""

@@ -215,7 +215,7 @@ def _request(
         options.placement_timeout,
         options.get_if_exists and not gang,
         lacks_arguments,
-        options.on,
+        **options.site,
     )
 
 

@@ -54,6 +54,17 @@ def _oldest_calls() -> set[tuple[str, int]]:
 
 
 @locked
+def has_undelivered_calls() -> bool:
+    """Whether ending this process now would keep any call that it has made from running."""
+    parts = list(session.parts.values()) if (session := sessions.active()) else []
+    channels = [each.channel for each in link.listed() if each.channel.pending.waiters]
+    return any(part.is_waiting() for part in parts) or any(
+        each.pending.held_back or not (each.connection and each.connection.is_delivered())
+        for each in channels
+    )
+
+
+@locked
 def has_unfinished_work() -> bool:
     """For a lease that has been given back. An actor whose handle has never left it does not count."""
     if (session := sessions.active()) is None:

@@ -5,7 +5,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar, Self
 
@@ -36,9 +36,14 @@ class _Common:
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     placement_timeout: float | None = 300.0
     timeout: float | None = None
-    on: tuple[str, str] | None = None  # as in `m.Create`
+    on: tuple[str, ...] | None = None  # as in `m.Create`, and then the other slots that would do
     python: str | None = None
     packages: tuple[str, ...] | str | None = None  # a file is read when a process is asked for
+
+    @property
+    def site(self) -> dict[str, Any]:
+        """The fields of `m.Create` that say where it runs."""
+        return {"on": self.on[:2], "slot_choices": self.on[1:] if self.on[2:] else ()} if self.on else {}
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(self)]
@@ -157,15 +162,18 @@ def _reference(name: str, value: Any) -> str | bool | None:
     return value
 
 
-def _site(name: str, value: Any) -> tuple[str, str] | None:
-    if isinstance(value, Slot):
-        return m.SLOT, value.slot_id
+def _site(name: str, value: Any) -> tuple[str, ...] | None:
+    slots = value if isinstance(value, Sequence) else [value]
+    if slots and all(isinstance(each, Slot) for each in slots):
+        return m.SLOT, *dict.fromkeys(each.slot_id for each in slots)
     if isinstance(value, Handle):
         return m.BESIDE, link_of(value).ref.job_id
     if isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH:
         return m.WORKER, str(value)
     if value is not None:
-        raise TypeError(f"{name} takes one slot, a worker's id or an actor's handle, not {value!r:.200}")
+        raise TypeError(
+            f"{name} takes one slot or several, a worker's id or an actor's handle, not {value!r:.200}"
+        )
     return None
 
 

@@ -32,13 +32,13 @@ def first_unfinished(payload: object) -> Ref | None:
     for _, ref in _needs(payload):
         if ref._outcome is None:
             return ref
-        if ref._has_failed:
+        if ref.has_failed:
             break
     return None
 
 
 def first_failure(payload: object) -> Outcome | None:
-    return next((ref._own_outcome() for _, ref in _needs(payload) if ref._has_failed), None)
+    return next((ref._own_outcome() for _, ref in _needs(payload) if ref.has_failed), None)
 
 
 def check_may_block(payload: object) -> None:

@@ -347,7 +347,7 @@ class Pool:
         terms = m.LeaseTerms(self.name, self._root, self._depth, is_extra, options.max_idle > IDLE_SECONDS)
         spec = replace(self._spec, lease=terms)
         patience = None if is_extra else options.placement_timeout
-        request = m.Create(ref, spec, options.n_gpu, options.resources, False, patience, on=options.on)
+        request = m.Create(ref, spec, options.n_gpu, options.resources, False, patience, **options.site)
         self._requested.add(Lease(self, request, self._constructor, options.max_calls or _UNLIMITED))
         if self._depth:  # after the request, so that the CPUs go to that
             steps.postpone(self._pools.session.part(Lending).lend)

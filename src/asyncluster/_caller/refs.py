@@ -139,8 +139,9 @@ class Ref(Generic[T_co]):
         return self._outcome is not None or self._is_put
 
     @property
-    def _has_failed(self) -> bool:
-        return bool(self._outcome and self._outcome[0] in (*_FAILURES, CANCELLED))
+    def has_failed(self) -> bool:
+        """Whether this process knows it to have failed or been cancelled. Nothing is read or waited for."""
+        return self._outcome is not None and self._outcome[0] in (*_FAILURES, CANCELLED)
 
     def result(self, timeout: float | None = None) -> T_co:
         """Block, and return the value. Raises the call's exception, `ValueLostError` or `TimeoutError`."""

@@ -21,7 +21,7 @@ from asyncluster._wire import handshake, keeping, observing, sockets
 from asyncluster._wire import messages as m
 from asyncluster._wire.addresses import is_loopback, parse_address
 from asyncluster._wire.buffers import NoRoom
-from asyncluster._wire.causes import Code, because
+from asyncluster._wire.causes import Cause, Code, because
 from asyncluster._wire.forking import MEMBER
 from asyncluster._wire.frames import MAX_BUFFER_BYTES
 from asyncluster._wire.peer import Peer, Received
@@ -29,6 +29,8 @@ from asyncluster.status import Context
 
 EXIT_GRACE_SECONDS = 10.0  # for __exit__ and atexit handlers, when the actor is made to end
 FAILURE_GRACE_SECONDS = 0.5  # for atexit handlers, while callers wait to hear of the failure
+
+_DELIVERY_SECONDS = 30.0
 
 
 class WorkerControl:
@@ -51,6 +53,11 @@ class WorkerControl:
         self._loop.remove_reader(self._handover.fileno())
         seconds = EXIT_GRACE_SECONDS if ending.exit_code is None else FAILURE_GRACE_SECONDS
         self._worker.send(m.Exiting(ending.cause, seconds))
+
+    def delivery_seconds(self, cause: Cause) -> float:
+        """Return for how long the calls that it has made may hold up its end. Nobody has asked for that."""
+        is_unasked = cause.code in (Code.DROPPED, Code.UNHELD, Code.STOPPED_ITSELF)
+        return _DELIVERY_SECONDS if is_unasked and self.start.request.ref.is_counted else 0.0
 
     def stay_until_exit(self) -> None:
         """Keep the worker's socket open through the interpreter's shutdown, however long that takes."""
@@ -79,7 +86,7 @@ class WorkerControl:
                 holdings.once_noted(lambda: self._worker.send(message))
             case m.End(_, cause):
                 self.is_told_to_end = True
-                self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS))
+                self._worker.send(m.Exiting(cause, EXIT_GRACE_SECONDS + self.delivery_seconds(cause)))
                 self.host.result().end(Ending(cause))
             case m.Move(cause, deadline):
                 # The second half of the time is for the checkpoint.

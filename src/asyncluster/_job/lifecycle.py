@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from asyncluster._caller import holdings, keeper, link
+from asyncluster._caller import holdings, keeper, lending, link
 from asyncluster._job import environment, functions, refs, runs, signals
 from asyncluster._job.control import WorkerControl
 from asyncluster._job.dry_run import dry_run
@@ -109,6 +109,7 @@ class _Life:
             host.activity.begin("__exit__")
             ending = self._leave(ending)
             host.activity.cells[SINCE] = 0.0
+            self._wait_while(lending.has_undelivered_calls, self._worker.delivery_seconds(ending.cause))
         # Exiting would take with it the replies that the callers' kernels do not have yet, and values too.
         patience = math.inf if ending.exit_code is None else _LAST_REPLIES_SECONDS
         self._wait_while(lambda: keeper.is_giving() or not host.has_delivered(), patience)

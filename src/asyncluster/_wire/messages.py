@@ -294,6 +294,7 @@ class Create(Message):
     get_if_exists: bool = False
     lacks_arguments: bool = False  # until `ArgumentsDone`, as the calls that make them may need its place
     on: tuple[str, str] | None = None  # `SLOT`, `WORKER` or `BESIDE`, and the id of that or of an actor
+    slot_choices: tuple[str, ...] = ()  # if any of several will do. The master changes ``on`` to its choice.
 
     @property
     def name(self) -> str | None:

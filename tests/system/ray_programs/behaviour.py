@@ -543,6 +543,58 @@ def test_an_actor_outlives_its_handle_for_a_pending_call():
     eventually(lambda: not is_running(pid))
 
 
+def test_calls_outlive_the_actor_that_has_made_them(gate):
+    log, worker = Counter.remote(), Counter.remote()
+    log.run.remote(lambda: gate.with_suffix(".entered").touch() or eventually(gate.exists))
+    eventually(gate.with_suffix(".entered").exists)
+    ray.get(worker.run.remote(lambda log: len([log.add.remote() for _ in range(50)]), log))
+    del worker
+    time.sleep(0.5)  # for it to begin to end
+    gate.touch()
+    eventually(lambda: ray.get(log.add.remote(0)) == 50)
+
+
+def test_an_ending_actor_cleans_up_and_waits_for_no_thread(tmp_path):
+    @ray.remote
+    class Busy:
+        def start(self):
+            threading.Thread(target=time.sleep, args=(600,)).start()
+            return os.getpid()
+
+        def __ray_shutdown__(self):
+            (tmp_path / "closed").touch()
+
+    pid = ray.get(Busy.remote().start.remote())
+    eventually(lambda: (tmp_path / "closed").exists() and not is_running(pid))
+
+
+def test_a_name_is_free_once_its_handle_is_dropped():
+    for count in range(3):
+        assert ray.get(Counter.options(name="again").remote(count).add.remote()) == count + 1
+
+
+def test_an_actor_from_a_module_has_the_globals_that_the_script_has_set(tmp_path, monkeypatch):
+    source = "import ray\nRATE = 0\n@ray.remote\nclass Reader:\n    def read(self): return RATE"
+    (tmp_path / "with_rate.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    import with_rate
+
+    with_rate.RATE = 0.1
+    assert ray.get(with_rate.Reader.remote().read.remote()) == 0.1
+
+
+def test_what_cannot_be_pickled_is_refused_at_once():
+    for send in add.remote, ray.put, Counter.remote, Counter.remote().add.remote:
+        with pytest.raises(TypeError, match="lock"):
+            send(threading.Lock())
+
+
+def test_an_arguments_failure_is_not_retried():
+    retried = Counter.remote().add.options(max_task_retries=-1, retry_exceptions=True)
+    with pytest.raises(KeyError):
+        ray.get(retried.remote(run.remote(fail, KeyError())))
+
+
 def test_kill(gate):
     counter = Counter.options(max_restarts=-1).remote()
     pending = counter.run.remote(eventually, gate.exists)
@@ -852,6 +904,22 @@ def test_placement_groups():
     eventually(lambda: free("CPU") == 4 and placement_group_table(group)["state"] == "REMOVED")
     with pytest.raises(exceptions.RayActorError):
         ray.get(actors[0].add.remote())
+
+
+def test_any_bundle_is_whichever_has_room():
+    group = placement_group([{"CPU": 1}] * 2)
+    member, function = (
+        each.options(num_cpus=1, scheduling_strategy=inside(group)) for each in (Counter, add)
+    )
+    ray.get([function.remote(1) for _ in range(4)])
+    ray.get((first := member.remote()).add.remote())
+    assert ray.get([function.remote(1) for _ in range(4)]) == [11] * 4
+    ray.get((second := member.remote()).add.remote())
+    waiting = member.remote().add.remote()
+    assert not ray.wait([waiting], timeout=0.3)[0]
+    second.__ray_terminate__.remote()
+    assert ray.get([waiting, first.add.remote()]) == [1, 2]
+    remove_placement_group(group)
 
 
 def test_a_placement_group_waits_for_room():

@@ -42,6 +42,14 @@ class Waiting:
     def __iter__(self) -> Iterator[ActorRecord]:
         return iter([actor for queue in self._queues.values() for actor in queue])
 
+    def demanded(self, *, by_leases: bool) -> Counter[str]:
+        """Return what the waiting leases, or else the waiting actors, ask for together."""
+        total = Counter[str]()
+        for demand, queue in self._queues.items():
+            if bool(next(iter(queue)).share) == by_leases:
+                total.update({name: amount * len(queue) for name, amount in demand})
+        return total
+
     def reclaim(self) -> sharing.Reclaimed:
         reclaimed = sharing.reclaim(self._queues.values(), self._workers.values()) if self._queues else {}
         for lease in itertools.chain.from_iterable(self.gangs.values()):

@@ -8,11 +8,23 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from asyncluster._master.scheduler.capacity import CPU, GPU, LEASED, UNIT, Capacity, Demand, plain
+from asyncluster._master.scheduler.capacity import (
+    CPU,
+    GPU,
+    LEASED,
+    UNIT,
+    Capacity,
+    Demand,
+    for_lease,
+    in_slot,
+    make_demand,
+    plain,
+)
 from asyncluster._master.scheduler.lives import Lives, amended, merged
 from asyncluster._wire.addresses import Address
 from asyncluster._wire.causes import Cause, Code, Kind
 from asyncluster._wire.messages import (
+    SLOT,
     Create,
     End,
     Ended,
@@ -173,6 +185,14 @@ class Silence(NamedTuple):
     had_started: bool
 
 
+def demand_of(request: Create, slot_id: str | None = None) -> Demand:
+    """Return what it takes; with ``slot_id``, what it would take in that one."""
+    demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
+    if terms := request.spec.lease:
+        demand = for_lease(demand, is_extra=terms.is_extra)
+    return in_slot(demand, slot_id) if (slot_id := slot_id or request.slot_id) else demand
+
+
 @dataclass(eq=False, slots=True)
 class ActorRecord:
     """One actor, through all its incarnations. ``created`` is when it began to wait for a worker."""
@@ -209,6 +229,11 @@ class ActorRecord:
     is_lending: bool = False
     has_arguments: bool = False  # although its request says otherwise
     gang: Gang | None = None
+
+    def choose_slot(self, slot_id: str) -> None:
+        """While it is held back."""
+        self.request = replace(self.request, on=(SLOT, slot_id))
+        self.demand = demand_of(self.request)
 
     @property
     def booked(self) -> Demand:

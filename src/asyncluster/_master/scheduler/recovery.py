@@ -108,6 +108,8 @@ class Recovery(Registry):
         elif actor.worker:
             self._evict(actor.worker, job_id)
         self._hold(actor, self._now)
+        if slot_id := start.request.slot_id:  # its creator does not know which was chosen
+            actor.choose_slot(slot_id)
         actor.continue_from(start.incarnation)
         actor.lives = merged(actor.lives, *start.earlier_lives)
         if holding.started:

@@ -18,8 +18,15 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from asyncluster._master.scheduler import placement
-from asyncluster._master.scheduler.capacity import CPU, UNIT, for_lease, in_slot, make_demand
-from asyncluster._master.scheduler.records import ActorRecord, ClientRecord, Root, Share, WorkerRecord
+from asyncluster._master.scheduler.capacity import CPU, UNIT
+from asyncluster._master.scheduler.records import (
+    ActorRecord,
+    ClientRecord,
+    Root,
+    Share,
+    WorkerRecord,
+    demand_of,
+)
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, Kind, because
 
@@ -77,14 +84,10 @@ class Registry:
 
     def _register(self, request: m.Create, creator: ClientRecord) -> ActorRecord:
         """Return a new record, which is held back until the caller does something else with it."""
-        demand = make_demand(request.spec.n_cpu, request.n_gpu, request.resources)
-        actor = ActorRecord(request, creator, demand, next(self._serials), self._now)
+        actor = ActorRecord(request, creator, demand_of(request), next(self._serials), self._now)
         if terms := request.spec.lease:
             root = self._roots.setdefault(terms.root, Root())
             actor.share = self._shares.setdefault(terms.pool, Share(terms.pool, root, terms.depth))
-            actor.demand = for_lease(demand, is_extra=terms.is_extra)
-        if request.slot_id:
-            actor.demand = in_slot(actor.demand, request.slot_id)
         self.actors[actor.job_id] = creator.owned[actor.job_id] = actor
         self.held[actor] = self._now
         return actor

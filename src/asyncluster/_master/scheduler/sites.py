@@ -1,7 +1,9 @@
-"""Actors that have to run in a slot, on one worker, or beside another actor."""
+"""Actors that have to run in a slot or any of several, on one worker, or beside another actor."""
+
+from collections import Counter
 
 from asyncluster._master.scheduler.capacity import Demand, describe_demand, make_demand, mark
-from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord
+from asyncluster._master.scheduler.records import ActorRecord, WorkerRecord, demand_of
 from asyncluster._master.scheduler.recovery import UNKNOWN_ACTOR_SECONDS, Recovery
 from asyncluster._wire import messages as m
 from asyncluster._wire.causes import Cause, Code, because
@@ -30,6 +32,8 @@ class Sites(Recovery):
         super()._release_held()
 
     def _is_misled(self, actor: ActorRecord, kind: str, target: str) -> bool:
+        if actor.request.slot_choices:
+            return self._best_slot(actor) != target
         if kind == m.BESIDE:
             other = self.actors.get(target)
             return bool(
@@ -41,6 +45,8 @@ class Sites(Recovery):
         """Whether its demand now says where it has to run. If not, it has ended, or is tried again soon."""
         if actor.request.on is None:
             return True
+        if actor.request.slot_choices and (slot_id := self._best_slot(actor)):
+            actor.choose_slot(slot_id)
         kind, target = actor.request.on
         try:
             find = {m.SLOT: self._in_slot, m.WORKER: self._on_worker, m.BESIDE: self._beside}[kind]
@@ -50,6 +56,23 @@ class Sites(Recovery):
             return False
         self.held[actor] = self._now
         return is_located
+
+    def _best_slot(self, actor: ActorRecord) -> str | None:
+        """Return a choice that has room, else one that only leases fill, else any that is large enough."""
+        actors, leases = (self.waiting.demanded(by_leases=each) for each in (False, True))
+        if actor not in self.held:  # it is among those
+            (leases if actor.share else actors).subtract(dict(actor.demand))
+        best, best_room = None, -1
+        for slot_id in actor.request.slot_id or "", *actor.request.slot_choices:
+            slot, demand = self.actors.get(slot_id), demand_of(actor.request, slot_id)
+            if slot and slot.worker and not slot.is_final and slot.worker.capacity.could_hold(demand):
+                short = {name: n + actors[name] - slot.worker.capacity.free[name] for name, n in demand if n}
+                if all(amount + leases[name] <= 0 for name, amount in short.items()):
+                    return slot_id
+                leased = sum((Counter(dict(lease.booked)) for lease in slot.worker.leases), Counter[str]())
+                if (room := all(amount <= leased[name] for name, amount in short.items())) > best_room:
+                    best, best_room = slot_id, room
+        return best
 
     def _in_slot(self, actor: ActorRecord, slot_id: str) -> bool:
         if (slot := self._find(slot_id)) is None and self.is_recovering:
@@ -105,7 +128,11 @@ class Sites(Recovery):
         """Those that are running in a slot are its worker's to end."""
         if slot.is_slot:
             for actor in [*self.waiting, *(gang.living[0] for gang in self.waiting.gangs if gang.living)]:
-                if actor.request.slot_id == slot.job_id and not actor.ended:
+                if actor.request.slot_id != slot.job_id or actor.ended:
+                    continue
+                if actor.request.slot_choices:  # another may be left
+                    self._hold(actor, self._now)
+                else:
                     self._finish(actor, because(Code.NO_SITE, _describe_end(cause)))
 
 

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
 import asyncluster
-from asyncluster import Ref
+from asyncluster import Ref, sync
 from asyncluster.compat.ray import _job
 from asyncluster.compat.ray._refs import ObjectRef, has_failed
 
+_ROUND_TRIP_SECONDS = 0.05  # for the mailbox to answer at once
 _MAX_UNCONFIRMED = 256  # items on their way to the mailbox
 
 
@@ -37,8 +38,10 @@ class RayGenerators:
         self._streams: dict[str, _Stream] = defaultdict(_Stream)
 
     def add(self, key: str, index: int, wrapped: list[Ref]) -> None:
-        stream = self._streams[key]
-        if index == stream.count and not stream.is_discarded:  # a retry yields the first ones again
+        stream = self._streams.get(key) if index else self._streams[key]
+        if (
+            stream and index == stream.count and not stream.is_discarded
+        ):  # a retry yields the first ones again
             stream.count += 1
             stream.items += wrapped
             stream.changed.set()
@@ -68,14 +71,14 @@ class RayGenerators:
 
 _Mailbox = asyncluster.remote_class(RayGenerators, n_cpu=0, counted=True, max_concurrency=1 << 30)
 _mailboxes: "weakref.WeakValueDictionary[tuple[int, _job.Job], Any]" = weakref.WeakValueDictionary()
-_scripts_mailbox: list[Any] = []  # a function's process could not end while it kept one
+_lasting: list[Any] = []  # but not in a function's process, which could not end while it kept one
 
 
 def _own_mailbox() -> Any:
     key = os.getpid(), _job.current()
     if (mailbox := _mailboxes.get(key)) is None:
         mailbox = _mailboxes[key] = _Mailbox()
-        _scripts_mailbox[:] = [] if _job.context() else [mailbox]
+        _lasting[:] = [] if _job.is_in_function() else [mailbox]
     return mailbox
 
 
@@ -106,17 +109,15 @@ class ObjectRefGenerator:
         return self
 
     def __next__(self) -> ObjectRef:
-        if not (self._items or self._has_ended):
-            self._receive(ObjectRef(self._ask()).result())
+        while not (self._items or self._has_ended):
+            self._receive(asked := self._ask(), ObjectRef(asked).result())
         if not self._items:
             raise StopIteration
         return ObjectRef(self._items.popleft(), self._task._name, self._task._is_method)
 
     async def __anext__(self) -> ObjectRef:
         while not (self._items or self._has_ended):
-            items = await ObjectRef(asked := self._ask())
-            if self._asked is asked:  # else another task has received them
-                self._receive(items)
+            self._receive(asked := self._ask(), await ObjectRef(asked))
         if not self._items:
             raise StopAsyncIteration
         return next(self)
@@ -126,11 +127,12 @@ class ObjectRefGenerator:
         return self._task
 
     def next_ready(self) -> bool:
-        return self._ask().done()
+        seconds = 0 if self._asked else _ROUND_TRIP_SECONDS
+        return bool(sync.wait([self._ask()], timeout=seconds)[0])
 
     def is_finished(self) -> bool:
         if self._task.ref.done() and not (self._items or self._has_ended):
-            self._receive(ObjectRef(self._ask()).result())
+            self._receive(asked := self._ask(), ObjectRef(asked).result())
         return self._has_ended and not self._items
 
     def _ask(self) -> Ref:
@@ -140,7 +142,9 @@ class ObjectRefGenerator:
         asked = self._asked = self._asked or self._mailbox.take.ref(self._key)
         return asked
 
-    def _receive(self, items: list[Ref]) -> None:
+    def _receive(self, asked: Ref, items: list[Ref]) -> None:
+        if self._asked is not asked:  # another reader has received them
+            return
         self._asked, self._has_ended = None, not items
         self._items += items or ([self._task.ref] if has_failed(self._task.ref) else [])
 

@@ -3,13 +3,11 @@
 import asyncio
 import concurrent.futures
 import functools
-import itertools
 import os
 import secrets
 import threading
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import asyncluster
@@ -69,7 +67,12 @@ class PlacementGroup:
     def ready(self) -> ObjectRef:
         """Return a ref that gives the group once it is reserved."""
         outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
-        self._slots.add_done_callback(lambda ref: outcome.set_result(ref if has_failed(ref) else self))
+
+        def finish(slots: Ref) -> None:
+            if outcome.set_running_or_notify_cancel():
+                outcome.set_result(slots if slots.has_failed else self)
+
+        self._slots.add_done_callback(finish)
         return ObjectRef(Ref.from_future(outcome))
 
     def wait(self, timeout_seconds: float = 30) -> bool:
@@ -83,10 +86,17 @@ class PlacementGroup:
         return list(ObjectRef(self._slots).result())
 
 
-_made: dict[str, PlacementGroup] = {}  # by this process
+_made: "weakref.WeakKeyDictionary[_job.Job, dict[str, PlacementGroup]]" = weakref.WeakKeyDictionary()
 _removed: set[str] = set()
-_turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
-_tenants: "weakref.WeakKeyDictionary[Any, tuple[Slot, Demand]]" = weakref.WeakKeyDictionary()  # by handle
+
+
+def _own_groups() -> dict[str, PlacementGroup]:
+    return _made.setdefault(_job.current(), {})
+
+
+def _named(name: str) -> PlacementGroup | None:
+    living = (each for each in list(_own_groups().values()) if each.id not in _removed)
+    return next((each for each in living if name and each._name == name), None)
 
 
 @functools.cache
@@ -117,7 +127,8 @@ def placement_group(
         raise ValueError(
             f"bundles is a list of dicts that each ask for something, as [{{'CPU': 1}}]; not {bundles!r:.200}"
         )
-    _job.current()
+    if _named(name):
+        raise ValueError(f"a placement group is named {name!r} already; remove it, or choose another name")
     if any(key.startswith(_nodes.NODE) for bundle in bundles for key in bundle) and len(_nodes.workers()) > 1:
         raise NotImplementedError(describe_gap("a bundle that names a node"))
     amounts = [{key: float(amount) for key, amount in bundle.items()} for bundle in bundles]
@@ -128,7 +139,7 @@ def placement_group(
 
     slots = Ref.from_future(asyncio.run_coroutine_threadsafe(reserve(), _background_loop(os.getpid())))
     group = PlacementGroup(secrets.token_hex(16), amounts, strategy, name, slots)
-    _made[group.id] = group
+    _own_groups()[group.id] = group
     return group
 
 
@@ -141,15 +152,14 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
-    for group in _made.values():
-        if placement_group_name and group._name == placement_group_name and group.id not in _removed:
-            return group
+    if group := _named(placement_group_name):
+        return group
     raise ValueError(f"this process has made no placement group named {placement_group_name!r}")
 
 
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
     if (group := placement_group) is None:
-        return {key: placement_group_table(each) for key, each in _made.items()}
+        return {key: placement_group_table(each) for key, each in list(_own_groups().items())}
     slots = group.slots() if group.id not in _removed and group.wait(0) else []
     return {
         "placement_group_id": group.id.hex(),
@@ -164,7 +174,7 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
 
 
 def slots_for(group: PlacementGroup, index: int, demand: Demand) -> list[Slot]:
-    """Return the slots that could hold it: if any do, those that this process has not filled with actors."""
+    """Return the slots that could hold it."""
     if not -1 <= index < group.bundle_count:
         raise ValueError(
             f"the group has bundles 0 to {group.bundle_count - 1}, and -1 means any; not {index}"
@@ -178,24 +188,4 @@ def slots_for(group: PlacementGroup, index: int, demand: Demand) -> list[Slot]:
         where = group.bundle_specs if index == -1 else group.bundle_specs[index]
         raise ValueError(f"{dict(demand)} does not fit into {where}; ask for less, or reserve more")
     slots = group.slots()
-    used: dict[Slot, Counter[str]] = defaultdict(Counter)
-    for slot, held in list(_tenants.values()):
-        used[slot].update(held)
-
-    def is_full(each: int) -> bool:
-        bundle, taken = group.bundle_specs[each], used[slots[each]]
-        return any(taken[name] + amount > bundle[name] + 1e-9 for name, amount in demand.items() if amount)
-
-    return [slots[each] for each in [each for each in fitting if not is_full(each)] or fitting]
-
-
-def next_turn(group: PlacementGroup) -> int:
-    return next(_turns[group.id])
-
-
-def move_in(handle: object, slot: Slot, demand: Demand) -> None:
-    _tenants[handle] = slot, demand
-
-
-def move_out(handle: object) -> None:
-    _tenants.pop(handle, None)
+    return [slots[each] for each in fitting]

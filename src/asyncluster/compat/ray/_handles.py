@@ -9,7 +9,7 @@ import asyncluster
 from asyncluster import Ref, sync
 from asyncluster.compat.ray import _groups, _hosted, _options, _returns
 from asyncluster.compat.ray._importing import describe_gap
-from asyncluster.compat.ray._refs import ObjectRef
+from asyncluster.compat.ray._refs import ObjectRef, as_object_ref, of_call
 from asyncluster.compat.ray._signatures import Signature
 from asyncluster.compat.ray.exceptions import PendingCallsLimitExceeded
 
@@ -41,13 +41,13 @@ class ActorMethod:
             self._signature.check(args, kwargs)
         try:
             if self._returns == 1:
-                return ObjectRef(self._send(*args, **kwargs), self._method_name, True)
+                return of_call(self._send(*args, **kwargs), self._method_name, True)
             return _returns.call(self._send_for_object_ref, self._returns, args, kwargs)
         except asyncluster.ResourceError as error:
             raise PendingCallsLimitExceeded(str(error)) from None
 
     def _send_for_object_ref(self, /, *args: Any, **kwargs: Any) -> ObjectRef:
-        return ObjectRef(self._send(*args, **kwargs), self._method_name, True)
+        return of_call(self._send(*args, **kwargs), self._method_name, True)
 
 
 def _send_with_retries(
@@ -59,10 +59,14 @@ def _send_with_retries(
         return value if isinstance(value, ObjectRef | Ref) else asyncluster.put(value)
 
     def is_worth_it(error: BaseException) -> bool:
+        if any(each.has_failed for each in needs):
+            return False
         if error.__cause__:
             return isinstance(error, _options.retried_types(options))
         return isinstance(error, asyncluster.ActorDiedError) and is_living(native)
 
+    given = *args, *kwargs.values()
+    needs = [as_object_ref(each).ref for each in given if isinstance(each, ObjectRef | Ref)]
     again = functools.partial(send, *map(frozen, args), **{key: frozen(kwargs[key]) for key in kwargs})
     return _returns.with_retries(again, options["max_task_retries"], is_worth_it)
 
@@ -75,7 +79,7 @@ def is_living(native: Any) -> bool:
 
 
 class ActorHandle:
-    """``_native`` is asyncluster's handle. ``shared`` has the options that all its methods begin with."""
+    """``_ray_native`` is asyncluster's handle. ``shared`` has the options that all its methods begin with."""
 
     def __init__(
         self,
@@ -84,38 +88,45 @@ class ActorHandle:
         shared: Mapping[str, Any],
         signatures: Callable[[str], Signature] | None = None,
     ) -> None:
-        self._native, self._methods, self._shared, self._signatures = native, methods, shared, signatures
+        self._ray_native, self._ray_methods, self._ray_shared, self._ray_signatures = (
+            native,
+            methods,
+            shared,
+            signatures,
+        )
 
     def __class_getitem__(cls, item: object) -> type:
         return cls
 
     def __getattr__(self, name: str) -> ActorMethod:
-        if "_native" not in vars(self) or name not in _listed_methods(self._native):
+        if "_ray_native" not in vars(self) or name not in _listed_methods(self._ray_native):
             raise AttributeError(f"the actor has no method {name!r}")
-        signature = self._signatures(name) if self._signatures else Signature(None)
+        signature = self._ray_signatures(name) if self._ray_signatures else Signature(None)
         found = vars(self)[name] = ActorMethod(
-            self._native, name, {**self._shared, **self._methods.get(name, {})}, signature
+            self._ray_native, name, {**self._ray_shared, **self._ray_methods.get(name, {})}, signature
         )
         return found
 
     def __dir__(self) -> list[str]:
-        return list(_listed_methods(self._native))
+        return list(_listed_methods(self._ray_native))
 
     def __repr__(self) -> str:
-        return f"Actor{self._native!r}"
+        return f"Actor{self._ray_native!r}"
 
     def __eq__(self, other: object) -> bool:
-        return bool(self._native == other._native) if isinstance(other, ActorHandle) else NotImplemented
+        return (
+            bool(self._ray_native == other._ray_native) if isinstance(other, ActorHandle) else NotImplemented
+        )
 
     def __hash__(self) -> int:
-        return hash(self._native)
+        return hash(self._ray_native)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._native, self._methods, self._shared)
+        return ActorHandle, (self._ray_native, self._ray_methods, self._ray_shared)
 
     @functools.cached_property
     def _actor_id(self) -> _groups.Id:
-        return _groups.Id(sync.info(self._native).job_id)
+        return _groups.Id(sync.info(self._ray_native).job_id)
 
 
 _listings: "weakref.WeakKeyDictionary[type, dict[str, _returns.Returns]]" = weakref.WeakKeyDictionary()

@@ -4,8 +4,11 @@ A method that returns anything but one value is called as ``name (num_returns)``
 """
 
 import asyncio
+import atexit
 import functools
 import inspect
+import os
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -58,7 +61,10 @@ class Hosted:
         self._asyncluster_runner.construct()  # an async actor's constructor finds the loop running
 
     async def __aexit__(self, *exc_info: object) -> None:
-        pass
+        if any(not thread.daemon for thread in threading.enumerate()[1:]):
+            threading._register_atexit(_exit_at_once)  # type: ignore[attr-defined]
+        if hook := getattr(self._asyncluster_runner.instance, "__ray_shutdown__", None):
+            await _on_loop(hook)
 
     def __getattr__(self, wire: str) -> Callable[..., Any]:
         method = vars(self)[wire] = self._asyncluster_runner.method(*parse(wire))
@@ -69,6 +75,12 @@ class Hosted:
 
     def __setstate__(self, state: None) -> None:
         pass
+
+
+def _exit_at_once() -> None:
+    """Python would wait for the actor's threads, and Ray does not."""
+    atexit._run_exitfuncs()
+    os._exit(0)
 
 
 class _Listed:
@@ -98,10 +110,10 @@ class _Runner:
     def construct(self) -> None:
         make, self._make = self._make, None
         if make:
-            self._instance = make()
+            self.instance = make()
 
     def method(self, name: str, returns: _returns.Returns) -> Callable[..., Any]:
-        plan, instance = self._plan, self._instance
+        plan, instance = self._plan, self.instance
         plain = functools.partial(BUILT_IN[name], instance) if name in BUILT_IN else getattr(instance, name)
         function, group = _returns.shaped(plain, returns), plan.groups.get(name)
         if plan.is_async:

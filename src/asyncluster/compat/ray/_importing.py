@@ -27,6 +27,10 @@ class _Refuser:
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if (
+            sys._getframe(2).f_globals.get("__name__") == "importlib.util"
+        ):  # which only asks, and imports nothing
+            return
         for prefix in "ray.", f"{PACKAGE}.":
             if name.startswith(prefix):
                 wanted = f"ray.{name.removeprefix(prefix)}"

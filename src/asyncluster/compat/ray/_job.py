@@ -58,6 +58,14 @@ def context() -> asyncluster.Context | None:
     return None
 
 
+def is_in_function() -> bool:
+    try:
+        asyncluster.this_actor()
+    except RuntimeError:
+        return context() is not None
+    return False
+
+
 def is_initialized() -> bool:
     return active is not None
 

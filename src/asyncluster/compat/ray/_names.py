@@ -1,10 +1,16 @@
 """Actors' names. ``learner`` in Ray's namespace ``rl`` is ``learner`` in asyncluster's ``rl``."""
 
+import time
+import weakref
 from typing import Any
 
 from asyncluster import sync
 from asyncluster.compat.ray import _job
 from asyncluster.compat.ray._handles import ActorHandle, handle_of
+
+_ENDING_SECONDS = 2.0
+
+_own: dict[str, "weakref.ref[Any]"] = {}  # the counted actors that this process has named
 
 
 def in_full(name: str, namespace: str | None) -> str:
@@ -19,6 +25,20 @@ def find(full_name: str) -> Any:
         return sync.get_actor(full_name)
     except LookupError:
         return None
+
+
+def note_own(full_name: str, native: Any) -> None:
+    _own[full_name] = weakref.ref(native)
+
+
+def find_lasting(full_name: str) -> Any:
+    """As `find`, but give an actor whose handle this process has dropped the time to end."""
+    if (own := _own.get(full_name)) and own() is None:
+        del _own[full_name]
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while time.monotonic() < deadline and find(full_name) is not None:
+            time.sleep(_ENDING_SECONDS / 40)
+    return find(full_name)
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle:

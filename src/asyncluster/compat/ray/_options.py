@@ -43,7 +43,9 @@ OF_ACTORS = _COMMON | {
 def checked(given: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
     """Return the options that have an effect."""
     for name, value in given.items():
-        if name in _NOT_COVERED and value:
+        if (name in _NOT_COVERED and value) or (
+            name.endswith("_backpressure_num_objects") and (value or 0) > 0
+        ):
             raise NotImplementedError(describe_gap(f"the option {name}"))
         if not (name in known | _TUNING | _NOT_COVERED or name.startswith("_")):
             raise ValueError(f"{name!r} is not an option here; those are {', '.join(sorted(known))}")
@@ -89,43 +91,33 @@ def assigned() -> Assigned:
     return pickle.loads(base64.b64decode(text)) if text else Assigned()
 
 
-@dataclass(frozen=True)
-class Placing:
-    """``sites`` are the values that ``on=`` may have, beside the ``native`` options."""
-
-    native: dict[str, Any]
-    sites: list[Slot] | list[str | None]
-    demand: dict[str, float]
-    group: PlacementGroup | None
-
-
-def placing(options: Mapping[str, Any], default_cpus: float, actor_name: str | None = None) -> Placing:
-    """It waits for a placement group that is not ready."""
+def placing(options: Mapping[str, Any], default_cpus: float, actor_name: str | None = None) -> dict[str, Any]:
+    """Return the native options that say where it runs. It waits for a placement group that is not ready."""
     named = {"CPU": value(options, "num_cpus", default_cpus), "GPU": value(options, "num_gpus", 0)}
     wanted = {name: float(n) for name, n in (named | dict(value(options, "resources", {}))).items() if n}
     demand = {name: amount for name, amount in wanted.items() if not name.startswith(_nodes.NODE)}
     own = runtime_env.merged(
         assigned().runtime_env, runtime_env.checked(options.get("runtime_env"), is_job=False)
     )
-    strategy, group = _strategy(options), None
+    strategy = _strategy(options)
     told = Assigned(wanted, own, actor_name=actor_name)
-    sites: list[Slot] | list[str | None]
+    on: list[Slot] | str | None
     if isinstance(strategy, PlacementGroupSchedulingStrategy) and (group := strategy.placement_group):
-        sites = _groups.slots_for(group, strategy.placement_group_bundle_index, demand)
+        on = _groups.slots_for(group, strategy.placement_group_bundle_index, demand)
         parts = group.id, group.bundle_specs, group._strategy, group._name, group.slots()
         told = Assigned(wanted, own, parts, bool(strategy.placement_group_capture_child_tasks), actor_name)
     else:
-        sites = [_worker_for(strategy, [name for name in wanted if name not in demand])]
+        on = _worker_for(strategy, [name for name in wanted if name not in demand])
     fields = runtime_env.merged(_job.current().runtime_env, own)
     variables = {name: os.path.expandvars(text) for name, text in fields.get("env_vars", {}).items()}
-    native = {
+    return {
+        "on": on,
         **_groups.as_need(demand),
         "env": {**variables, _VARIABLE: base64.b64encode(pickle.dumps(told)).decode()},
         "python": fields.get("py_executable"),
         "packages": fields.get("pip"),
         "placement_timeout": None,
     }
-    return Placing(native, sites, demand, group)
 
 
 def _strategy(options: Mapping[str, Any]) -> object:

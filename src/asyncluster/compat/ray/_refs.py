@@ -2,14 +2,15 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from math import inf
 from types import GenericAlias
 from typing import Any
 
 import asyncluster
-from asyncluster import Ref
+from asyncluster import Ref, RemoteError
 from asyncluster.compat.ray import _job
 from asyncluster.compat.ray.exceptions import GetTimeoutError, TaskCancelledError, translate
 
@@ -83,6 +84,26 @@ class ObjectRef:
 Ref.register(ObjectRef, lambda given: given.ref)
 
 
+def of_call(ref: Ref, name: str, is_method: bool) -> ObjectRef:
+    """For a call that has just been made. It raises if that could not be sent."""
+    if ref.has_failed:
+        with sending(), contextlib.suppress(concurrent.futures.CancelledError):
+            error = ref.exception()
+            if isinstance(error, asyncluster.SerializationError) and not isinstance(
+                error.__cause__, RemoteError
+            ):
+                raise error
+    return ObjectRef(ref, name, is_method)
+
+
+@contextlib.contextmanager
+def sending() -> Iterator[None]:
+    try:
+        yield
+    except asyncluster.SerializationError as error:
+        raise TypeError(str(error)) from None
+
+
 def has_failed(ref: Ref, timeout: float | None = None) -> bool:
     """Wait for it, and return whether it has an exception or was cancelled."""
     try:
@@ -95,7 +116,8 @@ def put(value: object, *, _owner: object = None) -> ObjectRef:
     if isinstance(value, ObjectRef):
         raise TypeError("this is an ObjectRef already; to store the ref itself, put it in a list")
     _job.current()
-    return ObjectRef(asyncluster.put(value))
+    with sending():
+        return ObjectRef(asyncluster.put(value))
 
 
 def get(object_refs: Any, *, timeout: float | None = None) -> Any:
@@ -109,7 +131,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             raise ValueError(f"get takes an ObjectRef or a list of them, not {type(object_refs).__name__}")
         return get([object_refs], timeout=timeout)[0]
     refs = [each if type(each) is ObjectRef else as_object_ref(each) for each in object_refs]
-    _wait_for_all(refs, inf if timeout is None else timeout)
+    _wait_for_all(refs, inf if timeout in (None, -1) else timeout)
     return [each.result() for each in refs]
 
 
@@ -119,11 +141,12 @@ def as_object_ref(given: object) -> ObjectRef:
     return given if isinstance(given, ObjectRef) else ObjectRef(given)
 
 
-def _wait_for_all(refs: list[ObjectRef], timeout: float) -> None:
+def _wait_for_all(refs: list[ObjectRef], timeout: Any) -> None:
+    """Without a timeout, the last is left to its reader."""
     if timeout < 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None; not {timeout!r}")
     deadline, patience = time.monotonic() + timeout, _FIRST_LOOK_SECONDS
-    for index, each in enumerate(refs):
+    for index, each in enumerate(refs[:-1] if timeout == inf else refs):
         while not _has_ended(each, patience if timeout == inf else _within(deadline, patience)):
             if time.monotonic() >= deadline:
                 raise GetTimeoutError(f"{each} was not ready within {timeout:g} s")

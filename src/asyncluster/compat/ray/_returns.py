@@ -1,6 +1,7 @@
 """``num_returns``: how a task's result is shaped where it runs, and what its caller gets at once."""
 
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import asyncluster
 from asyncluster import Ref
 from asyncluster.compat.ray import _generators
-from asyncluster.compat.ray._refs import ObjectRef, has_failed
+from asyncluster.compat.ray._refs import ObjectRef
 
 Returns = int | str
 STREAMING, DYNAMIC = "streaming", "dynamic"
@@ -105,9 +106,10 @@ def with_retries(send: Callable[[], Ref], retries: int, is_worth_it: Callable[[B
     def judge(ref: Ref, left: int) -> None:
         if outcome.cancelled():
             return
-        if left and has_failed(ref) and (error := ref.exception()) and is_worth_it(error):
-            attempt(left - 1)
-        elif outcome.set_running_or_notify_cancel():
+        with contextlib.suppress(asyncluster.ResourceError, concurrent.futures.CancelledError):
+            if left and (error := ref.exception()) and is_worth_it(error):
+                return attempt(left - 1)
+        if outcome.set_running_or_notify_cancel():
             outcome.set_result(ref)
 
     attempt(retries)

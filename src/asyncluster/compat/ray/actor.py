@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
 import asyncluster
-from asyncluster import Slot, sync
-from asyncluster.compat.ray import _groups, _hosted, _names, _options, _returns
+from asyncluster import sync
+from asyncluster.compat.ray import _hosted, _names, _options, _returns
 from asyncluster.compat.ray._handles import ActorHandle, ActorMethod, is_living
 from asyncluster.compat.ray._importing import not_covered_in
+from asyncluster.compat.ray._refs import sending
 from asyncluster.compat.ray._signatures import Signature
 from asyncluster.compat.ray.exceptions import ActorAlreadyExistsError
 
@@ -96,6 +97,7 @@ class ActorClass:
     def __init__(self, cls: type, options: Mapping[str, Any]) -> None:
         self.__ray_actor_class__, self._default_options = cls, _options.checked(options, _options.OF_ACTORS)
         self.__name__, self.__qualname__, self.__doc__ = cls.__name__, cls.__qualname__, cls.__doc__
+        self.__module__ = cls.__module__
 
     def __class_getitem__(cls, item: object) -> type:
         return cls
@@ -103,7 +105,12 @@ class ActorClass:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.__ray_actor_class__, name)
+        # Pickle must not find a method under its name, since it is to travel with the globals that it uses.
+        found = getattr(self.__ray_actor_class__, name)
+        return functools.partial(found) if inspect.isfunction(found) else found
+
+    def __getitem__(self, parameters: object) -> "ActorClass":
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorClass, (self.__ray_actor_class__, self._default_options)
@@ -133,9 +140,9 @@ class ActorClass:
                 raise ValueError("get_if_exists goes by the actor's name; give it one with name=")
             return self._create(None, args, kwargs)
         full_name = _names.in_full(name, options.get("namespace"))
-        if (found := _names.find(full_name)) is None:
+        if (found := _names.find_lasting(full_name)) is None:
             handle = self._create(full_name, args, kwargs)
-            if is_living(handle._native):  # which also has the master know the name before this returns
+            if is_living(handle._ray_native):  # which also has the master know the name before this returns
                 return handle
             if (found := _names.find(full_name)) is None:  # else another process has just taken it
                 return handle
@@ -170,9 +177,8 @@ class ActorClass:
             options.get("lifetime") == "detached",
             _options.value(options, "max_pending_calls", -1),
         )
-        native = source.native.options(
-            **placing.native,
-            on=(site := placing.sites[0]),
+        cls = source.native.options(
+            **placing,
             name=full_name,
             detached=is_detached,
             counted=not is_detached,
@@ -181,9 +187,13 @@ class ActorClass:
             retry_calls=bool(options.get("max_task_retries")),
             max_pending_calls=pending if pending > 0 else _UNLIMITED,
             max_pending_bytes=_UNLIMITED,
-        )(_hosted.Plan(source.cls, source.patches, source.is_async, limits, groups), *args, **kwargs)
-        if isinstance(site, Slot):
-            _groups.move_in(native, site, placing.demand)
+        )
+        with sending():
+            native = cls(
+                _hosted.Plan(source.cls, source.patches, source.is_async, limits, groups), *args, **kwargs
+            )
+        if full_name and not is_detached:
+            _names.note_own(full_name, native)
         return ActorHandle(native, source.methods, self._shared_options(), source.signature)
 
 
@@ -194,11 +204,10 @@ def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
         )
     if not no_restart:
         try:
-            return sync.restart(actor._native)
+            return sync.restart(actor._ray_native)
         except (ValueError, asyncluster.ActorDiedError):  # it has no max_restarts, or has ended
             pass
-    _groups.move_out(actor._native)
-    sync.kill(actor._native)
+    sync.kill(actor._ray_native)
 
 
 __getattr__ = not_covered_in(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import asyncluster
-from asyncluster.compat.ray import _groups, _job, _options, _returns
+from asyncluster.compat.ray import _job, _options, _returns
 from asyncluster.compat.ray._importing import not_covered_in
-from asyncluster.compat.ray._refs import ObjectRef
+from asyncluster.compat.ray._refs import ObjectRef, of_call
 from asyncluster.compat.ray._signatures import Signature
 
 __all__ = ["RemoteFunction"]
@@ -54,7 +54,7 @@ class RemoteFunction:
         if kwargs or len(args) not in self._source.signature.counts:
             self._source.signature.check(args, kwargs)
         if self._returns == 1:
-            return ObjectRef(self._send(*args, **kwargs), self.__name__)
+            return of_call(self._send(*args, **kwargs), self.__name__, False)
         return _returns.call(self._send_for_object_ref, self._returns, args, kwargs)
 
     @functools.cached_property
@@ -63,26 +63,21 @@ class RemoteFunction:
         return _Source(self._function)
 
     def _send_for_object_ref(self, /, *args: Any, **kwargs: Any) -> ObjectRef:
-        return ObjectRef(self._send(*args, **kwargs), self.__name__)
+        return of_call(self._send(*args, **kwargs), self.__name__, False)
 
     def _prepare(self) -> None:
         job, options = _job.current(), self._default_options
         self._returns = _options.value(options, "num_returns", _returns.default_for(self._function))
         placing, retries = _options.placing(options, 1), _options.value(options, "max_retries", 3)
+        holds_only_cpus = placing["n_cpu"] and not (placing["n_gpu"] or placing["resources"])
         native = self._source.native(self._returns).options(
-            **placing.native,
+            **placing,
             retries=retries,
             retry_on=_options.retried_types(options) if retries else (),
-            max_calls=_options.value(options, "max_calls", int("GPU" in placing.demand)) or None,
-            **({"max_idle": _WARM_SECONDS} if placing.demand.keys() <= {"CPU"} else {}),
+            max_calls=_options.value(options, "max_calls", int(bool(placing["n_gpu"]))) or None,
+            **({"max_idle": _WARM_SECONDS} if holds_only_cpus else {}),
         )
-        senders = [native.options(on=site).ref if site else native.ref for site in placing.sites]
-        self._send = senders[0]
-        if (group := placing.group) and len(senders) > 1:
-            self._send = lambda *args, **kwargs: senders[_groups.next_turn(group) % len(senders)](
-                *args, **kwargs
-            )
-        self._job = job
+        self._send, self._job = native.ref, job
 
 
 __getattr__ = not_covered_in(__name__)
