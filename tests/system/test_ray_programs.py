@@ -29,13 +29,23 @@ def run_alone(*command, **variables):
     alone = "unshare", "--net", "--pid", "--kill-child", "--mount-proc"
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, since Ray's sockets lie in it
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder}
-        shell = "sh", "-c", 'ip link set lo up && "$@"', "sh"
+        shell = "sh", "-c", 'ip link set lo up && setsid --wait "$@"', "sh"
         return run([*alone, *shell, *command], cwd=PROGRAMS, env=variables, timeout=580).stdout
 
 
 @pytest.mark.parametrize("runtime", [(), OURS], ids=["ray", "asyncluster"])
 def test_behaviour(python, runtime):
-    flags = "-c", os.devnull, "--noconftest", "-p", "no:cacheprovider", "--tb=short", "--show-capture=no"
+    flags = (
+        "-c",
+        os.devnull,
+        "--noconftest",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:asyncio",
+        "--tb=short",
+        "--capture=no",
+    )
     output = run_alone(python, *runtime, "-m", "pytest", *flags, "behaviour.py", RAY_PROFILING="1")
     assert " passed" in output and "skipped" not in output
 
@@ -71,8 +81,8 @@ ON_HOSTS = """
     print(ray.get(look.options(scheduling_strategy=first).remote(second)))
     print(ray.get(look.options(resources={"node:10.81.0.3": 0.01}).remote())[0][0])
     group = ray.util.placement_group([{"CPU": 1}] * 2, "STRICT_SPREAD")
-    inside = look.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group))
-    print(sorted(each[0][0] for each in ray.get([inside.remote(), inside.remote()])))
+    inside = [look.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, n)) for n in (0, 1)]
+    print(sorted(ray.get(each.remote())[0][0] for each in inside))
 """
 
 

@@ -558,7 +558,7 @@ def test_an_ending_actor_cleans_up_and_waits_for_no_thread(tmp_path):
     @ray.remote
     class Busy:
         def start(self):
-            threading.Thread(target=time.sleep, args=(600,)).start()
+            threading.Thread(target=time.sleep, args=(600,), daemon=ON_RAY).start()
             return os.getpid()
 
         def __ray_shutdown__(self):
