@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 
 from asyncluster import sync
 from asyncluster._caller.handles import ActorHandle
+from asyncluster._caller.markers import Actor, method
 from asyncluster._caller.waiters import Call
 from asyncluster._runtime import lazy
 from asyncluster.actor import (
@@ -36,10 +37,12 @@ from asyncluster.actor import (
     restart,
     set_attr,
     stop,
+    stop_here,
+    this_actor,
     wait,
 )
 from asyncluster.client import Client
-from asyncluster.cluster import LocalCluster, connect, disconnect, run
+from asyncluster.cluster import LocalCluster, add_setup, connect, disconnect, is_connected, run
 from asyncluster.errors import (
     ActorDiedError,
     AuthenticationError,
@@ -71,6 +74,7 @@ else:
     __getattr__ = lazy.attributes(__name__, SHA1Store="asyncluster.store")
 
 __all__ = [
+    "Actor",
     "ActorDiedError",
     "ActorHandle",
     "ActorInfo",
@@ -101,6 +105,7 @@ __all__ = [
     "ValueLostError",
     "Worker",
     "WorkerInfo",
+    "add_setup",
     "checkpoint",
     "checkpoint_here",
     "connect",
@@ -109,7 +114,9 @@ __all__ = [
     "gang",
     "get_actor",
     "info",
+    "is_connected",
     "kill",
+    "method",
     "original",
     "put",
     "remote_class",
@@ -119,7 +126,9 @@ __all__ = [
     "run",
     "set_attr",
     "stop",
+    "stop_here",
     "sync",
+    "this_actor",
     "timeline",
     "wait",
 ]

@@ -15,6 +15,7 @@ from asyncluster._runtime import lock
 PACKAGE = Path(asyncluster.__file__).parent
 # The files that make locks. A thread that holds one takes only those further down.
 ORDER = [
+    "compat/ray/_job.py",
     "compat/parl/_hosted.py",
     "compat/parl/_proxies.py",
     "_caller/futures.py",
@@ -115,7 +116,7 @@ def test_there_are_no_other_locks_fork_hooks_or_signal_handlers():
 def test_locks_are_taken_in_their_order_and_none_under_the_processs_lock(tmp_path):
     run_script(tmp_path, RECORDING)
     nestings = json.loads((tmp_path / "nestings.json").read_text())
-    assert {outer for outer, inner in nestings if inner == "_runtime/lock.py"} >= set(ORDER[1:2] + ORDER[5:7])
+    assert {outer for outer, inner in nestings if inner == "_runtime/lock.py"} >= set(ORDER[2:3] + ORDER[6:8])
     for outer, inner in nestings:
         assert outer != "_runtime/lock.py", inner
         assert not (outer in ORDER and inner in ORDER) or ORDER.index(outer) <= ORDER.index(inner)

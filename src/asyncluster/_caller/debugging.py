@@ -32,7 +32,7 @@ class Conversation:
 
     async def attach(self, job_id: str) -> bool:
         """Return whether it had stopped, and no other debugger has it."""
-        return (await self.peer.ask(d.Attach(job_id), d.Attached)).is_stopped
+        return (await self.peer.ask(d.AttachDebugger(job_id), d.Attached)).is_stopped
 
     async def next_prompt(self, show: Callable[[str], Awaitable[object]]) -> str | None:
         """Return None when there will be no more."""

@@ -6,20 +6,24 @@ gets a handle class with a `Method` for each of its own, which is quicker than `
 
 import functools
 import gc
+import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from multiprocessing import popen_fork
 from types import MethodType
-from typing import Any, ClassVar, NoReturn, Self, cast
+from typing import Any, ClassVar, Generic, NoReturn, Self, cast
 
-from asyncluster._caller import deadlock, link, refs
+from asyncluster._caller import deadlock, holdings, link, refs
 from asyncluster._caller.futures import CallFuture, new_call
+from asyncluster._caller.introspection import Computed, Described
 from asyncluster._caller.outcomes import ABANDONED, FAILED, IS_METHOD, decode
 from asyncluster._caller.streams import Stream
 from asyncluster._caller.waiters import ASYNC, BLOCKING, FUTURES
 from asyncluster._runtime import checks, forks, io_thread, steps
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._serialization import values
 from asyncluster._wire import calls
 from asyncluster._wire import messages as m
@@ -40,9 +44,19 @@ def handle_for(ref: m.ActorRef, face: str) -> Any:
     return link.handle_for(ref, face, _make_handle)
 
 
+def first_handle(ref: m.ActorRef, face: str, cls: type) -> Any:
+    """`handle_for`, for the creator, which knows the class."""
+    return link.handle_for(ref, face, functools.partial(_make_handle, cls=cls))
+
+
 def handle_by_name(ref: m.ActorRef, face: str) -> Any:
     """Return a handle to that actor if it is alive, and else to the one that has its name now."""
     return link.handle_by_name(ref, face, _make_handle)
+
+
+def counted_handle(count: holdings.Holding, rebuild: Callable[..., Any], *args: Any) -> Any:
+    """Having ``count`` in the pickle keeps the actor while its handle is on the way."""
+    return rebuild(*args)
 
 
 def known_face(face: str) -> str:
@@ -91,13 +105,15 @@ def send_call(
 
 
 def send_for_ref(
-    handle: "Handle", name: str, encode: Callable[[], values.Encoded], extras: calls.Extras
+    handle: "Handle", name: str, extras: calls.Extras, encode: Callable[..., values.Encoded], *parts: Any
 ) -> refs.Ref:
-    """Send a call whose result stays where it is made."""
+    """Send a call whose result stays where it is made. ``encode(*parts)`` gives its arguments."""
     origin = handle._asyncluster_link
     ref = refs.for_call(origin, handle)
     try:
-        origin.channel.submit(ref, (calls.CALL, name, *encode(), {**(extras or {}), calls.BY_REF: True}))
+        payload, buffers = encode(*parts)
+        extras = {**extras, calls.BY_REF: True} if extras else calls.ONLY_BY_REF
+        origin.channel.submit_for_ref(ref, (calls.CALL, name, payload, buffers, extras))
     except BaseException as error:
         steps.run(
             ref._settle, FAILED if isinstance(error, SerializationError) else ABANDONED, error, (), None
@@ -176,6 +192,12 @@ class Handle:
 
     _asyncluster_link: link.Link
     _asyncluster_face: ClassVar[str]
+    _asyncluster_class: ClassVar[Described]
+
+    __signature__ = Computed(lambda self: self._asyncluster_class.signature("__call__"))
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self._asyncluster_class.public_names()})
 
     def __repr__(self) -> str:
         return f"<{self._asyncluster_link.ref}>"
@@ -197,7 +219,11 @@ class Handle:
             return reduce(self._asyncluster_link, self._asyncluster_face)
         origin = self._asyncluster_link
         origin.kept = True
-        return handle_by_name if origin.goes_by_name else handle_for, (origin.ref, self._asyncluster_face)
+        rebuild = handle_by_name if origin.goes_by_name else handle_for
+        if origin.ref.is_counted:
+            count = holdings.for_actor(origin.ref.job_id)
+            return counted_handle, (count, rebuild, origin.ref, self._asyncluster_face)
+        return rebuild, (origin.ref, self._asyncluster_face)
 
     def _asyncluster_stream(self, stream_id: int, name: str) -> Stream:
         return Stream(self, stream_id, name)
@@ -209,7 +235,7 @@ class Handle:
         return self
 
 
-class ActorHandle(Handle):
+class ActorHandle(Handle, Generic[T_co]):
     """Stands for an actor. ``actor.method(...)`` sends a call, and ``await actor.name`` reads an attribute.
 
     Awaiting the handle waits for the constructor; cancelling that leaves the actor alone.
@@ -306,7 +332,7 @@ class BlockingHandle(Handle):
         wait_for_endings(leave_block([self], error))
 
 
-class FutureHandle(BlockingHandle):
+class FutureHandle(BlockingHandle, Generic[T_co]):
     """A `BlockingHandle` whose methods return `concurrent.futures.Future` objects at once."""
 
     __slots__ = ()
@@ -323,6 +349,19 @@ class Method(functools.partial[Any]):
     """
 
     __slots__ = ()
+
+    __doc__ = Computed(lambda self: self._docstring(), __doc__)
+    __signature__ = Computed(lambda self: self.args[2]._asyncluster_class.signature(self.args[0]))
+
+    def __get__(self, instance: object, owner: object = None) -> Self:
+        """It is bound already. `help` shows a signature only for what has this."""
+        return self
+
+    def _docstring(self) -> str | None:
+        text: str | None = self.args[2]._asyncluster_class.docstring(name := self.args[0])
+        if inspect.isroutine(self):
+            return text
+        return f"{name}{self.__signature__}\n\n{text or ''}"  # Python 3.13's `help` has none for a partial
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__self__"):
@@ -351,7 +390,7 @@ class Method(functools.partial[Any]):
         """Send the call, and return a `Ref` at once. A large result stays with the actor's worker."""
         name, extras, handle = self.args
         peers = handle._asyncluster_link.channel.peers
-        return send_for_ref(handle, name, lambda: values.encode_arguments(args, kwargs, peers), extras)
+        return send_for_ref(handle, name, extras, values.encode_arguments, args, kwargs, peers)
 
     def options(self, **options: Any) -> "Method":
         """Return the method with a ``timeout`` of its own: seconds, or None for no limit."""
@@ -360,6 +399,15 @@ class Method(functools.partial[Any]):
 
 
 class _MethodOfHandles(property):
+    """IPython's ``actor.method?`` shows this, as it evaluates no property."""
+
+    __doc__ = Computed(lambda self: self._class.docstring(self._name), __doc__)
+    __signature__ = Computed(lambda self: self._class.signature(self._name))
+
+    def __init__(self, dispatch: Callable[..., Any], cls: Described, name: str) -> None:
+        super().__init__(functools.partial(Method, dispatch, name, None))
+        self._class, self._name = cls, name
+
     def __call__(self, handle: Handle, /, *args: Any, **kwargs: Any) -> Any:
         return self.__get__(handle)(*args, **kwargs)
 
@@ -386,14 +434,22 @@ def _method(handle: Handle, name: str, extras: calls.Extras = None) -> Method:
 
 
 @functools.lru_cache(maxsize=256)
-def _handle_class(face: str, class_name: str, methods: Sequence[str]) -> type[Handle]:
+def _handle_class(
+    face: str, class_name: str, methods: Sequence[str], cls: weakref.ref[type] | None
+) -> type[Handle]:
+    described = Described(class_name, methods, cls)
     dispatch = _call if face == BLOCKING else _send
-    namespace = {name: _MethodOfHandles(functools.partial(Method, dispatch, name, None)) for name in methods}
+    namespace = {
+        **{name: _MethodOfHandles(dispatch, described, name) for name in methods},
+        "__doc__": Computed(lambda _: described.overview()),
+        "_asyncluster_class": described,
+    }
     return type(f"{class_name}Handle", (_BASES[face],), {**namespace, "__slots__": ()})
 
 
-def _make_handle(origin: link.Link, face: str) -> Handle:
-    handle = _handle_class(face, origin.ref.class_name, origin.ref.methods)()
+def _make_handle(origin: link.Link, face: str, cls: type | None = None) -> Handle:
+    known = None if cls is None else weakref.ref(cls)  # the link holds it, and the cache must not
+    handle = _handle_class(face, origin.ref.class_name, origin.ref.methods, known)()
     object.__setattr__(handle, "_asyncluster_link", origin)
     return handle
 

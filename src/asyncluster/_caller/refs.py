@@ -10,11 +10,12 @@ import concurrent.futures
 import contextlib
 import copy
 import functools
-import os
+import itertools
 import queue
+import secrets
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from asyncluster._caller import deadlock, holdings, keeper
 from asyncluster._caller import session as sessions
@@ -23,10 +24,11 @@ from asyncluster._caller.holdings import Holding
 from asyncluster._caller.membership import inherited
 from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, WithHoldings, decode
 from asyncluster._caller.waiters import Call, CallFromActor, Origin
-from asyncluster._runtime import checks, forks, io_thread, steps
+from asyncluster._runtime import callbacks, checks, forks, io_thread, steps
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
 from asyncluster._runtime.tasks import logger
+from asyncluster._runtime.type_variables import T_co
 from asyncluster._serialization import failures, values
 from asyncluster._serialization.parcels import Parcel, ref_makers, unwrap
 from asyncluster._wire.calls import PICKLED, PLAIN, RAISED, STORED
@@ -40,10 +42,11 @@ REACHING_SECONDS = 60.0  # and for values whose workers do not answer
 
 making: dict[int, "Ref"] = {}  # whose outcome this process is to hand on; by `id`, as copies are equal
 waits: list[None] = []  # one for each thread or task that is waiting for a ref
+_ids = itertools.count(secrets.randbits(127))
 _forks = 0  # between the first process and this one
 
 
-class Ref:
+class Ref(Generic[T_co]):
     """A value, or the result of a call, that stays in the cluster until it is asked for.
 
     Await it, or call `result`, any number of times and in any process. Each gives a copy of its own. As a
@@ -75,7 +78,12 @@ class Ref:
         raise TypeError("a Ref comes from put(value), actor.method.ref(...) or function.ref(...)")
 
     def _start(self, ref_id: bytes | None = None) -> Self:
-        self._id, self._forks, self._call_id, self._size = ref_id or os.urandom(16), _forks, -1, 0
+        self._id, self._forks, self._call_id, self._size = (
+            ref_id or next(_ids).to_bytes(16, "little"),
+            _forks,
+            -1,
+            0,
+        )
         self._outcome: Outcome | None = None
         self._held: Sequence[Holding] = ()  # what the outcome refers to; for `STORED`, the value itself
         self._promise: Holding | None = None
@@ -106,6 +114,23 @@ class Ref:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @property
+    def id(self) -> bytes:
+        """16 bytes, which all its copies share and no other ref has."""
+        return self._id
+
+    @staticmethod
+    def from_future(future: concurrent.futures.Future[Any]) -> "Ref":
+        """Return a ref that ends as ``future`` does. If its result is a ref, it ends as that one does."""
+        if not isinstance(future, concurrent.futures.Future):
+            raise TypeError(f"from_future takes a concurrent.futures.Future, not {type(future).__name__}")
+        return _FromFuture(future).ref
+
+    @staticmethod
+    def register(kind: type, get_ref: "Callable[[Any], Ref]") -> None:
+        """Have an instance of ``kind`` that is a whole argument arrive as the value of ``get_ref(it)``."""
+        ref_makers[kind] = get_ref
+
     # Waiting
 
     def done(self) -> bool:
@@ -117,8 +142,13 @@ class Ref:
     def _has_failed(self) -> bool:
         return bool(self._outcome and self._outcome[0] in (*_FAILURES, CANCELLED))
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T_co:
         """Block, and return the value. Raises the call's exception, `ValueLostError` or `TimeoutError`."""
+        if timeout is None:  # the commonest, made short
+            if self._outcome is None:
+                self._wait(None)
+            if self._outcome and self._outcome[0] == PLAIN:
+                return self._outcome[1]  # type: ignore[no-any-return]
         began, seconds = time.monotonic(), checks.seconds("timeout", timeout)
         self._wait(None if self._is_put and seconds == 0 else seconds)
         assert self._outcome
@@ -131,7 +161,29 @@ class Ref:
             fetching = asyncio.wait_for(fetching, max(seconds - (time.monotonic() - began), 0.001))
         return self._value(io_thread.block(fetching), awaited=False)
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Block, and return what the call has raised, or None. Nothing is fetched."""
+        if self._outcome is None:
+            self._wait(None if self._is_put else checks.seconds("timeout", timeout))
+        assert self._outcome
+        if self._outcome[0] == CANCELLED:
+            raise concurrent.futures.CancelledError(_CANCELLED)
+        if self._outcome[0] not in _FAILURES:
+            return None
+        error: BaseException = decode(*self._own_outcome(), awaited=False)[1]
+        return error
+
+    def add_done_callback(self, callback: "Callable[[Ref], object]") -> None:
+        """Call ``callback(ref)`` once it is done, on the thread that runs the callbacks of futures."""
+        unused = [callback]
+
+        def call() -> None:
+            if unused:
+                unused.pop()(self)
+
+        self._watch(lambda _: callbacks.users.run(call))
+
+    def __await__(self) -> Generator[Any, None, T_co]:
         """Cancelling this stops only the waiting."""
         if self._outcome is None:
             io_thread.check_not_nested()
@@ -158,15 +210,24 @@ class Ref:
         io_thread.check_may_block()
         if seconds is None:
             deadlock.check_needs([self])
-        ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+        deadline = None if seconds is None else time.monotonic() + seconds
         waits.append(None)
         try:
-            self._watch(ended.put)
-            ended.get(timeout=seconds)
+            if seconds != 0 and self._forks == _forks and (origin := self._origin):
+                origin.read_for(self, seconds)
+            if self._outcome is None:
+                self._wait_for_reader(deadline and max(deadline - time.monotonic(), 0))
         except queue.Empty:
             raise TimeoutError(f"{self} was not done within {seconds:g} s") from None
         finally:
             waits.pop()
+
+    def _wait_for_reader(self, seconds: float | None) -> None:
+        ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+        try:
+            self._watch(ended.put)
+            ended.get(timeout=seconds)
+        finally:
             self._unwatch(ended.put)
 
     def _own_outcome(self) -> Outcome:
@@ -181,7 +242,8 @@ class Ref:
             payload.__dict__.pop("_loss", None)  # which is about that call, and not its reader's
         return kind, payload, WithHoldings([bytearray(buffer) for buffer in buffers], self._held)
 
-    def _value(self, outcome: Outcome, *, awaited: bool) -> Any:
+    def _value(self, outcome: Outcome, *, awaited: bool) -> T_co:
+        result: T_co
         result, error = decode(*outcome, awaited=awaited)
         if error is None:
             return result
@@ -197,9 +259,14 @@ class Ref:
         if self._outcome is not None:
             watcher(self)
 
+    def _watch_quietly(self, watcher: Callable[[Any], object]) -> None:
+        """Under the lock, while its call is pending."""
+        self._watchers.append(watcher)
+
     def _unwatch(self, watcher: Callable[[Any], object]) -> None:
-        with contextlib.suppress(ValueError):
-            self._watchers.remove(watcher)
+        if self._outcome is None:
+            with contextlib.suppress(ValueError):
+                self._watchers.remove(watcher)
 
     def _heed(self) -> None:
         if self._outcome is None and self._forks != _forks and self._promise:  # its parent is making it
@@ -236,6 +303,12 @@ class Ref:
         """Under the lock, unless nobody else has the ref yet."""
         if self._outcome is not None:
             return
+        if kind == PLAIN and not self._promise:  # the commonest, made short
+            self._outcome, self._origin, self._handle, self._needs = (kind, payload, ()), None, None, ()
+            making.pop(id(self), None)
+            if self._watchers:
+                self._tell_watchers()
+            return
         held: Sequence[Holding] = getattr(buffers, "held", [])
         self._held = (
             [holdings.find(*payload)] if kind == STORED and not held else held
@@ -244,13 +317,16 @@ class Ref:
         origin, promise = self._origin, self._promise
         self._origin = self._handle = self._promise = None
         self._needs = ()
-        watchers, self._watchers = self._watchers, []
         if making.pop(id(self), None):
             if promise and self._is_shared and not (kind == STORED and self._held[0] is promise):
                 _hand_on(promise, outcome, self._held)
-            elif kind in (RAISED, FAILED) and not watchers:
-                source = origin.refs[0] if origin else "put"
+            elif kind in (RAISED, FAILED) and not self._watchers:
+                source = next(iter(origin.refs), "a future") if origin else "put"
                 self._unseen = Unseen(f"nobody asked for this failure of {source}", self._own_outcome())
+        self._tell_watchers()
+
+    def _tell_watchers(self) -> None:
+        watchers, self._watchers = self._watchers, []
         for watcher in watchers:
             watcher(self)
 
@@ -390,19 +466,8 @@ def _for_ref(ref: Ref) -> Ref:
 def _for_future(call: Call | CallFuture) -> Ref:
     """Return a ref that ends as ``call`` does, whose result passes through this process."""
 
-    def end(_: object) -> None:
-        try:
-            if call.cancelled():
-                steps.run(ref._settle, CANCELLED, None, (), None)
-            elif error := call.exception():
-                _fail(ref, error)
-            else:
-                ref._fill(call.result())
-        except ClusterError as error:
-            steps.run(ref._settle, FAILED, error, (), None)
-
     ref = _new()
-    making[id(ref)] = ref
+    making[id(ref)], end = ref, functools.partial(_end_like, ref)
     if call.done():
         end(call)
     elif isinstance(call, CallFuture):
@@ -413,6 +478,50 @@ def _for_future(call: Call | CallFuture) -> Ref:
     else:
         loop.call_soon_threadsafe(call._watch, end)
     return ref
+
+
+def _end_like(ref: Ref, future: Call | concurrent.futures.Future[Any]) -> None:
+    try:
+        if future.cancelled():
+            steps.run(ref._settle, CANCELLED, None, (), None)
+        elif error := future.exception():
+            _fail(ref, error)
+        else:
+            ref._fill(future.result())
+    except ClusterError as error:
+        steps.run(ref._settle, FAILED, error, (), None)
+
+
+class _FromFuture:
+    """The origin of a ref that `Ref.from_future` has made."""
+
+    refs = ()
+
+    def __init__(self, future: concurrent.futures.Future[Any]) -> None:
+        self._cancel, self.ref = future.cancel, for_call(self, None)
+        future.add_done_callback(self._end)
+
+    def _end(self, future: concurrent.futures.Future[Any]) -> None:
+        if future.cancelled() or future.exception() or not isinstance(inner := future.result(), Ref):
+            _end_like(self.ref, future)
+        else:
+            self._cancel = inner.cancel
+            inner._watch(self._copy_outcome)
+
+    def _copy_outcome(self, inner: Ref) -> None:
+        assert inner._outcome
+        inner._mark_seen()
+        kind, payload, buffers = inner._outcome
+        payload = inner._held[0].tag if kind == STORED else payload
+        steps.run(self.ref._settle, kind, payload, WithHoldings(buffers, inner._held), None)
+
+    def cancel(self, waiter: object) -> None:
+        callbacks.users.run(self._cancel)
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    handle = heed = read_for = _ignore
 
 
 def _fail(ref: Ref, error: BaseException) -> None:
@@ -478,8 +587,8 @@ def _share_all() -> None:
 
 @forks.in_child
 def _forget_in_child() -> None:
-    global _forks
-    _forks += 1
+    global _forks, _ids
+    _forks, _ids = _forks + 1, itertools.count(secrets.randbits(127))
     forks.leave_alone(dict(making))
     making.clear()
     waits.clear()

@@ -33,7 +33,7 @@ class Stop(AboutStop):
     text: str
 
 
-class Attach(AboutStop):
+class AttachDebugger(AboutStop):
     """Answered by `Attached`, which the job is sent too. The worker then joins the two connections."""
 
     job_id: str

@@ -22,7 +22,8 @@ class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """
 
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+        if _KINDS.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(f"messages go by their names, and {cls.__name__} is taken; choose another")
 
 
 def encode_message(message: Message, number: int = 0) -> bytes:

@@ -18,6 +18,7 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 CHECKPOINT_PREFIX = "asyncluster/actors/"  # with a job id, the name in the store of an actor that has none
 SLOT, WORKER, BESIDE = "slot", "worker", "beside"
+MAX_LIVES = 100  # of one actor, that are told apart in its log
 
 
 def client_id_of(job_id: str, epoch: int) -> str:
@@ -70,6 +71,7 @@ class ActorRef(Message):
     name: str | None = None
     kind: str = "actor"  # or "function", for a lease; "run", for a script; or "slot", which has no process
     gang: GangRef | None = None
+    is_counted: bool = False  # each process that has a handle holds a value with the actor's id
 
     def __str__(self) -> str:
         return f"{self.kind} {self.title}" + (f" ({self.job_id[:8]})" if self.job_id else "")
@@ -130,6 +132,7 @@ class LeaseTerms(Message):
     root: str
     depth: int
     is_extra: bool  # the pool can do without it
+    is_kept_idle: bool = False  # for longer than others can wait
 
 
 class Environment(Message):
@@ -178,6 +181,19 @@ class Incarnation(Message):
     def waits_for_creator(self) -> bool:
         """Only the first does: word of its construction may be lost, and the creator would not call again."""
         return not (self.was_constructed or self.restarts)
+
+
+class Life(Message):
+    """An incarnation as a part of its actor's log. ``worker_id`` is empty if no process was started."""
+
+    epoch: int
+    number: int  # from 1
+    worker_id: str = ""
+    pid: int = 0
+    cause: str = ""  # of its end
+    log_size: int = 0  # this and the next are from its latest `LastLines`
+    last_lines: bytes = b""
+    has_earlier: bool = False  # it stands for the lives before it too, which are no longer told apart
 
 
 # Anyone and the master
@@ -381,7 +397,10 @@ class Lend(AboutJob):
 
 
 class Reclaim(Message):
-    """Others are waiting: give back ``count`` of these leases. It replaces the last about that pool."""
+    """Others are waiting: give back ``count`` of these leases, and keep no idle one for long.
+
+    It replaces the last about that pool. Without ``job_ids``, nobody is waiting any more.
+    """
 
     pool: str
     count: int
@@ -489,6 +508,7 @@ class Start(Message):
     gpus: tuple[str, ...]
     has_store: bool
     seat: Seat | None = None
+    earlier_lives: tuple[Life, ...] = ()
 
     @property
     def job_id(self) -> str:
@@ -500,6 +520,13 @@ class Started(AboutJob):
     log_path: str
 
 
+class LastLines(AboutJob):
+    """The end of what this incarnation has written, for when its worker has gone."""
+
+    log_size: int
+    lines: bytes
+
+
 class Holding(Message):
     """On joining: the worker has this actor, or had it until it ``ended``."""
 
@@ -508,6 +535,7 @@ class Holding(Message):
     constructed: bool
     ended: Ended | None
     progress: tuple[int, ...] | None = None  # from its last `Saved`
+    last_lines: LastLines | None = None
 
 
 class Forget(AboutJob):

@@ -30,6 +30,8 @@ from asyncluster._worker.job import Job, last_lines
 from asyncluster.errors import ClusterError
 
 MEMORY_CHECK_SECONDS = 0.2
+LAST_LINES_SECONDS = 1.0
+LAST_LINES_JOBS = 4  # each time, so that output costs the master little however many actors print
 MAX_ENDED_RUNS = 20
 
 # Makes an assignment from the start, the working folder, the import paths, the log's path and the stem.
@@ -45,10 +47,11 @@ class _Hosted:
     started: m.Started | None = None
     constructed: bool = False
     progress: tuple[int, ...] | None = None
+    last_lines: m.LastLines | None = None
 
     def holding(self, *, has_ended: bool) -> m.Holding:
         ended = self.ended if has_ended else None
-        return m.Holding(self.start, self.started, self.constructed, ended, self.progress)
+        return m.Holding(self.start, self.started, self.constructed, ended, self.progress, self.last_lines)
 
 
 def _routes_to(start: m.Start) -> list[str]:
@@ -93,6 +96,7 @@ class Hosting:
         self._is_unfit = False
         self._tasks = Tasks()
         self._tasks.spawn(self._check_memory_forever())
+        self._tasks.spawn(self._tell_last_lines_forever())
         self._tasks.spawn(code.mend_forever())
 
     def job(self, job_id: str) -> Job | None:
@@ -197,7 +201,7 @@ class Hosting:
         hosted = self._hosted[job_id]
         spec = hosted.start.request.spec
         try:
-            with self._inspector.watching(job_id) as (log_path, stem):
+            with self._inspector.watching(job_id, hosted.start.incarnation.epoch) as (log_path, stem):
                 async with (
                     self._code.provide(spec) as (cwd, import_paths),
                     self._environments.provide(spec.environment, cwd) as pool,
@@ -213,6 +217,7 @@ class Hosting:
                     for news in job.early_news:
                         self._pass_on(hosted, news)
                     last = await self._await_end(job_id, job, stem + ACTIVITY_SUFFIX)
+                    self._tell_last_lines(job_id)
                     await self._check_for_lost_code(hosted.start, job, began)
         except (CodeMissing, Unbuildable, ValueError) as error:
             hosted.ended = m.Ended(job_id, because(Code.NOT_STARTED, self.worker_id, error))
@@ -278,6 +283,17 @@ class Hosting:
             self._ended_runs.append(hosted.holding(has_ended=True))
         elif not is_told or hosted.start.request.ref.max_restarts:
             self._remembered[hosted.start.job_id] = hosted.holding(has_ended=True)
+
+    def _tell_last_lines(self, job_id: str) -> None:
+        if lines := self._inspector.last_lines(job_id):
+            self._hosted[job_id].last_lines = lines
+            self._report(lines)
+
+    async def _tell_last_lines_forever(self) -> None:
+        while True:
+            await asyncio.sleep(LAST_LINES_SECONDS)
+            for job_id in self._inspector.untold_jobs(LAST_LINES_JOBS):
+                self._tell_last_lines(job_id)
 
     async def _check_memory_forever(self) -> None:
         while True:
