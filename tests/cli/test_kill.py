@@ -46,3 +46,25 @@ def test_a_member_takes_its_gang_along(kill):
 def test_an_unknown_name_is_an_error(kill):
     done = kill("nobody")
     assert done.exit_code == 1 and "`asyncluster status` lists them" in done.stderr
+
+
+def test_a_name_never_leads_out_of_the_namespace(kill, monkeypatch):
+    default, pongs = (BlockingProbe.options(name=name)() for name in ("learner", "pong/learner"))
+    assert default.add_one(1) == pongs.add_one(1) == 2
+    monkeypatch.setenv("ASYNCLUSTER_NAMESPACE", "breakout")
+    for name in "learner", "pong/learner":
+        assert f"no actor is named '{name}' in the namespace 'breakout'" in kill(name).stderr
+    assert kill(sync.info(default).job_id[:8]).stdout.startswith("Killed learner")
+    monkeypatch.delenv("ASYNCLUSTER_NAMESPACE")
+    assert kill("/pong/learner").stdout.startswith("Killed pong/learner")
+
+
+def test_a_few_characters_of_an_id_are_not_enough(kill):
+    actor = BlockingProbe()
+    assert "at least 8 characters" in kill(sync.info(actor).job_id[:7]).stderr
+    assert actor.add_one(1) == 2
+
+
+def test_a_member_goes_by_its_gangs_name_and_its_rank(kill):
+    sync.gang(BlockingProbe.options(name="team"), 2).pid()
+    assert "and its gang" in kill("team[1]").stdout

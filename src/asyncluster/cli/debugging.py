@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import importlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -17,7 +17,8 @@ from asyncluster._wire import messages as m
 from asyncluster._wire.inquiries import ANSWER_SECONDS, Inquirer
 from asyncluster._wire.peer import Peer, ask_master_once
 from asyncluster.cli import options, profiles
-from asyncluster.cli.jobs import condition, find, inquirer_for, printable, title
+from asyncluster.cli.jobs import SHOWN_ID_LENGTH, condition, find, inquirer_for, printable, title
+from asyncluster.cli.user_input import Input
 from asyncluster.errors import NotConnectedError
 from asyncluster.status import ActorInfo
 
@@ -35,20 +36,20 @@ def debug(job: str, address: str, token_file: Path | None) -> None:
 
     If it has not stopped yet, this waits until it does. Ctrl-D or Ctrl-C lets it go on.
     """
-    inquirer = inquirer_for(address, token_file)
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # which gives `input` a history
+    inquirer, user = inquirer_for(address, token_file), Input()
+    held: list[Conversation] = []  # the breakpoints that were set in each last until it is hung up
 
     async def show(text: str) -> None:
         click.echo(text, nl=False)
 
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
-            conversation, job = io_thread.block(_attach(inquirer, job))
+            conversation, job = io_thread.block(
+                _attach(inquirer, job, lambda: bool(held) and user.has_ended())
+            )
             while (prompt := io_thread.block(conversation.next_prompt(show))) is not None:
-                conversation.reply(input(prompt))
-            io_thread.call_soon(conversation.peer.close)
+                conversation.reply(user.read(prompt))
+            held[:] = [*(each for each in held if not each.peer.goodbye), conversation]
             if not conversation.ending:
                 sys.exit(1)
             if not conversation.ending.has_breakpoints:
@@ -56,10 +57,10 @@ def debug(job: str, address: str, token_file: Path | None) -> None:
     click.echo()
 
 
-async def _attach(inquirer: Inquirer, job: str) -> tuple[Conversation, str]:
+async def _attach(inquirer: Inquirer, job: str, is_over: Callable[[], bool]) -> tuple[Conversation, str]:
     """Also returns the job's id."""
     has_said = False
-    while True:
+    while not is_over():
         actor, jobs = await find(inquirer, job)
         if actor.state == "dead":
             raise click.ClickException(f"{title(actor)} {condition(actor)}")
@@ -75,6 +76,7 @@ async def _attach(inquirer: Inquirer, job: str) -> tuple[Conversation, str]:
             )
         job, has_said = actor.job_id, True
         await asyncio.sleep(2 * _POLL_SECONDS)
+    raise EOFError
 
 
 @click.command()
@@ -130,11 +132,11 @@ def profile(job: str, seconds: int, output: Path | None, address: str, token_fil
 @options.address("The master.", options.LOCAL_MASTER)
 @options.token_file
 def kill(job: str, address: str, token_file: Path | None) -> None:
-    """End one actor, or its gang, at once and for good. JOB is its name, its job id, or the start of that."""
+    """End one actor, or its gang, at once and for good. JOB is its name, or 8 characters of its job id."""
     inquirer = inquirer_for(address, token_file)
 
     async def end() -> str:
-        actor, _ = await find(inquirer, job)
+        actor, _ = await find(inquirer, job, shortest_id=SHOWN_ID_LENGTH)
         if actor.state == "dead":
             return f"{title(actor)} has ended already: it {condition(actor)}"
         await ask_master_once(inquirer.master, inquirer.credentials, m.Kill(actor.job_id), m.ActorReport)
