@@ -339,7 +339,13 @@ class Worker(Service):
         self._forget(caller)
 
     async def _profile(self, received: Received, question: debugging.ProfileQuery) -> None:
-        received.answer(await self._profiler.profile(self._hosting.job(question.job_id), question))
+        async def answer() -> None:
+            received.answer(await self._profiler.profile(self._hosting.job(question.job_id), question))
+
+        both = self._tasks.spawn(answer()), self._tasks.spawn(received.peer.wait_closed())
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        for task in both:
+            task.cancel()
 
     def _hear(self, received: Received) -> None:
         match message := received.message:

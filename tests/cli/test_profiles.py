@@ -1,13 +1,15 @@
 """`asyncluster profile`."""
 
 import json
+import signal
+import sys
 import time
 from xml.etree import ElementTree
 
 import pytest
 from actors import BlockingProbe, FutureProbe, Gate
 from click.testing import CliRunner
-from support import eventually
+from support import ASYNCLUSTER, eventually, started
 
 from asyncluster._worker import profiler
 from asyncluster.cli import main, profiles
@@ -68,6 +70,20 @@ def test_an_idle_actor_is_said_to_wait(profile, is_from_inside, tmp_path):
     titles = [each.text for each in ElementTree.parse(tmp_path / "flames.svg").findall(".//{*}title")]
     assert titles[0].startswith("<idle> ") and any("waiting for calls" in title for title in titles)
     assert actor.add_one(1) == 2
+
+
+@pytest.mark.system
+def test_one_that_is_interrupted_makes_way_for_the_next(profile, is_from_inside, blocking_cluster):
+    actor = BlockingProbe.options(name="learner")()
+    actor.pid()
+    words = "profile", "learner", "--seconds", 600, "--address", blocking_cluster.address
+    with started([*ASYNCLUSTER, *words]) as first:
+        eventually(lambda: blocking_cluster._service._workers[0]._profiler._busy)
+        assert "another profile" in profile("learner").stderr
+        first.send_signal(signal.SIGINT)
+        first.wait()
+    eventually(lambda: "waiting for calls" in profile("learner").stdout)
+    eventually(lambda: "sampler.py" not in actor.run(lambda: str(sys._current_frames())))
 
 
 def test_wrong_requests_are_refused_before_any_sampling(profile, tmp_path):

@@ -1,10 +1,11 @@
 """`breakpoint()` in actors and functions, from a real terminal."""
 
+import signal
 import sys
 
 import pytest
 import requests
-from actors import BlockingProbe, FutureProbe
+from actors import BlockingProbe, FutureProbe, Gate
 from support import ASYNCLUSTER, eventually, read_until, run, started, write
 from terminals import terminal
 
@@ -198,6 +199,7 @@ def test_ctrl_d_lets_it_go_on_and_quit_fails_the_call_alone(script):
         assert "BdbQuit 0.5" in user.finish("quit")
 
 
+@pytest.mark.system
 def test_a_timeout_stands_still_and_then_runs_on(script):
     with script("""
     @sync.remote_class(timeout=1)
@@ -231,6 +233,7 @@ def test_a_timeout_stands_still_and_then_runs_on(script):
         user.finish()
 
 
+@pytest.mark.system
 def test_without_a_terminal_it_says_how_to_attach(blocking_cluster, command, tmp_path):
     path = write(
         tmp_path / "script.py", OPENING + "    sync.connect()\n    print('result', Blocking().work(8))"
@@ -261,6 +264,69 @@ def test_a_debugger_waits_for_a_stop_and_when_it_dies_the_actor_goes_on(command)
         assert call.result() == 5
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill", "end of input"])
+def test_a_debugger_that_goes_takes_its_breakpoints_along(command, how):
+    def later():
+        return 6
+
+    actor = FutureProbe.options(name="learner")()
+    call = actor.run(stop, 5)
+    setting = f"break {__file__}:{later.__code__.co_firstlineno + 1}"
+    if how == "end of input":
+        assert "Breakpoint 1" in run(command("debug", "learner"), input=f"{setting}\ncontinue\n").stdout
+    else:
+        with terminal(command("debug", "learner")) as user:
+            user.prompt()
+            user.enter(setting)
+            stopped = actor.run(later)
+            assert "later()" in user.enter("continue")
+            user.child.sendline("continue")
+            user.until("Waiting for learner")
+            assert stopped.result(20) == 6
+            user.child.kill(signal.SIGKILL if how == "kill" else signal.SIGINT)
+    assert (call.result(20), actor.run(later).result(20)) == (5, 6)
+
+
+@pytest.mark.system
+def test_so_does_a_creator_that_ends(script):
+    with script("""
+    sync.connect()
+    print("result", Blocking.options(name="kept", detached=True)().work(2))
+    """) as user:
+        user.prompt()
+        user.enter("break halve")
+        user.enter("continue")
+        assert "result 1" in user.finish("continue")
+    assert sync.get_actor("kept").fail(4) == 0.5
+
+
+@pytest.mark.system
+def test_a_debugger_that_goes_during_a_step_lets_the_actor_go_on(command, tmp_path):
+    def slow(actor, gate):
+        breakpoint()
+        actor.hold(gate)
+        return 6
+
+    call = FutureProbe.options(name="learner")().run(slow, BlockingProbe(), gate := Gate(tmp_path))
+    with terminal(command("debug", "learner")) as user:
+        while "-> actor.hold" not in user.prompt():
+            user.child.sendline("next")
+        user.child.sendline("next")
+        eventually(gate.is_reached)
+    gate.open()
+    assert call.result(20) == 6
+
+
+@pytest.mark.system
+def test_clear_asks_the_user_and_interact_is_refused(command):
+    call = FutureProbe.options(name="learner")().run(stop, 5)
+    shown = run(command("debug", "learner"), input="break stop\nclear\ny\nbreak\ninteract\np result\n").stdout
+    assert "Clear all breaks? (Pdb) (Pdb) *** an actor has no console" in shown and "(Pdb) 5\n" in shown
+    assert call.result() == 5
+
+
+@pytest.mark.system
 def test_commands_can_be_piped_in_and_the_stop_shows_on_the_dashboard(blocking_cluster, command):
     call = FutureProbe.options(name="learner")().run(stop, 5)
     overview = blocking_cluster.client.dashboard_url.replace("/?", "/cluster?")
@@ -269,6 +335,7 @@ def test_commands_can_be_piped_in_and_the_stop_shows_on_the_dashboard(blocking_c
     assert call.result() == 5
 
 
+@pytest.mark.system
 def test_the_debugger_hears_that_the_actor_has_ended(command):
     call = FutureProbe.options(name="learner")().run(stop, 5)
     with terminal(command("debug", "learner")) as user:

@@ -86,6 +86,8 @@ class Terminal:
                 with contextlib.closing(conversation.peer):
                     if await conversation.attach(actor.job_id):
                         await self._in_turn(conversation, f"{title(actor)} on {actor.worker}", path)
+                    if conversation.ending and conversation.ending.has_breakpoints:
+                        await conversation.peer.wait_closed()
 
     async def _in_turn(self, conversation: Conversation, name: str, path: str) -> None:
         self._waiting += 1

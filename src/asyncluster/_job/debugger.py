@@ -52,6 +52,7 @@ def examine(error: BaseException, pause: Pause) -> None:
         debugger.reset()
         debugger.interaction(None, frames)
         debugger.remote.close()
+        debugger.remote.release()
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -70,35 +71,58 @@ def _outermost(frame: FrameType) -> FrameType:
 
 
 class _Remote(io.TextIOBase):
-    """The user's terminal as a file, from `open` until either side hangs up."""
+    """The user's terminal as a file, from `open` until either side hangs up.
+
+    A debugger that leaves breakpoints behind is *held*: its connection stays, to show that it is still there.
+    """
 
     def __init__(self) -> None:
         self._peer: Peer | None = None
+        self._held: Peer | None = None
         self._inbox = queue.SimpleQueue[Message]()
         self._unfinished = ""  # of the last line, which may be a prompt
+
+    @property
+    def is_attached(self) -> bool:
+        """One that has hung up during a step still is, and reads as the end of the input."""
+        return self._peer is not None
 
     @property
     def is_open(self) -> bool:
         return bool(self._peer and not self._peer.goodbye)
 
-    def open(self, text: str) -> None:
-        """Wait for a debugger."""
+    @property
+    def has_gone(self) -> bool:
+        return not (self.is_open or (self._held and not self._held.goodbye))
+
+    def open(self, text: str, *, is_for_held: bool) -> None:
+        """Wait for a debugger. With ``is_for_held``, only for as long as the held one is there."""
+        if not is_for_held:
+            self.release()
+            self._inbox = queue.SimpleQueue()
+        elif self.has_gone:
+            return
+        if not isinstance(self._wait(text), d.Attached):
+            self.close()
+        self.release()
+
+    def _wait(self, text: str) -> Message | None:
         assert deadlock.hosted
-        job_id, self._inbox, self._unfinished = deadlock.hosted.job_id, queue.SimpleQueue(), ""
+        job_id, self._unfinished = deadlock.hosted.job_id, ""
         try:
             self._peer = io_thread.block(self._dial(self._inbox))
         except ClusterError as error:
             os.write(2, f"cannot stop for a debugger: {error}\n".encode(errors="replace"))
-            return
+            return None
         self._peer.send(d.Stop(job_id, text))
         try:
-            self._inbox.get(timeout=_UNCLAIMED_SECONDS)
+            return self._inbox.get(timeout=_UNCLAIMED_SECONDS)
         except queue.Empty:
             with suppress(OSError):
                 os.write(
                     2, f"{text}, and waits for `asyncluster debug {job_id[:8]}`\n".encode(errors="replace")
                 )
-            self._inbox.get()
+            return self._inbox.get()
 
     @staticmethod
     async def _dial(inbox: "queue.SimpleQueue[Message]") -> Peer:
@@ -108,11 +132,19 @@ class _Remote(io.TextIOBase):
         sock, _ = await dialling.dial(address, membership.credentials, dialling.Target(), None)
         return Peer(sock, lambda received: inbox.put(received.message), inbox.put)
 
-    def close(self, last: d.Talk | None = None) -> None:
+    def close(self, *, has_breakpoints: bool = False) -> None:
         peer, self._peer = self._peer, None
         if peer:
-            peer.send(last or d.Resumed(False))
-            io_thread.call_soon(peer.close)
+            peer.send(d.Resumed(has_breakpoints))
+            if has_breakpoints:
+                self._held = peer
+            else:
+                io_thread.call_soon(peer.close)
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            io_thread.call_soon(held.close)
 
     def ask(self, question: d.Talk) -> str | None:
         if self._peer and self.is_open:
@@ -154,9 +186,12 @@ class _Debugger(pdb.Pdb):
         here, line = stack[index]
         place = f"in {here.f_code.co_name} at {here.f_code.co_filename}:{line}"
         with self._pause():
-            if not self.remote.is_open:
+            if not self.remote.is_attached:
+                if self.remote.has_gone and self._has_let_go:
+                    self.clear_all_breaks()
                 self.remote.open(
-                    f"has raised {self._failure} {place}" if self._failure else f"has stopped {place}"
+                    f"has raised {self._failure} {place}" if self._failure else f"has stopped {place}",
+                    is_for_held=bool(frame and not self.stop_here(frame)),
                 )
                 if self._failure:
                     self.message(self._failure)
@@ -165,7 +200,7 @@ class _Debugger(pdb.Pdb):
             self._has_let_go = False
             super().interaction(frame, failure)
         if self._has_let_go:
-            self.remote.close(d.Resumed(bool(self.breaks)))
+            self.remote.close(has_breakpoints=bool(self.breaks))
 
     def get_stack(
         self, f: FrameType | None, t: TracebackType | None
@@ -183,6 +218,11 @@ class _Debugger(pdb.Pdb):
     def stop_here(self, frame: FrameType) -> bool:
         return super().stop_here(frame) and any(each is self.outermost for each in _outwards(frame))
 
+    def break_here(self, frame: FrameType) -> bool:
+        if self.breaks and self._has_let_go and self.remote.has_gone:
+            self.do_EOF("")
+        return super().break_here(frame)
+
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
         if frame is not self.outermost:
             return super().trace_dispatch(frame, event, arg)
@@ -195,7 +235,7 @@ class _Debugger(pdb.Pdb):
     def go_on(self) -> None:
         self.set_continue()
         self.outermost = None
-        self.remote.close(d.Resumed(bool(self.breaks)))
+        self.remote.close(has_breakpoints=bool(self.breaks))
 
     def set_continue(self) -> None:
         self._has_let_go = True
@@ -214,6 +254,26 @@ class _Debugger(pdb.Pdb):
         self.clear_all_breaks()
         self.set_continue()
         return True
+
+    def do_clear(self, arg: str) -> bool | None:
+        """cl(ear) [filename:lineno | bpnumber ...]
+
+        Clear those breakpoints; or all, after asking.
+        """
+        if arg:
+            return super().do_clear(arg)
+        if (self.remote.ask(d.Prompt("Clear all breaks? ")) or "").strip().lower() in ("y", "yes"):
+            self.clear_all_breaks()
+        return None
+
+    do_cl = do_clear
+
+    def do_interact(self, arg: str) -> None:
+        """interact
+
+        Not available in an actor.
+        """
+        self.error("an actor has no console for `interact`; enter statements here, after a ! if need be")
 
 
 def _is_suspending(frame: FrameType) -> bool:

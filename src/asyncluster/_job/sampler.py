@@ -11,20 +11,27 @@ from pathlib import Path
 
 from asyncluster._wire import debugging as d
 
+_CHECK_SECONDS = 0.5
+
 
 def sample(stem: str) -> None:
     """Do what the worker's request file asks, on a thread that does nothing else."""
     with contextlib.suppress(OSError, ValueError):  # the worker has given up
-        end = time.monotonic() + int(Path(stem + d.PROFILE_REQUEST_SUFFIX).read_text())
+        asked = (request := Path(stem + d.PROFILE_REQUEST_SUFFIX)).read_text()
         stacks, last = Counter[str](), time.monotonic()
+        checked, end = last, last + int(asked.partition(" ")[0])
         while last < end:
             time.sleep(1 / d.SAMPLES_PER_SECOND)
             before, last = last, time.monotonic()
             for stack in _stacks():  # a late sample stands for those that the GIL has kept from being taken
                 stacks[stack] += round((last - before) * d.SAMPLES_PER_SECOND)
+            if last >= min(end, checked + _CHECK_SECONDS):
+                checked = last
+                if request.read_text() != asked:
+                    return
         text = "".join(f"{stack} {count}\n" for stack, count in stacks.items())
-        Path(draft := stem + d.PROFILE_REQUEST_SUFFIX).write_text(text, errors="replace")
-        os.replace(draft, stem + d.PROFILE_SUFFIX)
+        request.write_text(text, errors="replace")
+        os.replace(request, stem + d.PROFILE_SUFFIX)
 
 
 def _stacks() -> list[str]:

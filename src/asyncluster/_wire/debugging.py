@@ -7,8 +7,8 @@ from asyncluster._wire.messages import Answer, Message
 MAX_PROFILE_SECONDS = 600
 SAMPLES_PER_SECOND = 100
 
-# Where no sampler may look into a job, the worker writes the seconds to the first of these files and sends
-# the signal. The job then samples itself, and makes the second.
+# Where no sampler may look into a job, the worker writes the seconds and a random word to the first of these
+# files and sends the signal. The job then samples itself while that stays the same, and makes the second.
 PROFILE_REQUEST_SUFFIX, PROFILE_SUFFIX = ".sample", ".profile"
 PROFILE_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
 
@@ -68,6 +68,8 @@ class Reply(Talk):
 
 
 class Resumed(Talk):
+    """With breakpoints, the connection stays until the next stop. A debugger that hangs up clears them."""
+
     has_breakpoints: bool
 
 

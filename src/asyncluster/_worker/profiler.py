@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import shutil
 import subprocess
 import sysconfig
@@ -35,7 +36,7 @@ class Profiler:
             result.unlink(missing_ok=True)
             if await _sample_from_outside(job.pid, seconds, result):
                 return d.Profile(result.read_text(errors="replace"))
-            request.write_text(str(seconds))
+            request.write_text(f"{seconds} {secrets.token_hex(8)}")
             return await _sample_from_inside(job, seconds, result)
         except OSError as error:
             return d.Profile(failure=f"its worker cannot keep the samples: {error.strerror}")
