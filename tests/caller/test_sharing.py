@@ -25,6 +25,7 @@ def test_a_bad_namespace_is_refused(namespace):
         asyncluster.connect(namespace=namespace)
 
 
+@pytest.mark.system
 async def test_each_namespace_has_its_own_actors_and_checkpoints(cluster):
     async def find(self):
         return await (await asyncluster.get_actor("learner")).value
@@ -67,6 +68,7 @@ PROJECT = """
 """
 
 
+@pytest.mark.system
 def test_two_projects_with_their_own_versions_and_names_share_a_cluster(tmp_path):
     script = write(tmp_path / "project/main.py", PROJECT)
     with contextlib.ExitStack() as stack:
@@ -99,6 +101,7 @@ VERSIONS = """
 """
 
 
+@pytest.mark.system
 def test_workers_that_match_come_first_and_the_others_are_warned_of_once(tmp_path):
     old, new = ({"PYTHONPATH": install(tmp_path, "sample", each, module="other_name")} for each in "12")
     with (

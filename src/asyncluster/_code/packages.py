@@ -30,8 +30,10 @@ def installed(paths: Iterable[str]) -> dict[str, Path]:
     return found
 
 
-def versions() -> dict[str, str]:
-    return {name: _version(folder) for name, folder in installed(sys.path).items()}
+def versions(paths: Iterable[str] | None = None) -> dict[str, str]:
+    return {
+        name: _version(folder) for name, folder in installed(sys.path if paths is None else paths).items()
+    }
 
 
 def imported() -> tuple[tuple[str, str], ...]:

@@ -5,8 +5,9 @@ import math
 import os
 import sys
 
+from asyncluster._code import packages
 from asyncluster._wire.forking import GPU_VARIABLES, THREAD_VARIABLES
-from asyncluster._wire.messages import Assignment
+from asyncluster._wire.messages import Assignment, Environment
 
 
 def reseed() -> None:
@@ -34,7 +35,11 @@ def prepare(assignment: Assignment) -> None:
     os.environ.update(spec.env)
     os.chdir(assignment.cwd)
     extra_paths = spec.env.get("PYTHONPATH", "").split(os.pathsep)
-    sys.path[:0] = [*assignment.import_paths, *filter(None, extra_paths)]
+    # The creator's $PYTHONPATH may have installed packages, which must not hide those that were asked for.
+    has_own = spec.environment != Environment()
+    last = [path for path in assignment.import_paths if has_own and packages.installed([path])]
+    first = [path for path in assignment.import_paths if path not in last]
+    sys.path[:] = [*first, *filter(None, extra_paths), *sys.path, *last]
     importlib.invalidate_caches()
     if any(os.environ[name] != "1" for name in THREAD_VARIABLES):
         _resize_thread_pools()

@@ -47,6 +47,11 @@ class Interpreter(NamedTuple):
     paths: tuple[str, ...] = ()
 
 
+def without_pythonpath() -> dict[str, str]:
+    """Return the variables for an `Interpreter`, whose own packages that one would hide."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
 def start_module(
     module: str,
     channel: socket.socket,

@@ -200,11 +200,17 @@ class Hosting:
         """See an actor from its start to its end, and leave the news of that in its record."""
         hosted = self._hosted[job_id]
         spec = hosted.start.request.spec
+
+        def tell_of_build() -> None:
+            self._report(m.Trouble(job_id, f"waits while worker {self.worker_id} builds its environment"))
+
         try:
             with self._inspector.watching(job_id, hosted.start.incarnation.epoch) as (log_path, stem):
                 async with (
                     self._code.provide(spec) as (cwd, import_paths),
-                    self._environments.provide(spec.environment, cwd) as pool,
+                    self._environments.provide(
+                        spec.environment, cwd, hosted.start.creator.client_id, tell_of_build
+                    ) as pool,
                 ):
                     began = time.monotonic()
                     assignment = self._assign(hosted.start, cwd, import_paths, log_path, stem)

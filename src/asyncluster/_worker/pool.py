@@ -51,6 +51,10 @@ class Pool:
     def warm(self) -> list[Job]:
         return [job for job in self._spare if job.pid]
 
+    def new_tag(self) -> int:
+        """The fork server kills every process that has one of these when the worker goes."""
+        return next(self._tags)
+
     async def start(self) -> None:
         """Return once the fork server has imported all that it preloads."""
         self._tasks.spawn(self._serve_forever())
@@ -127,7 +131,7 @@ class Pool:
             self._failure = f"the worker cannot start a process: {error.strerror}; see `ulimit -n`"
 
     def _fork(self, server: socket.socket) -> None:
-        tag = next(self._tags)
+        tag = self.new_tag()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             control, their_control = forks.socket_pair()
             ours.enter_context(control)
@@ -200,7 +204,7 @@ class Pool:
         programs = [os.path.dirname(self._interpreter.executable)] if self._interpreter else []
         # A process with threads or a CUDA context cannot be forked safely. Each job sets its own values.
         return {
-            **os.environ,
+            **(processes.without_pythonpath() if self._interpreter else os.environ),
             **({"PATH": os.pathsep.join([*programs, *os.get_exec_path()])} if programs else {}),
             **dict.fromkeys(forking.THREAD_VARIABLES, "1"),
             **dict.fromkeys(forking.GPU_VARIABLES, ""),
