@@ -189,8 +189,11 @@ def test_scancel_lets_busy_actors_on_both_nodes_finish_their_calls_and_checkpoin
 
 
 def test_in_an_interactive_shell_of_several_tasks_it_runs_alone_and_under_srun_on_all(slurm, tmp_path):
-    script = write(tmp_path / "main.py", SCRIPT)
-    command = shlex.join([*RUN, str(script), "0"])
+    script = write(
+        tmp_path / "main.py",
+        "from asyncluster import sync; sync.connect(); sync.remote_function(lambda: 1)()",
+    )
+    command = shlex.join([*RUN, str(script)])
     with terminal(slurm.on("login", "srun", "-N2", "-n4", "--pty", "bash", "--norc")) as user:
         for prefix, workers in ("", "1 worker"), ("srun --overlap -N2 -n2", "2 workers"):
             user.child.sendline(f"{prefix} {command}; echo code=$?")

@@ -95,6 +95,11 @@ def test_a_missing_install_and_another_python_are_named(site):
     assert re.search(r"node1: .* is Python 3\.\d+, and the cluster needs 3\.\d+", failure("venv/bin/python"))
 
 
+def test_a_preload_that_is_missing_there_is_named(site):
+    done = run(site.command("master", "--ssh", "node1", "--preload", "nosuch"), check=False)
+    assert "Remedy: install that module there, or correct --preload" in done.stderr
+
+
 def test_a_standing_master_outlives_a_host_and_takes_the_rest_along(site):
     with started(site.command("master", "--ssh", ALL, "--resources", "licence=2")) as master:
         address = read_until(master, r"worker --address (\S+)")[1]

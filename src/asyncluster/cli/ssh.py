@@ -50,6 +50,7 @@ _REMEDIES = {
     "Host key verification failed": "connect once with `ssh {}`, to check and accept its key",
     "Permission denied (": "`ssh {}` has to work without a prompt: see ssh-copy-id and ssh-add",
     "is not installed for": "install it there from source, or name a Python that has it with --ssh-python",
+    "cannot preload": "install that module there, or correct --preload",
     "No module named": "install the same version of asyncluster there",
 }
 
