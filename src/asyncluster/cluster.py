@@ -323,7 +323,7 @@ async def _connect(request: _Request) -> tuple[Client, bool]:
 
 def _apply_settings(request: _Request, membership: Membership, *, is_new: bool) -> None:
     """What is not given stays as it is, or at first comes from the environment."""
-    membership.environment = specs.override(membership.environment, request.python, request.packages)
+    membership.environment = specs.override(membership, request.python, request.packages)
     if is_new or request.echo is not None:
         membership.echo = echoing.choice(request.echo)
     if request.post_mortem is not None:
@@ -399,7 +399,7 @@ def credentials_for_own_cluster(given: str | None, tls: tokens.TlsFolder = None)
 async def _ship(current: session.Session, given: list[str | os.PathLike[str]] | None) -> None:
     membership = current.membership
     files = [each for each in membership.files if collect.matches(each)] if given is None else given
-    code, data = await off_loop(lambda: bundle.pack(collect.select(files)))
+    code, data = await off_loop(lambda: bundle.pack(collect.select(files, frozen_cwd=membership.frozen_cwd)))
     await current.ship(m.CodeUpload(code.digest, data))
     membership.shipped = code
     if given is not None:

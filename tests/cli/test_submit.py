@@ -1,6 +1,7 @@
 """``asyncluster submit``."""
 
 import json
+import os
 import re
 import signal
 
@@ -16,6 +17,9 @@ from support import (
     worker_process,
     write,
 )
+from wheels import make_wheel
+
+pytestmark = pytest.mark.system
 
 WAITING = """
     import os, sys, time
@@ -111,7 +115,7 @@ def test_it_is_known_by_name_and_kill_ends_its_actors_too(master, tmp_path):
         submitter.send_signal(signal.SIGINT)
         read_until(submitter, "It goes on")
     assert "in wait_for_it" in command("stack", "job").stdout
-    assert "is taken" in command("submit", "--name", "job", script, check=False).stderr
+    assert re.search("run job .*is taken", command("submit", "--name", "job", script, check=False).stderr)
     command("kill", "job")
     eventually(lambda: not is_running(actor))
     assert "waiting with" in command("logs", "job").stdout
@@ -148,3 +152,98 @@ def test_mistakes_are_refused_before_anything_starts(master, tmp_path):
         done = command("submit", *words, check=False)
         assert done.returncode and complaint in done.stderr and "Traceback" not in done.stderr
     assert not runs()
+
+
+@pytest.mark.parametrize("target", [["main.py"], ["-m", "main"]])
+def test_later_edits_reach_neither_it_nor_its_actors_and_results_land_in_the_folder(master, tmp_path, target):
+    source = """
+        import os, pathlib, time
+        from asyncluster import sync
+
+        def word():
+            import model
+            return model.WORD
+
+        @sync.remote_class(n_cpu=0)
+        class Actor:
+            def save(self, *words):
+                pathlib.Path("result").write_text(" ".join([*words, word(), sync.remote_function(word)()]))
+
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        sync.connect()
+        first = sync.remote_function(word)()
+        sync.connect(files="go")
+        Actor().save(word(), first)
+    """
+    write(tmp_path / "main.py", source)
+    write(tmp_path / "model.py", "WORD = 'old'")
+    command("submit", "--name", "job", *target)
+    write(tmp_path / "main.py", "raise SystemExit(9)")
+    write(tmp_path / "model.py", "WORD = 'edited'")
+    (tmp_path / "go").touch()
+    assert "has finished" in (done := command("logs", "-f", "job")).stderr, done.stdout
+    assert (tmp_path / "result").read_text() == "old old old old"
+
+
+def test_a_requirements_file_goes_with_it(master, tmp_path):
+    source = """
+        import os, sys, time
+        from asyncluster import sync
+
+        @sync.remote_function(packages="req.txt", n_cpu=0)
+        def version():
+            return __import__("sample").VERSION
+
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        sync.connect()
+        print("versions", version(), sync.remote_function(lambda: version())())
+    """
+    write(tmp_path / "project/main.py", source)
+    file = write(tmp_path / "req.txt", f"--no-index\n{make_wheel(tmp_path / 'index', 'sample', '1')}")
+    command("submit", "--name", "job", "project/main.py")
+    file.unlink()
+    (tmp_path / "go").touch()
+    assert "versions 1 1" in command("logs", "-f", "job").stdout
+
+
+@pytest.mark.parametrize("target", [["main.py"], ["-m", "main"]])
+def test_sigint_interrupts_it_and_its_threads_and_exit_handlers_still_have_its_classes(
+    master, tmp_path, target
+):
+    source = """
+        import atexit, os, pickle, threading, time
+
+        class Model:
+            pass
+
+        def save(who):
+            print(who, "saved", type(pickle.loads(pickle.dumps(Model()))).__name__)
+
+        atexit.register(save, "handler")
+        threading.Thread(target=lambda: (threading.main_thread().join(), save("thread"))).start()
+        print("pid", os.getpid())
+        while True:
+            time.sleep(0.01)
+    """
+    write(tmp_path / "main.py", source)
+    with started([*ASYNCLUSTER, "submit", "-f", *target]) as submitter:
+        os.kill(int(read_until(submitter, r"pid (\d+)")[1]), signal.SIGINT)
+        for line in "^KeyboardInterrupt", "thread saved Model", "handler saved Model":
+            read_until(submitter, line)
+        assert submitter.wait() == 130
+
+
+def test_our_own_variables_hold_when_they_are_given_with_env(master, tmp_path):
+    source = """
+        from asyncluster import sync
+
+        print("namespace", sync.connect().namespace)
+        sync.remote_function(lambda: 1 / 0)()
+    """
+    flags = "--env", "ASYNCLUSTER_NAMESPACE=pong", "--env", "ASYNCLUSTER_POST_MORTEM=1", "--name", "job"
+    assert "logs -f pong/job" in command("submit", *flags, write(tmp_path / "main.py", source)).stdout
+    with started([*ASYNCLUSTER, "logs", "-f", "/pong/job"]) as follower:
+        read_until(follower, "namespace pong")
+        read_until(follower, "has raised ZeroDivisionError")

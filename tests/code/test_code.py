@@ -289,3 +289,14 @@ def test_a_script_may_use_functools_and_every_start_method_in_an_actor(tmp_path)
             print([actor.pooled(method) for method in ("fork", "spawn", "forkserver")] == [[Result(11)]] * 3)
     """
     assert run_script(tmp_path, source) == "True\n"
+
+
+def test_requirements_files_go_with_the_modules(tmp_path, monkeypatch):
+    wanted = ["req.txt", "requirements/gpu.txt", "project/dev-requirements.txt"]
+    for name in [*wanted, "frequencies.txt", "project/requests.txt", "requirements-old.txt"]:
+        write(tmp_path / name, "six")
+    write(tmp_path / ".asynclusterignore", "*-old.txt")
+    write(tmp_path / "project/reqs.txt", "#" * (collect.MAX_REQUIREMENTS_BYTES + 1))
+    monkeypatch.chdir(tmp_path)
+    files = collect.select([], tmp_path / "project").files
+    assert {path for path in files if path.is_relative_to(tmp_path)} == {tmp_path / name for name in wanted}

@@ -32,6 +32,7 @@ class Membership:
     ships: bool = True  # false for a cluster that a script started, where every worker sees its files
     permanent: bool = False  # an actor belongs to its cluster, whether or not it is connected
     is_run: bool = False  # that actor is a submitted script
+    frozen_cwd: str = ""  # in a run and its actors: the working folder as it was submitted
     echo: Echo = True
     post_mortem: bool = False
     namespace: str = ""

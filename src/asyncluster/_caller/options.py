@@ -9,15 +9,16 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, ClassVar, Self
 
+from asyncluster._caller import deadlock
 from asyncluster._caller.handles import Handle, link_of
 from asyncluster._caller.slots import Slot
+from asyncluster._code.collect import MAX_REQUIREMENTS_BYTES
 from asyncluster._runtime import checks
 from asyncluster._runtime.sizes import parse_size
 from asyncluster._wire import messages as m
 
 IDLE_SECONDS = 0.75  # after which a lease is given back: by default, and whenever others are waiting
 MAX_NAME_LENGTH = 256
-MAX_REQUIREMENTS_BYTES = 1 << 20
 
 _MIB = 1 << 20
 _PACKAGES = "a list, as in ['numpy==1.26.4'], or the path of a requirements file"
@@ -193,8 +194,13 @@ def read_requirements(packages: tuple[str, ...] | str) -> bytes:
         with open(os.path.expanduser(packages), "rb") as file:
             data = file.read(MAX_REQUIREMENTS_BYTES + 1)
     except OSError as error:
+        remedy = (
+            "; ship it with files= or `submit --files`, and name it by a relative path"
+            if deadlock.hosted
+            else ""
+        )
         raise ValueError(
-            f"packages takes {_PACKAGES}, and cannot read {packages!r}: {error.strerror}"
+            f"packages takes {_PACKAGES}, and cannot read {packages!r}: {error.strerror}{remedy}"
         ) from None
     if len(data) > MAX_REQUIREMENTS_BYTES:
         raise ValueError(f"{packages!r} is past the limit of 1 MiB for a requirements file")

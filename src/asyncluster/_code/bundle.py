@@ -57,5 +57,12 @@ def inside(folder: Path, name: str) -> Path:
     return folder / path
 
 
+def copy_of_cwd(code: ShippedCode, import_paths: tuple[str, ...]) -> str:
+    """Return the bundle's working folder, from the import paths of a job that has the bundle's first."""
+    return os.path.normpath(
+        os.path.join(import_paths[0], os.path.relpath(f"/{code.cwd}", f"/{code.import_paths[0]}"))
+    )
+
+
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()

@@ -76,7 +76,8 @@ class CodeCache:
     @contextlib.asynccontextmanager
     async def provide(self, spec: JobSpec) -> AsyncIterator[tuple[str, tuple[str, ...]]]:
         """Give a job its working folder and import paths, which last as long as the block."""
-        if local.is_visible(spec.local):
+        is_visible = local.is_visible(spec.local)
+        if is_visible and not spec.is_frozen:
             yield spec.local.cwd, spec.local.import_paths
             return
         code = spec.shipped
@@ -92,7 +93,9 @@ class CodeCache:
                 await self._unpack(code.digest)
             known = self._unpacked[code.digest] = self._unpacked.pop(code.digest)
             cwd, *paths = (str(bundle.inside(known.root, name)) for name in (code.cwd, *code.import_paths))
-            yield cwd, tuple(paths)
+            if is_visible:  # the creator's own folders have its data, and the modules that were not shipped
+                cwd, paths = spec.local.cwd, [*paths, *spec.local.import_paths]
+            yield cwd, tuple(dict.fromkeys(paths))
         finally:
             self._users -= Counter([code.digest])
 

@@ -1,7 +1,8 @@
-"""Choosing the files to ship: the project's modules, and whatever ``files=`` names."""
+"""Choosing the files to ship: the project's modules and requirements files, and whatever ``files=`` names."""
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from asyncluster._code.local import INSTALL_FOLDERS, is_installed, local_code
 from asyncluster.errors import ResourceError
 
 MAX_SHIPPED_BYTES = 100 << 20
+MAX_REQUIREMENTS_BYTES = 1 << 20
 MAX_SCANNED_ENTRIES = 200_000
 IGNORE_FILES = (".gitignore", ".asynclusterignore")
 _SKIPPED_FOLDERS = {
@@ -24,6 +26,7 @@ _SKIPPED_FOLDERS = {
     ".ipynb_checkpoints",
     *INSTALL_FOLDERS,
 }
+_REQUIREMENTS = re.compile(r"(.*[-_./])?req(s|uirements?)?([-_./].*)?\.txt")
 _REMEDY = "list what the actors do not need in .asynclusterignore, and keep large data on shared storage"
 
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -64,18 +67,19 @@ def expand(patterns: Patterns) -> list[Path]:
     return paths
 
 
-def select(patterns: Patterns, script_folder: Path | None = None) -> Selection:
+def select(patterns: Patterns, script_folder: Path | None = None, frozen_cwd: str = "") -> Selection:
     """For this process, or a script that has yet to run. Raises `ResourceError` past the limits."""
     if isinstance(patterns, list) and len(patterns) == 1 and isinstance(patterns[0], Selection):
         return patterns[0]
     local = local_code()
     walker = _Walker(Selection(Path(local.cwd)))
     selection = walker.selection
-    roots = [script_folder or _project_root(selection.cwd)]
+    roots = [script_folder or _project_root(Path(frozen_cwd or selection.cwd))]
     if script_folder:  # it may import from any of these
         roots += [path for path in map(Path, local.import_paths) if path.is_relative_to(selection.cwd)]
     for root in dict.fromkeys(roots):
         walker.add(root, modules_only=True)
+    walker.add_requirements(selection.cwd)
     for root, location in _imported_from_elsewhere():
         roots.append(root)
         walker.add(location, modules_only=True)
@@ -146,6 +150,16 @@ def _is_skipped(folder: Path) -> bool:
     )
 
 
+def _is_requirements(path: Path) -> bool:
+    """Whether ``packages=`` may name it in a process that has only the bundle."""
+    name = f"requirements/{path.name}" if path.parent.name == "requirements" else path.name
+    return (
+        bool(_REQUIREMENTS.fullmatch(name))
+        and os.path.isfile(path)
+        and path.stat().st_size <= MAX_REQUIREMENTS_BYTES
+    )
+
+
 class _Walker:
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
@@ -161,6 +175,12 @@ class _Walker:
             if _is_ignored(path, True, rules):
                 rules = ()
             self._walk(path, rules, modules_only, frozenset())
+
+    def add_requirements(self, folder: Path) -> None:
+        """For the working folder, which need not be among those that are walked."""
+        for path in filter(_is_requirements, [*folder.glob("*.txt"), *folder.glob("requirements/*.txt")]):
+            if not _is_ignored(path, False, _inherited_rules(folder) + _read_rules(folder)):
+                self.add(path, modules_only=False)
 
     def _walk(self, folder: Path, rules: _Rules, modules_only: bool, above: frozenset[Path]) -> None:
         if (real := folder.resolve()) in above:  # a loop of links
@@ -185,9 +205,10 @@ class _Walker:
                 wanted = not modules_only or entry.name.isidentifier() or str(path) in sys.path
                 if wanted and not _is_skipped(path) and not _is_ignored(path, True, rules):
                     self._walk(path, rules, modules_only, above | {real})
-            elif (not modules_only or entry.name.endswith(".py")) and os.path.isfile(entry):
+            elif (not modules_only or entry.name.endswith((".py", ".txt"))) and os.path.isfile(entry):
                 path = folder / entry.name
-                if not _is_ignored(path, False, rules):
+                wanted = not modules_only or entry.name.endswith(".py") or _is_requirements(path)
+                if wanted and not _is_ignored(path, False, rules):
                     self.selection.files[path] = entry.stat().st_size
 
 

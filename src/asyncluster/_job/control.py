@@ -8,6 +8,7 @@ import time
 
 from asyncluster._caller import deadlock, echo, holdings, tracing
 from asyncluster._caller.membership import Membership, inherit
+from asyncluster._code import bundle
 from asyncluster._job import environment, inspection, script, signals
 from asyncluster._job.circle import Circle
 from asyncluster._job.durability import Durability
@@ -104,6 +105,8 @@ class WorkerControl:
         )
         membership.namespace, membership.environment = spec.namespace, spec.environment
         membership.is_run = start.request.ref.kind == "run"
+        if spec.is_frozen and spec.shipped:
+            membership.frozen_cwd = bundle.copy_of_cwd(spec.shipped, assignment.import_paths)
         if assignment.worker_address:
             membership.own_worker = keeping.Place(
                 assignment.worker_id, *parse_address(assignment.worker_address)
@@ -133,6 +136,8 @@ class WorkerControl:
         if not membership.is_run:
             script.adopt()
             echo.relay = self._worker.send
+        elif echo.ECHO_VARIABLE in spec.env:
+            membership.echo = echo.choice(None)
         inherit(membership)
         if start.request.ref.max_restarts:
             signals.on_sigterm(lambda: io_thread.call_soon(self._worker.send, m.Moving(start.job_id)))

@@ -32,6 +32,12 @@ def on_sigterm(callback: Callable[[], object]) -> None:
         signal.signal(signal.SIGTERM, _pass)
 
 
+def raise_on_sigint() -> None:
+    """Have a `KeyboardInterrupt`, as any script does, where SIGINT would have ended this job."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def exempt_children() -> None:
     """Let the job's forked children be ended by signals, as `multiprocessing` needs."""
 

@@ -74,7 +74,8 @@ class ActorRef(Message):
     is_counted: bool = False  # each process that has a handle holds a value with the actor's id
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.title}" + (f" ({self.job_id[:8]})" if self.job_id else "")
+        title = self.name if self.kind == "run" else self.title
+        return f"{self.kind} {title}" + (f" ({self.job_id[:8]})" if self.job_id else "")
 
     @property
     def title(self) -> str:
@@ -161,6 +162,7 @@ class JobSpec(Message):
     namespace: str = ""
     environment: Environment = Environment()
     imported: tuple[tuple[str, str], ...] = ()  # the creator's packages, with their versions
+    is_frozen: bool = False  # its modules come from ``shipped`` even where ``local`` is visible
 
     @property
     def needs_store(self) -> bool:

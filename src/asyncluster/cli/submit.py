@@ -11,14 +11,16 @@ from typing import Any
 import click
 
 import asyncluster
-from asyncluster._caller import classes
+from asyncluster._caller import classes, session
 from asyncluster._caller.options import Options
 from asyncluster._caller.waiters import ASYNC
 from asyncluster._code import collect
 from asyncluster._job.runs import Run
+from asyncluster._runtime import namespaces
 from asyncluster._wire.addresses import ADDRESS_VARIABLE
 from asyncluster.cli import inspection, options
 from asyncluster.cli.jobs import inquirer_for, printable
+from asyncluster.cluster import POST_MORTEM_VARIABLE
 from asyncluster.status import ActorInfo
 
 _INTERRUPTED = 130
@@ -74,9 +76,16 @@ def submit(
     selection = collect.select([*files, *([] if is_module else [path])], root)
     run = script if is_module else os.path.relpath(path), is_module, list(arguments)
     wanted = Options().updated({**given, "name": name, "detached": True})
+    terminals_namespace = namespaces.from_environment()
+    # A run takes these two from its creator, as any actor does.
+    os.environ.update(
+        {key: wanted.env[key] for key in wanted.env.keys() & {namespaces.VARIABLE, POST_MORTEM_VARIABLE}}
+    )
+    name = namespaces.as_seen(terminals_namespace, namespaces.full(namespaces.from_environment(), name))
 
     async def start() -> ActorInfo:
         async with asyncluster.connect(address, files=[selection], token=options.read_token(token_file)):
+            session.current().membership.frozen_cwd = os.getcwd()
             (handle,) = classes.create(Run, wanted, ASYNC, run, {}, kind="run")
             return await asyncluster.info(await handle)  # type: ignore[misc]
 
