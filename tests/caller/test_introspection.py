@@ -6,6 +6,7 @@ import gc
 import inspect
 import pydoc
 import weakref
+from typing import Generic, TypeVar
 
 import pytest
 from kernels import notebook_kernel
@@ -153,3 +154,23 @@ def test_the_checkers_know_every_option():
         assert keywords.__optional_keys__ == {field.name for field in dataclasses.fields(options)}
     of_map = inspect.signature(type(Group([]).method).map).parameters.keys() - {"self", "iterables"}
     assert MapKeywords.__optional_keys__ | {"return_exceptions"} == of_map
+
+
+async def test_a_generic_class_takes_its_parameters(cluster):
+    T = TypeVar("T")
+
+    @remote_class(n_cpu=0)
+    class Box(Generic[T]):
+        def __init__(self, value: T):
+            self.value = value
+
+    @remote_class(n_cpu=0)
+    class Label(Box[str]):
+        async def read(self, other: ActorHandle[Box[int]]):
+            return f"{self.value} {await other.value}"
+
+    assert await Label("size").read(Box[int](3)) == "size 3"
+    with pytest.raises(TypeError, match="not subscriptable"):
+        Counter[int]
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(Box)

@@ -98,6 +98,12 @@ class RemoteClass(Generic[H]):
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__asyncluster_original__, name, value)
 
+    def __getitem__(self, parameters: object) -> "RemoteClass[H]":
+        cast(Any, self.__asyncluster_original__)[parameters]  # which raises unless the class is generic
+        return self
+
+    __iter__ = None  # or `__getitem__` would make it an endless sequence
+
     def __mro_entries__(self, bases: tuple[object, ...]) -> tuple[type, ...]:
         return (self.__asyncluster_original__,)
 

@@ -132,6 +132,8 @@ async def bare_class() -> None:
         reveal_type(number)  # mypy > int; pyright > Any
     await actor.hook(await actor.same(1) + await actor.either(1))
     reveal_type(await Box(1.5).get())  # mypy > float; pyright > Any
+    boxed: asyncluster.ActorHandle[Box[str]] = Box[str]("a")
+    reveal_type(await boxed.get())  # mypy > str; pyright > Any
     reveal_type(Record(size=1))  # mypy, pyright > ActorHandle[Record]
     async with Child.options(max_memory="1GiB", on=actor)() as child:
         reveal_type(child)  # mypy, pyright > ActorHandle[Child]
