@@ -130,3 +130,14 @@ async def test_totals_neither_fall_when_a_worker_leaves_nor_double_when_it_comes
 def test_a_cause_without_its_output_keeps_what_came_after():
     cause = CRASH.then(Code.WITH_OUTPUT, "noise").then(Code.RESTART_UNPLACED, 5, "none has joined")
     assert str(cause.without_output()) == str(CRASH.then(Code.RESTART_UNPLACED, 5, "none has joined"))
+
+
+async def test_pages_that_poll_for_a_clients_actors_share_one_answer(cluster, monkeypatch):
+    monkeypatch.setattr(overview, "FRESH_SECONDS", 60)
+    cluster.tell(CLIENT, create("a"), create("b"))
+    question = o.ClientSummaryQuery(cluster.scheduler.clients[CLIENT].info.client_id)
+    assert [actor["job_id"] for actor in await cluster.ask(question)] == ["a", "b"]
+    first = cluster.answer
+    assert await cluster.ask(o.ClientSummaryQuery("another")) == []
+    await cluster.ask(question)
+    assert cluster.answer is first

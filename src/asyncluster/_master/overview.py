@@ -22,6 +22,7 @@ from asyncluster._wire.addresses import Address
 from asyncluster._wire.peer import Received
 
 T = TypeVar("T")
+_Polled = o.OverviewQuery | o.ClientSummaryQuery  # what open pages ask every second
 
 MAX_LISTED_ACTORS = 3000
 MAX_LISTED_JOBS = 20_000
@@ -41,7 +42,7 @@ class Observer:
         self._scheduler = scheduler
         self._clock = clock
         self.figures = Figures(scheduler)
-        self._answers: dict[o.OverviewQuery, tuple[float, o.Overview]] = {}  # with when each goes stale
+        self._answers: dict[_Polled, tuple[float, o.Overview]] = {}  # with when each goes stale
         self._turn = asyncio.Lock()
         self._rest_until = 0.0
 
@@ -53,10 +54,7 @@ class Observer:
                 received.answer(self._history(job_id))
             case o.SummaryQuery(job_id):
                 received.answer(o.Overview(_dumps(self._summary(job_id)).encode()))
-            case o.ClientSummaryQuery(client_id):
-                listed = await _json_array(await self._select(client_id), _describe_briefly)
-                received.answer(o.Overview(listed.encode()))
-            case o.OverviewQuery():
+            case o.OverviewQuery() | o.ClientSummaryQuery():
                 async with self._turn:
                     if not received.peer.goodbye:  # else it has given up waiting
                         received.answer(await self._shared_overview(question))
@@ -105,17 +103,21 @@ class Observer:
         ]
         return sorted(found, key=lambda actor: actor.serial)[-MAX_LISTED_JOBS:]
 
-    async def _shared_overview(self, question: o.OverviewQuery) -> o.Overview:
+    async def _shared_overview(self, question: _Polled) -> o.Overview:
         now = time.monotonic()
         self._answers = {key: each for key, each in self._answers.items() if each[0] > now}
         if question not in self._answers:
             await asyncio.sleep(self._rest_until - now)
             began = time.thread_time()
-            search = Search(question.search, self.figures.worker_ids())
-            overview = o.Overview(await self._overview(search, question.state))
+            overview = o.Overview(await self._build(question))
             self._rest_until = time.monotonic() + (time.thread_time() - began) * _REST_FACTOR
             self._answers[question] = max(time.monotonic() + FRESH_SECONDS, self._rest_until), overview
         return self._answers[question][1]
+
+    async def _build(self, question: _Polled) -> bytes:
+        if isinstance(question, o.ClientSummaryQuery):
+            return (await _json_array(await self._select(question.client_id), _describe_briefly)).encode()
+        return await self._overview(Search(question.search, self.figures.worker_ids()), question.state)
 
     async def _overview(self, search: Search, only_state: str) -> bytes:
         scheduler = self._scheduler
