@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 
+import pytest
 import requests
 from actors import BlockingProbe, FutureProbe, Gate
 from browsing import (
@@ -26,6 +27,8 @@ from playwright.sync_api import expect
 from support import ASYNCLUSTER, eventually, free_port, is_running, read_until, run, started, write
 
 from asyncluster import sync
+
+pytestmark = pytest.mark.timeout(300)  # most of them go through three pages
 
 
 def names(page):
@@ -80,7 +83,7 @@ def test_the_panel_tells_what_an_actor_runs_why_one_waits_and_how_each_method_fa
 
         def wait_for_the_next_batch_of_experience_from_all_the_actors(self, gate):
             gate.mark_reached()
-            eventually(gate.is_open, seconds=60)
+            eventually(gate.is_open, seconds=300)
 
     with sync.LocalCluster(1) as cluster:
         learner, gate = sync.remote_class(Learner, wait=False).options(max_restarts=1)(), Gate(tmp_path)
@@ -93,7 +96,9 @@ def test_the_panel_tells_what_an_actor_runs_why_one_waits_and_how_each_method_fa
             rows(page).filter(has_text="Probe").click()
             expect(fact(page, "Waits")).to_contain_text("it needs 1 CPU, held by 1 x ")
             rows(page).filter(has_text="wait_for_the_next").click()
-            expect(fact(page, "Now")).to_have_text(re.compile(r"^wait_for_the_next\w+?[\d.]+ m?s$"))
+            expect(fact(page, "Now")).to_have_text(
+                re.compile(r"^wait_for_the_next\w+?(\d+ min )?[\d.]+ m?s$")
+            )
             expect(fact(page, "Queue")).to_have_text("3 calls")
             figures = page.locator("#methods tr", has_text="step").locator("td")
             expect(figures).to_have_text(["step", "3", "1", *[re.compile(r"^[\d.]+ [µm]?s$")] * 2])
@@ -231,10 +236,12 @@ def test_back_returns_the_chosen_row_stays_in_view_and_a_click_on_a_changing_cel
         visit(pages, master._service.dashboard_url)
         for page in pages:
             title, chosen = page.locator("#detail-title"), page.locator("#actors [aria-selected=true]")
-            rows(page).nth(0).locator(".time").hover()
+            changing = rows(page).nth(0).locator(".time")
+            changing.hover()
             page.mouse.down()
             waited = page.locator("#waiting .faint")
             expect(waited).not_to_have_text(waited.text_content())
+            changing.hover()  # the text above may have wrapped anew, and moved it
             page.mouse.up()
             expect(title).to_have_text("env-0")
             for key, number in [
