@@ -7,13 +7,17 @@ import sys
 import threading
 import time
 
+import pytest
 import requests
 from actors import BlockingProbe
-from browsing import MARKUP, check_fits, check_is_in_full_view, lines, log_status, rows, visit
+from browsing import MARKUP, check_fits, check_is_in_full_view, fact, lines, log_status, rows, visit
 from playwright.sync_api import expect
 from support import ASYNCLUSTER, eventually, run
 
-from asyncluster import sync
+from asyncluster import NotConnectedError, sync
+from asyncluster._wire.inquiries import Inquirer
+
+pytestmark = pytest.mark.timeout(300)  # most of them go through three pages
 
 
 def search(page, words):
@@ -196,3 +200,49 @@ def test_typing_in_a_live_logs_search_redraws_nothing_until_there_is_a_result(pa
             expect(lines(page).first).to_have_text("step 12")
             page.close()
         sync.kill(actor)
+
+
+def test_a_bar_after_an_enormous_unfinished_line_gets_a_line_of_its_own(page):
+    with sync.LocalCluster(1) as cluster:
+        actor = BlockingProbe()
+        bar = "".join(f"\rstep {number}" for number in range(30_000))
+        actor.run(print, "x" * 500_000 + bar + "\n" + "y" * 20_000 + "\r\nthe end")
+        visit([page], cluster.dashboard_url, actor)
+        expect(lines(page)).to_have_text([re.compile("^xxx"), "step 29999", re.compile("^yyy"), "the end"])
+
+
+def test_hidden_tabs_leave_the_browsers_connections_to_the_one_in_front(page):
+    def set_hidden(tab, is_hidden):  # a headless browser shows all its tabs
+        tab.evaluate(
+            """(value) => {
+              Object.defineProperty(document, "hidden", { value, configurable: true });
+              document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            is_hidden,
+        )
+
+    with sync.LocalCluster(1) as cluster, page.context.browser.new_context() as window:
+        actor, tabs = BlockingProbe(), [window.new_page() for _ in range(7)]
+        for tab in tabs:
+            visit([tab], cluster.dashboard_url, actor)
+            expect(log_status(tab)).to_have_text("Live · no output")
+            set_hidden(tab, True)
+        actor.run(print, "meanwhile")
+        set_hidden(tabs[0], False)
+        expect(lines(tabs[0])).to_have_text(["meanwhile"])
+        expect(fact(tabs[0], "Calls")).to_have_text("1")
+
+
+def test_an_actor_whose_worker_the_monitor_cannot_reach_is_not_said_to_have_stopped(page, monkeypatch):
+    async def refuse(*_):
+        raise NotConnectedError("no route to its worker")
+
+    with sync.LocalCluster(1) as cluster:
+        actor = BlockingProbe()
+        with monkeypatch.context() as cut_off:
+            cut_off.setattr(Inquirer, "dial_worker", refuse)
+            visit([page], cluster.dashboard_url, actor)
+            expect(log_status(page)).to_contain_text("Its worker is out of reach")
+            expect(lines(page)).to_contain_text(["no route to its worker"])
+        actor.run(print, "reached")
+        expect(log_status(page)).to_have_text("Live · 1 line")

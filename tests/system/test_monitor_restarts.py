@@ -182,3 +182,27 @@ async def test_logs_follows_every_life_and_has_the_last_lines_of_a_worker_that_w
                     logs = await command(master, "logs", "diary")
     assert re.fullmatch(r"one\ntwo\n(filler\n){200,300}last words\nfour\n", logs.stdout)
     assert logs.stderr.count("These are the last lines that the master holds") == 2
+
+
+async def test_a_log_that_breaks_off_with_its_worker_is_not_passed_off_as_whole(master):
+    async with asyncluster.connect(master.address, echo=False):
+        with started([*ASYNCLUSTER, "worker", "--address", master.address]) as worker:
+            diary = await Diary.options(name="diary")()
+            await diary.run(lambda _: os.write(1, b"line\n" * 10_000_000))  # more than pipes and sockets hold
+            job_id = (await asyncluster.info(diary)).job_id
+            url = f"{master.monitor_url}/ui/download-log?job_id={job_id}"
+            logs = [*ASYNCLUSTER, "logs", "diary", "--address", master.address]
+            with (
+                await asyncio.to_thread(requests.get, url, stream=True) as download,
+                subprocess.Popen(logs, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as printer,
+            ):
+                try:
+                    assert await asyncio.to_thread(printer.stdout.readline) == b"line\n"
+                    worker.kill()
+                    await asyncio.to_thread(worker.wait)
+                    _, said = await asyncio.to_thread(printer.communicate)
+                finally:
+                    printer.kill()
+                with pytest.raises(requests.exceptions.ChunkedEncodingError):
+                    await asyncio.to_thread(lambda: download.content)
+    assert printer.returncode == 1 and b"lost the worker" in said

@@ -41,13 +41,17 @@ class _Place:
 
 
 class LogReader:
-    """Starts at the beginning. Where a worker cannot give a life's output, the master's lines stand in."""
+    """Starts at the beginning. Where a worker cannot give a life's output, the master's lines stand in.
 
-    def __init__(self, inquirer: Inquirer, history: o.History) -> None:
+    With ``is_copy``, a worker that fails partway is an error, so that a part is not taken for the whole.
+    """
+
+    def __init__(self, inquirer: Inquirer, history: o.History, *, is_copy: bool = False) -> None:
         self.history = history
         self.is_live = False  # the latest life was running, when its log was last read
         self.trouble = ""  # why the worker could not give what was last asked for
         self._inquirer = inquirer
+        self._is_copy = is_copy
         self._workers = WorkerConnections(inquirer)
         self._place = _Place()
         self._is_history_fresh = True
@@ -122,7 +126,7 @@ class LogReader:
 
     async def _output(self, life: Life, place: _Place, max_bytes: int | None) -> AsyncIterator[bytes | Note]:
         state = await self._read(life, 0, 0)
-        self.is_live = state.live
+        self.is_live, is_from_worker = state.live, not self.trouble
         if self.trouble and not (place.offset or state.end or place.is_loss_told):
             place.is_loss_told = True
             yield Note(f"{self.trouble}, and the master holds no lines of it.")
@@ -132,6 +136,8 @@ class LogReader:
             yield Note(f"{skipped:,} bytes came too fast to be shown.", "skip")
         while place.offset < state.end:
             piece = await self._read(life, place.offset, min(_PIECE_BYTES, state.end - place.offset))
+            if self.trouble and is_from_worker and self._is_copy:
+                raise NotConnectedError(self.trouble)
             missed = piece.offset - place.offset
             if self.trouble and piece.data and (missed or not place.offset):
                 yield Note(f"{self.trouble}. These are the last lines that the master holds:")
@@ -171,5 +177,7 @@ def _beginning(life: Life, *, is_first: bool) -> list[Note]:
     return [Note("Its earlier lives are not known to this master.")] * is_first + [began]
 
 
-def open_log(inquirer: Inquirer, history: o.History) -> contextlib.closing[LogReader]:
-    return contextlib.closing(LogReader(inquirer, history))
+def open_log(
+    inquirer: Inquirer, history: o.History, *, is_copy: bool = False
+) -> contextlib.closing[LogReader]:
+    return contextlib.closing(LogReader(inquirer, history, is_copy=is_copy))

@@ -37,7 +37,7 @@ async def show_log(inquirer: Inquirer, job: str, follow: bool, lines: int | None
     """Return what was last known of the actor."""
     actor, _ = await find(inquirer, job)
     printer = _Printer()
-    with open_log(inquirer, await inquirer.history(actor.job_id)) as log:
+    with open_log(inquirer, await inquirer.history(actor.job_id), is_copy=not follow) as log:
         if lines is not None:
             await log.go_to_last_lines(lines)
         await printer.print_news(log)

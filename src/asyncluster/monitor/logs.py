@@ -27,7 +27,7 @@ class LogRoutes:
     async def download(self, request: web.Request) -> web.StreamResponse:
         """The actor's own bytes, and nothing between its lives."""
         response = None
-        with open_log(self._inquirer, await self._history(request)) as log:
+        with open_log(self._inquirer, await self._history(request), is_copy=True) as log:
             async for part in log.news():
                 if isinstance(part, bytes):
                     response = await _begin_file(request) if response is None else response
@@ -44,7 +44,7 @@ class LogRoutes:
 
         partial   comes first, if the view leaves out earlier output
         note      a `Note`, with its ``text`` and ``kind``
-        state     "live" or "waiting": all that was there has been sent
+        state     "live", "waiting" or "unreachable": all that was there has been sent
         trouble   why no more can be read for now; it comes last
         end       the actor has ended; it comes last
         """
@@ -92,7 +92,7 @@ async def _events(log: LogReader, *, may_skip: bool) -> AsyncIterator[bytes]:
         if log.is_over or not log.history.actor:
             yield _event("end") if log.is_over else _event("trouble", _UNKNOWN)
             return
-        previous, state = state, "live" if log.is_live else "waiting"
+        previous, state = state, _state_of(log)
         if state != previous or began - told_at > PING_SECONDS:
             told_at = began
             yield _event("state", state)
@@ -100,6 +100,13 @@ async def _events(log: LogReader, *, may_skip: bool) -> AsyncIterator[bytes]:
         if may_skip:
             left = BURST_BYTES if allowance is None else max(0, allowance - sent)
             allowance = min(BURST_BYTES, left + int((time.monotonic() - began) * BYTES_PER_SECOND))
+
+
+def _state_of(log: LogReader) -> str:
+    if log.is_live:
+        return "live"
+    is_running = log.history.actor and log.history.actor.state == "alive"
+    return "unreachable" if is_running and log.trouble else "waiting"
 
 
 def _event(name: str, data: object = None) -> bytes:

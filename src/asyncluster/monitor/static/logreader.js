@@ -1,7 +1,7 @@
 // A web worker that reads a log and searches it, so that the page has only to show the result.
 //
 // It is given a `jobId` and a `search`. It posts both back with `Transcript.view`, `isPartial`, and a
-// `state`: "loading", "live", "waiting", "ended", or "trouble" along with the `trouble`.
+// `state`: "loading", "live", "waiting", "unreachable", "ended", or "trouble" along with the `trouble`.
 
 import { Transcript } from "./transcript.js";
 

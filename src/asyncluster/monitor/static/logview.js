@@ -6,7 +6,12 @@ import { asShown } from "./terminal.js";
 const BLOCK_LINES = 100; // the browser lays out only the blocks that are in view
 const MAX_MARKS = 50; // in one line
 const TYPING_MILLISECONDS = 150;
-const STATES = { live: "Live", waiting: "Not running just now", ended: "The log has ended" };
+const STATES = {
+  live: "Live",
+  waiting: "Not running just now",
+  unreachable: "Its worker is out of reach",
+  ended: "The log has ended",
+};
 
 export class LogView {
   #reader = new Worker(new URL("logreader.js", import.meta.url), { type: "module" });
@@ -42,6 +47,7 @@ export class LogView {
       this.#typing = setTimeout(() => this.#ask(), TYPING_MILLISECONDS);
     });
     this.follow.addEventListener("change", () => this.#keepUp());
+    document.addEventListener("visibilitychange", () => this.#ask());
     this.#resizes.observe(this.lines);
     let previous = 0;
     this.lines.addEventListener("scroll", () => {
@@ -61,9 +67,12 @@ export class LogView {
     this.#ask();
   }
 
+  /** A browser has six connections to a server for all its tabs, so a hidden one gives its own back.
+   *  One that was scrolled back keeps it, since reading again could lose the place. */
   #ask() {
+    const isResting = document.hidden && this.follow.checked;
     fill(this.status, this.search.value ? "Searching…" : "Loading…");
-    this.#reader.postMessage({ jobId: this.#jobId, search: this.search.value });
+    this.#reader.postMessage({ jobId: isResting ? null : this.#jobId, search: this.search.value });
   }
 
   #show({ jobId, search, state, trouble, isPartial, lines, first }) {

@@ -2,6 +2,7 @@
 
 const HEIGHT = 200; // rows that the cursor can still go back to
 const WIDTH = 1_000_000; // a line goes on in the next row past this
+const MAX_OVERWRITTEN = 10_000; // a terminal would have wrapped a longer row, and each update would copy it
 const MAX_MOVE = 1000;
 const MAX_ESCAPE_LENGTH = 4096;
 const TOKENS =
@@ -38,7 +39,9 @@ export class Terminal {
   }
 
   #print(text) {
-    if (this.#column >= WIDTH) this.#moveTo(this.#row + 1, 0);
+    const { length } = this.#rows[this.#row];
+    if (this.#column >= WIDTH || (this.#column < length && length > MAX_OVERWRITTEN))
+      this.#moveTo(this.#row + 1, 0);
     const [row, column] = [this.#rows[this.#row], this.#column];
     this.#column += text.length;
     this.#rows[this.#row] =
