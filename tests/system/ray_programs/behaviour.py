@@ -422,6 +422,7 @@ def test_cancelling_a_function(gate, force):
         with pytest.raises(exceptions.TaskCancelledError):
             ray.get(ref)
     ray.get(done := add.remote(1))
+    ray.get(add.remote(done))  # Ray aborts its driver if a task is cancelled just as it ends
     ray.cancel(done)
     assert ray.get(done) == 11
 
