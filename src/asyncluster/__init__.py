@@ -61,7 +61,7 @@ from asyncluster.function import Executor, remote_function
 from asyncluster.group import Group
 from asyncluster.master import Master
 from asyncluster.placement import Slot, Slots, context, gang, reserve
-from asyncluster.ref import Ref, put
+from asyncluster.ref import Ref, as_ref, put
 from asyncluster.status import ActorInfo, ClientInfo, ClusterStatus, Context, GangInfo, WorkerInfo
 from asyncluster.timelines import timeline
 from asyncluster.worker import Worker
@@ -106,6 +106,7 @@ __all__ = [
     "Worker",
     "WorkerInfo",
     "add_setup",
+    "as_ref",
     "checkpoint",
     "checkpoint_here",
     "connect",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
-from asyncluster._caller import session
+from asyncluster._caller import future_refs, session
 from asyncluster._caller.functions import RemoteFunction, Source, decorate, name_of
 from asyncluster._caller.futures import CallFuture
 from asyncluster._caller.leases import Task
@@ -72,7 +72,7 @@ class _Future(CallFuture):
             super()._cancel()
 
 
-ref_makers[_Future] = ref_makers[CallFuture]
+ref_makers[_Future] = future_refs.for_future
 
 _executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
 forks.in_child(_executors.clear)

@@ -31,7 +31,7 @@ def test_a_refs_callback_and_exception(blocking_cluster, tmp_path):
 @pytest.mark.parametrize("wrap", [lambda value: value, sync.put])
 def test_a_ref_from_a_future_can_be_sent_before_it_is_done(blocking_cluster, size, wrap):
     actor, future = BlockingProbe(), concurrent.futures.Future()
-    ref = Ref.from_future(future)
+    ref = asyncluster.as_ref(future)
     actor.value, total = [ref], BlockingProbe().run.ref(np.sum, ref)
     future.set_result(wrap(np.ones(size)))
     assert total.result() == actor.run_on_self(lambda self: self.value[0].result().sum()) == size
@@ -39,14 +39,14 @@ def test_a_ref_from_a_future_can_be_sent_before_it_is_done(blocking_cluster, siz
 
 def test_a_ref_from_a_future_fails_and_is_cancelled_with_it(blocking_cluster):
     futures = [concurrent.futures.Future() for _ in range(3)]
-    raised, followed, cancelled = map(Ref.from_future, futures)
+    raised, followed, cancelled = map(asyncluster.as_ref, futures)
     futures[0].set_exception(KeyError())
     futures[1].set_result(BlockingProbe().fail.ref(OSError()))
     assert isinstance(raised.exception(), KeyError) and isinstance(followed.exception(), OSError)
     assert cancelled.cancel()
     eventually(futures[2].cancelled)
     with pytest.raises(TypeError, match="not int"):
-        Ref.from_future(3)
+        asyncluster.as_ref(3)
 
 
 class Wrapped:

@@ -19,11 +19,11 @@ from typing import Any, Generic, Self
 
 from asyncluster._caller import deadlock, holdings, keeper
 from asyncluster._caller import session as sessions
-from asyncluster._caller.futures import CallFuture, Unseen
+from asyncluster._caller.futures import Unseen
 from asyncluster._caller.holdings import Holding
 from asyncluster._caller.membership import inherited
 from asyncluster._caller.outcomes import ABANDONED, CANCELLED, FAILED, Outcome, WithHoldings, decode
-from asyncluster._caller.waiters import Call, CallFromActor, Origin
+from asyncluster._caller.waiters import Origin
 from asyncluster._runtime import callbacks, checks, forks, io_thread, steps
 from asyncluster._runtime.interrupts import deferred
 from asyncluster._runtime.lock import locked
@@ -118,13 +118,6 @@ class Ref(Generic[T_co]):
     def id(self) -> bytes:
         """16 bytes, which all its copies share and no other ref has."""
         return self._id
-
-    @staticmethod
-    def from_future(future: concurrent.futures.Future[Any]) -> "Ref":
-        """Return a ref that ends as ``future`` does. If its result is a ref, it ends as that one does."""
-        if not isinstance(future, concurrent.futures.Future):
-            raise TypeError(f"from_future takes a concurrent.futures.Future, not {type(future).__name__}")
-        return _FromFuture(future).ref
 
     @staticmethod
     def register(kind: type, get_ref: "Callable[[Any], Ref]") -> None:
@@ -425,13 +418,13 @@ def _warn_of_unfinished(began: float) -> None:
 _FAILURES = RAISED, FAILED, ABANDONED
 
 
-def _new(ref_id: bytes | None = None) -> Ref:
+def new(ref_id: bytes | None = None) -> Ref:
     return Ref.__new__(Ref)._start(ref_id)
 
 
 def for_call(origin: Origin, handle: object) -> Ref:
     """Return a ref that is the waiter of a call."""
-    ref = _new()
+    ref = new()
     ref._origin, ref._handle = origin, handle
     making[id(ref)] = ref
     return ref
@@ -441,7 +434,7 @@ def for_value(
     value: object, ref_id: bytes | None = None, *, is_local: bool = False, base: Ref | None = None
 ) -> Ref:
     keeper.wait_for_room()
-    ref = _new(ref_id)
+    ref = new(ref_id)
     ref._is_put, ref._is_local = True, is_local
     ref._fill(value, deferred(base._kept) if base else None)
     return ref
@@ -464,68 +457,7 @@ def _for_ref(ref: Ref) -> Ref:
     return for_value(ref.result()) if ref._is_local else ref
 
 
-def _for_future(call: Call | CallFuture) -> Ref:
-    """Return a ref that ends as ``call`` does, whose result passes through this process."""
-
-    ref = _new()
-    making[id(ref)], end = ref, functools.partial(_end_like, ref)
-    if call.done():
-        end(call)
-    elif isinstance(call, CallFuture):
-        call.add_done_callback(end)
-    elif (loop := call._home) is asyncio._get_running_loop():
-        ref._loop = loop
-        call._watch(end)
-    else:
-        loop.call_soon_threadsafe(call._watch, end)
-    return ref
-
-
-def _end_like(ref: Ref, future: Call | concurrent.futures.Future[Any]) -> None:
-    try:
-        if future.cancelled():
-            steps.run(ref._settle, CANCELLED, None, (), None)
-        elif error := future.exception():
-            _fail(ref, error)
-        else:
-            ref._fill(future.result())
-    except ClusterError as error:
-        steps.run(ref._settle, FAILED, error, (), None)
-
-
-class _FromFuture:
-    """The origin of a ref that `Ref.from_future` has made."""
-
-    refs = ()
-
-    def __init__(self, future: concurrent.futures.Future[Any]) -> None:
-        self._cancel, self.ref = future.cancel, for_call(self, None)
-        future.add_done_callback(self._end)
-
-    def _end(self, future: concurrent.futures.Future[Any]) -> None:
-        if future.cancelled() or future.exception() or not isinstance(inner := future.result(), Ref):
-            _end_like(self.ref, future)
-        else:
-            self._cancel = inner.cancel
-            inner._watch(self._copy_outcome)
-
-    def _copy_outcome(self, inner: Ref) -> None:
-        assert inner._outcome
-        inner._mark_seen()
-        kind, payload, buffers = inner._outcome
-        payload = inner._held[0].tag if kind == STORED else payload
-        steps.run(self.ref._settle, kind, payload, WithHoldings(buffers, inner._held), None)
-
-    def cancel(self, waiter: object) -> None:
-        callbacks.users.run(self._cancel)
-
-    def _ignore(self, *_: Any, **__: Any) -> None:
-        pass
-
-    handle = heed = read_for = _ignore
-
-
-def _fail(ref: Ref, error: BaseException) -> None:
+def fail(ref: Ref, error: BaseException) -> None:
     parcel, buffers = failures.encode_failure(error, "an earlier call")
     payload, held = unwrap(parcel)
     steps.run(ref._settle, RAISED, payload, WithHoldings([bytes(each) for each in buffers], held), None)
@@ -554,13 +486,13 @@ def _hand_on(promise: Holding, outcome: Outcome, held: Sequence[Holding]) -> Non
 
 
 def _done_ref(ref_id: bytes, outcome: Outcome, held: Sequence[Holding]) -> Ref:
-    ref = _new(ref_id)
+    ref = new(ref_id)
     ref._outcome, ref._held = outcome, held
     return ref
 
 
 def pending_ref(ref_id: bytes, promise: Holding) -> Ref:
-    ref = _new(ref_id)
+    ref = new(ref_id)
     steps.run(ref._follow, promise)
     return ref
 
@@ -571,7 +503,7 @@ def saved_value(ref_id: bytes, value: object) -> Ref:
 
 
 def saved_failure(ref_id: bytes, error: BaseException) -> Ref:
-    _fail(ref := _new(ref_id), error)
+    fail(ref := new(ref_id), error)
     return ref
 
 
@@ -596,4 +528,4 @@ def _forget_in_child() -> None:
 
 
 forks.around(_share_all)
-ref_makers.update({Ref: _for_ref, Call: _for_future, CallFromActor: _for_future, CallFuture: _for_future})
+ref_makers[Ref] = _for_ref

@@ -56,7 +56,7 @@ from asyncluster.errors import (
 from asyncluster.function import Executor
 from asyncluster.group import Group, members_of, with_members
 from asyncluster.placement import Slot, context
-from asyncluster.ref import Ref, put
+from asyncluster.ref import Ref, as_ref, put
 from asyncluster.status import ActorInfo, ClusterStatus
 from asyncluster.sync.placement import Slots, gang, reserve
 from asyncluster.timelines import timeline
@@ -93,6 +93,7 @@ __all__ = [
     "ValueLostError",
     "Worker",
     "add_setup",
+    "as_ref",
     "checkpoint",
     "checkpoint_here",
     "connect",

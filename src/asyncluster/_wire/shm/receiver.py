@@ -9,6 +9,7 @@ import fcntl
 import io
 import mmap
 import os
+import resource
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -109,11 +110,14 @@ class ShmReceiver:
             return None
         _leases.add(lease)
         memory = numpy.frombuffer(mapping, numpy.uint8)
-        finalizer = weakref.finalize(memory, self._give_back, lease, offset, mapping, memory.ctypes.data)
+        address, faults = memory.ctypes.data, _page_faults()
+        finalizer = weakref.finalize(memory, self._give_back, lease, offset, mapping, address, faults)
         finalizer.atexit = False
         return memory
 
-    def _give_back(self, lease: mmap.mmap, offset: int, mapping: mmap.mmap, address: int) -> None:
+    def _give_back(
+        self, lease: mmap.mmap, offset: int, mapping: mmap.mmap, address: int, faults: int
+    ) -> None:
         """Called by the collector, on any thread."""
         _leases.discard(lease)
         lease.close()
@@ -121,12 +125,18 @@ class ShmReceiver:
         with contextlib.suppress(OSError):
             if self._file is None:
                 return
-            if _was_written(address, len(mapping)):
+            # The first write to a page is a fault. Some sandboxes count none at all.
+            if not 0 < faults == _page_faults() and _was_written(address, len(mapping)):
                 self._to_copy = _COPIES_AFTER_A_WRITE
                 return
             spare[offset] = mapping
             for oldest in list(spare)[:-MAX_SPARE_MAPPINGS]:
                 spare.pop(oldest, None)
+
+
+def _page_faults() -> int:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
 
 
 def _was_written(address: int, size: int) -> bool:

@@ -73,7 +73,7 @@ class PlacementGroup:
                 outcome.set_result(slots if slots.has_failed else self)
 
         self._slots.add_done_callback(finish)
-        return ObjectRef(Ref.from_future(outcome))
+        return ObjectRef(asyncluster.as_ref(outcome))
 
     def wait(self, timeout_seconds: float = 30) -> bool:
         try:
@@ -137,7 +137,7 @@ def placement_group(
     async def reserve() -> list[Slot]:
         return list(await asyncluster.reserve(needs, placement=_PLACEMENTS[strategy], timeout=None))
 
-    slots = Ref.from_future(asyncio.run_coroutine_threadsafe(reserve(), _background_loop(os.getpid())))
+    slots = asyncluster.as_ref(asyncio.run_coroutine_threadsafe(reserve(), _background_loop(os.getpid())))
     group = PlacementGroup(secrets.token_hex(16), amounts, strategy, name, slots)
     _own_groups()[group.id] = group
     return group

@@ -1,10 +1,9 @@
 """Workers as Ray's nodes, and their resources under Ray's names."""
 
+import os
 import socket
 from collections import Counter
 from typing import Any
-
-import psutil
 
 from asyncluster import WorkerInfo
 from asyncluster.compat.ray import _job
@@ -39,7 +38,7 @@ def get_node_ip_address(address: str | None = None) -> str:
 
 
 def _resources(worker: WorkerInfo, cpus: float, gpus: float, others: dict[str, float]) -> dict[str, float]:
-    memory = float(psutil.virtual_memory().total)  # the workers do not say, so this machine's stands in
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # this machine's, as workers do not say
     named = {"CPU": cpus, "GPU": gpus, f"{NODE}{host_of(worker)}": 1.0, **others}
     amounts = {**named, "memory": 0.7 * memory // 1, "object_store_memory": 0.3 * memory // 1}
     return {name: float(amount) for name, amount in amounts.items() if amount > 0}

@@ -80,7 +80,9 @@ def call(
     if isinstance(returns, str) or returns < 2:
         return whole if returns else None
     futures: list[concurrent.futures.Future[Ref]] = [concurrent.futures.Future() for _ in range(returns)]
-    parts = [ObjectRef(Ref.from_future(each), whole._name, whole._is_method, whole.ref) for each in futures]
+    parts = [
+        ObjectRef(asyncluster.as_ref(each), whole._name, whole._is_method, whole.ref) for each in futures
+    ]
 
     def share_out(ref: Ref) -> None:
         try:
@@ -113,4 +115,4 @@ def with_retries(send: Callable[[], Ref], retries: int, is_worth_it: Callable[[B
             outcome.set_result(ref)
 
     attempt(retries)
-    return Ref.from_future(outcome)
+    return asyncluster.as_ref(outcome)
