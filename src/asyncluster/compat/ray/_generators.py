@@ -69,17 +69,25 @@ class RayGenerators:
             del self._streams[key]
 
 
-_Mailbox = asyncluster.remote_class(RayGenerators, n_cpu=0, counted=True, max_concurrency=1 << 30)
+_Mailbox = asyncluster.remote_class(RayGenerators, n_cpu=0, max_concurrency=1 << 30)
 _mailboxes: "weakref.WeakValueDictionary[tuple[int, _job.Job], Any]" = weakref.WeakValueDictionary()
-_lasting: list[Any] = []  # but not in a function's process, which could not end while it kept one
+# Keeping a handle keeps its connection. Not a function's mailbox, though: its process waits for that to end.
+_own: list[Any] = []
+_kept: deque[Any] = deque(maxlen=8)
 
 
-def _own_mailbox() -> Any:
-    key = os.getpid(), _job.current()
-    if (mailbox := _mailboxes.get(key)) is None:
-        mailbox = _mailboxes[key] = _Mailbox()
-        _lasting[:] = [] if _job.is_in_function() else [mailbox]
-    return mailbox
+def _new_address() -> tuple[Any, str, bool]:
+    """Return this process's mailbox, a key, and whether that mailbox lasts as long as this process."""
+    owner, lasts = (os.getpid(), _job.current()), not _job.is_in_function()
+    if (mailbox := _mailboxes.get(owner)) is None:
+        mailbox = _mailboxes[owner] = _Mailbox.options(counted=not lasts)()
+        _own[:] = [mailbox] if lasts else []
+    return mailbox, secrets.token_hex(16), lasts
+
+
+def _stay_in_touch(mailbox: Any, lasts: bool) -> None:
+    if lasts and mailbox not in _kept:
+        _kept.append(mailbox)
 
 
 def _tell(method: Any, key: str) -> None:
@@ -90,9 +98,9 @@ def _tell(method: Any, key: str) -> None:
 class ObjectRefGenerator:
     """Gives a ref for each item as soon as that is there. If the task fails, one more ref has the failure."""
 
-    def __init__(self, send: Callable[[tuple[Any, str]], ObjectRef]) -> None:
-        self._mailbox, self._key = mailbox, key = _own_mailbox(), secrets.token_hex(16)
-        self._task = send((mailbox, key))
+    def __init__(self, send: Callable[[object], ObjectRef]) -> None:
+        mailbox, key, _ = address = _new_address()
+        self._mailbox, self._key, self._task = mailbox, key, send(address)
         self._items: deque[Ref] = deque()
         self._asked: Ref | None = None
         self._has_ended = False
@@ -149,8 +157,9 @@ class ObjectRefGenerator:
         self._items += items or ([self._task.ref] if has_failed(self._task.ref) else [])
 
 
-def deliver(items: Iterator[Any], mailbox: Any, key: str) -> None:
+def deliver(items: Iterator[Any], mailbox: Any, key: str, lasts: bool) -> None:
     """Where the task runs. All its items are in the mailbox before it ends."""
+    _stay_in_touch(mailbox, lasts)
     sent: deque[Ref] = deque()
     try:
         for index, item in enumerate(items):
@@ -162,7 +171,8 @@ def deliver(items: Iterator[Any], mailbox: Any, key: str) -> None:
             sent[-1].result()
 
 
-async def deliver_async(items: AsyncIterator[Any], mailbox: Any, key: str) -> None:
+async def deliver_async(items: AsyncIterator[Any], mailbox: Any, key: str, lasts: bool) -> None:
+    _stay_in_touch(mailbox, lasts)
     sent: deque[Ref] = deque()
     index = 0
     try:

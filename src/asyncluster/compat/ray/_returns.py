@@ -31,7 +31,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def shaped(function: Callable[..., Any], returns: Returns) -> Callable[..., Any]:
-    """Return what is to run in its place. For a stream, that takes the mailbox and the key first."""
+    """Return what is to run in its place. For a stream, that takes its address first."""
     if returns in (0, 1) and default_for(function) == 1:
         return function
     if returns == STREAMING:
@@ -43,7 +43,7 @@ def shaped(function: Callable[..., Any], returns: Returns) -> Callable[..., Any]
     return partial  # type: ignore[no-any-return]
 
 
-def _stream(function: Any, _: Returns, address: tuple[Any, str], /, *args: Any, **kwargs: Any) -> None:
+def _stream(function: Any, _: Returns, address: Any, /, *args: Any, **kwargs: Any) -> None:
     _generators.deliver(function(*args, **kwargs), *address)
 
 
