@@ -485,3 +485,20 @@ def test_values_outlive_the_master_and_go_with_their_last_holder(tmp_path):
             assert list(tmp_path.glob("*/*.value"))
             holder.kill()
         eventually(lambda: not list(tmp_path.glob("*/*.value")), seconds=30)
+
+
+async def test_a_copy_that_is_freed_as_soon_as_it_has_come_is_pulled_again(monkeypatch):
+    async with (
+        asyncluster.Master(0) as master,
+        asyncluster.connect(master.address),
+        asyncluster.Worker(master.address, 1),
+    ):
+        await (ref := put(np.ones(LARGE)))
+        async with asyncluster.Worker(master.address, 1, resources={"b": 1}) as second:
+            add = second._values.shelf.add
+
+            async def add_and_lose(value, buffers):
+                monkeypatch.setattr(second._values.shelf, "add", add)
+
+            monkeypatch.setattr(second._values.shelf, "add", add_and_lose)
+            assert await Probe.options(resources={"b": 1})().run(np.sum, ref) == LARGE

@@ -307,3 +307,13 @@ def test_a_lost_value_is_said_to_be_so_with_its_place():
     assert world.handle(other.peer, question)[0][1] == k.Source(None)  # it may come back
     world.tick(ledger.RETURN_SECONDS)
     assert process.keeper.name in world.handle(other.peer, question)[0][1].loss
+
+
+def test_a_new_master_spares_a_pulled_copy_until_its_holders_have_reported():
+    cluster = SimpleNamespace(
+        workers={1: SimpleNamespace(peer=1, worker_id="puller")}, clients={}, actors={}, is_recovering=True
+    )
+    new = ledger.Ledger(cluster)
+    assert new.handle(1, k.Kept(k.Copy(b"value", (), False), ""), 100.0) == []
+    cluster.is_recovering = False
+    assert new.handle(0, None, 101.0) == [(1, k.Free((b"value",)))]

@@ -31,6 +31,9 @@ def wait_for_server():
             return sync.SHA1Store("probe").push("s3://runs/probe") == 0
 
     eventually(answers, seconds=80)
+    # For its first 15 s, SeaweedFS may keep a write waiting while it makes volumes.
+    sync.SHA1Store("probe").add(weights(0, 3_000_000))
+    assert sync.SHA1Store("probe").push("s3://runs/probe") == 1
 
 
 @contextlib.contextmanager
@@ -85,7 +88,7 @@ def wiped_master():
         learner = Learner()
         for _ in range(5):
             last, sha1 = learner.step(), sync.checkpoint(learner)
-            eventually(lambda sha1=sha1: any(sha1 in each for each in listed("replica/versions")))
+            eventually(lambda sha1=sha1: any(sha1 in each for each in listed("replica/versions")), seconds=60)
         eventually(lambda: len(listed("replica/versions")) == 2 and not listed("replica/leases"))
         master.kill()
     shutil.rmtree("disk")

@@ -254,7 +254,8 @@ class Ledger:
             case k.Kept(copy, maker):
                 if maker:
                     self._hold(self._holder(maker), copy.value_id)
-                self._add_copy(worker, copy)
+                # A pull may have begun under an earlier master, or under none.
+                self._add_copy(worker, copy).is_inherited |= not maker and self._may_have_unknown_holders
                 self._free_unheld([copy.value_id])
             case k.Inventory(copies, attached):
                 self._last_inventory = self._now

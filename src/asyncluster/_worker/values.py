@@ -27,6 +27,7 @@ A = TypeVar("A", bound=m.Answer)
 _ASK_AGAIN_SECONDS = 0.02
 _SECOND_TRY_SECONDS = 1.0
 _DETACH_SECONDS = 2.0
+_MAX_PULLS = 3  # a master that has yet to hear of a value's holders may free a copy as soon as it has come
 
 _Pulled = tuple[k.Fetched, Sequence[Any]] | None  # what to answer, unless the value is on the shelf
 
@@ -150,12 +151,16 @@ class Values:
             if found := await shielded(self._deltas[value_id]):
                 received.answer(*found, owned=True)
                 return
-        if self._answer_from_shelf(received, question):
-            return
-        if question.may_pull and (pulled := await shielded(self._pulling(question.tag))):
-            received.answer(*pulled)
-        elif not self._answer_from_shelf(received, question):
-            received.answer(k.Fetched(None, "it has been freed"))
+        pulls_left = _MAX_PULLS if question.may_pull else 0
+        while not self._answer_from_shelf(received, question):
+            if not pulls_left:
+                loss = f"worker {self._uplink.welcome.peer_id} does not have it"
+                received.answer(k.Fetched(None, loss))
+                return
+            pulls_left -= 1
+            if pulled := await shielded(self._pulling(question.tag)):
+                received.answer(*pulled)
+                return
 
     async def _subtract(self, value_id: bytes) -> _Pulled:
         try:
