@@ -78,12 +78,8 @@ class Ref(Generic[T_co]):
         raise TypeError("a Ref comes from put(value), actor.method.ref(...) or function.ref(...)")
 
     def _start(self, ref_id: bytes | None = None) -> Self:
-        self._id, self._forks, self._call_id, self._size = (
-            ref_id or next(_ids).to_bytes(16, "little"),
-            _forks,
-            -1,
-            0,
-        )
+        self._id = ref_id or next(_ids).to_bytes(16, "little")
+        self._forks, self._call_id, self._size = _forks, -1, 0
         self._outcome: Outcome | None = None
         self._held: Sequence[Holding] = ()  # what the outcome refers to; for `STORED`, the value itself
         self._promise: Holding | None = None

@@ -11,10 +11,11 @@ import cloudpickle
 from asyncluster.compat.ray import _private, actor, exceptions, runtime_context, runtime_env, util
 from asyncluster.compat.ray._generators import ObjectRefGenerator
 from asyncluster.compat.ray._importing import install, not_covered_in
-from asyncluster.compat.ray._job import init, is_initialized, shutdown, timeline
+from asyncluster.compat.ray._job import init, is_initialized, shutdown
 from asyncluster.compat.ray._names import get_actor
 from asyncluster.compat.ray._nodes import available_resources, cluster_resources, nodes
 from asyncluster.compat.ray._refs import ObjectRef, get, put
+from asyncluster.compat.ray._timeline import timeline
 from asyncluster.compat.ray._waiting import cancel, wait
 from asyncluster.compat.ray.actor import ActorClass, kill, method
 from asyncluster.compat.ray.remote_function import RemoteFunction

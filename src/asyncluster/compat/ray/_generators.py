@@ -78,7 +78,7 @@ _kept: deque[Any] = deque(maxlen=8)
 
 def _new_address() -> tuple[Any, str, bool]:
     """Return this process's mailbox, a key, and whether that mailbox lasts as long as this process."""
-    owner, lasts = (os.getpid(), _job.current()), not _job.is_in_function()
+    owner, lasts = (os.getpid(), _job.current()), bool(_job.actor_id() or not _job.context())
     if (mailbox := _mailboxes.get(owner)) is None:
         mailbox = _mailboxes[owner] = _Mailbox.options(counted=not lasts)()
         _own[:] = [mailbox] if lasts else []

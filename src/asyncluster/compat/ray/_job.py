@@ -3,19 +3,17 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 import os
 import pkgutil
 import secrets
-import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import asyncluster
 from asyncluster import sync
+from asyncluster.compat.ray import _timeline
 from asyncluster.compat.ray import runtime_env as environments
 from asyncluster.compat.ray._importing import describe_gap
 
@@ -39,6 +37,7 @@ class Job:
 
 
 active: Job | None = None
+_client: sync.Client | None = None
 _cleanup = contextlib.ExitStack()
 _starting = threading.RLock()  # several threads may be the first to use the cluster
 
@@ -58,12 +57,12 @@ def context() -> asyncluster.Context | None:
     return None
 
 
-def is_in_function() -> bool:
-    try:
+def actor_id() -> str | None:
+    """Return that of this actor, or None in a function or a script."""
+    with contextlib.suppress(RuntimeError):
         asyncluster.this_actor()
-    except RuntimeError:
-        return context() is not None
-    return False
+        return asyncluster.context().job_id
+    return None
 
 
 def is_initialized() -> bool:
@@ -103,7 +102,7 @@ def init(
     **others: Any,
 ) -> RayContext:
     """Join the cluster that `asyncluster.connect` would. The resources are for one that it starts."""
-    global active
+    global active, _client
     for name, value in others.items():
         if value is not None and not (name in _TUNING or name.startswith("_")):
             raise NotImplementedError(describe_gap(f"ray.init({name}=)"))
@@ -116,30 +115,29 @@ def init(
                 raise RuntimeError(
                     "ray.init has been called twice; pass ignore_reinit_error=True, or shut down"
                 )
-            return RayContext(_client())
+            return RayContext(client())
         fields = environments.checked(runtime_env, is_job=True)
         folders, hook = environments.Folders.of(fields), fields.pop("worker_process_setup_hook", None)
         if "py_modules" in fields:
             fields["py_modules"] = list(folders.modules)
         if folders.working_dir:
             fields["working_dir"] = folders.working_dir
-        client = sync.connect(
+        _client = sync.connect(
             address,
             files=folders.files or None,
             echo=False if log_to_driver is False else None,
             **_offer(address, num_cpus, num_gpus, resources),
         )
-        _clients[:] = [cleanup.enter_context(client)]
+        cleanup.enter_context(_client)
         job_id = secrets.token_hex(4)
-        job = Job(job_id, check_namespace(namespace) or client.namespace or job_id, fields, folders, hook)
+        job = Job(job_id, check_namespace(namespace) or _client.namespace or job_id, fields, folders, hook)
         asyncluster.add_setup(_SETUP, functools.partial(_enter, job))
         cleanup.callback(asyncluster.add_setup, _SETUP, None)
         if os.environ.get("RAY_PROFILING") == "1" and not context():
-            _recordings[:] = [cleanup.enter_context(_Recording())]
-            cleanup.callback(_recordings.clear)
+            cleanup.enter_context(_timeline.recording())
         _cleanup.push(cleanup.pop_all())
         active = job
-        return RayContext(client)
+        return RayContext(_client)
 
 
 def check_namespace(namespace: str | None) -> str | None:
@@ -162,18 +160,12 @@ def _offer(address: str | None, cpus: float | None, gpus: int | None, resources:
     return {}
 
 
-_clients: list[sync.Client] = []
-
-
-def _client() -> sync.Client:
-    if not _clients:  # in a task's process
-        _clients.append(sync.connect())
-    return _clients[0]
-
-
 def client() -> sync.Client:
+    global _client
     current()
-    return _client()
+    if _client is None:  # in a task's process
+        _client = sync.connect()
+    return _client
 
 
 def _enter(job: Job) -> None:
@@ -191,33 +183,3 @@ def shutdown(*_: object, **__: object) -> None:
     with _starting:
         active = None
         _cleanup.close()
-
-
-class _Recording(contextlib.ExitStack[None]):
-    """A timeline that can be read while it goes on."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._path = Path(self.enter_context(tempfile.TemporaryDirectory()), "trace.json")
-        self._block = self.enter_context(contextlib.ExitStack())
-        self._block.enter_context(asyncluster.timeline(self._path))
-
-    def take(self) -> list[dict[str, Any]]:
-        self._block.close()
-        events: list[dict[str, Any]] = json.loads(self._path.read_bytes())["traceEvents"]
-        self._block.enter_context(asyncluster.timeline(self._path))
-        return events
-
-
-_recordings: list[_Recording] = []
-
-
-def timeline(filename: str | os.PathLike[str] | None = None) -> list[dict[str, Any]] | None:
-    """Write or return the Chrome trace of the calls since `init`, or since this was last called."""
-    if not _recordings:
-        logger.warning("asyncluster: the timeline is empty; set RAY_PROFILING=1 before ray.init")
-    events = _recordings[0].take() if _recordings else []
-    if filename is None:
-        return events
-    Path(filename).write_text(json.dumps(events))
-    return None

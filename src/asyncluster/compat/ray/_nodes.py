@@ -20,20 +20,16 @@ def host_of(worker: WorkerInfo) -> str:
     return worker.address.rpartition(":")[0].strip("[]")
 
 
-def own_worker() -> WorkerInfo | None:
-    """Return the worker that this process runs on; for a script, one on its machine."""
-    context, hostname = _job.context(), socket.gethostname()
-    for worker in workers():
-        if worker.worker_id == context.worker if context else worker.hostname == hostname:
-            return worker
-    return None
+def local_worker() -> WorkerInfo | None:
+    """Return a worker on this machine."""
+    return next((worker for worker in workers() if worker.hostname == socket.gethostname()), None)
 
 
 def get_node_ip_address(address: str | None = None) -> str:
     """Return the address at which the cluster reaches this machine."""
     if context := _job.context():
         return context.host
-    worker = own_worker() if _job.is_initialized() else None
+    worker = local_worker() if _job.is_initialized() else None
     return host_of(worker) if worker else socket.gethostbyname(socket.gethostname())
 
 

@@ -1,6 +1,5 @@
 """What a script, a task or an actor can learn about itself."""
 
-import contextlib
 from typing import Any
 
 import asyncluster
@@ -33,7 +32,7 @@ class RuntimeContext:
     def get_node_id(self) -> str:
         """A script on a machine without a worker counts as being on the first."""
         context = _job.context()
-        return context.worker if context else (_nodes.own_worker() or _nodes.workers()[0]).worker_id
+        return context.worker if context else (_nodes.local_worker() or _nodes.workers()[0]).worker_id
 
     def get_worker_id(self) -> str:
         return _job.client().client_id
@@ -43,10 +42,7 @@ class RuntimeContext:
         return context.job_id if (context := _job.context()) else None
 
     def get_actor_id(self) -> str | None:
-        with contextlib.suppress(RuntimeError):
-            asyncluster.this_actor()
-            return asyncluster.context().job_id
-        return None
+        return _job.actor_id()
 
     def get_actor_name(self) -> str | None:
         return _options.assigned().actor_name or ("" if self.get_actor_id() else None)
