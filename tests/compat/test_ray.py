@@ -137,3 +137,18 @@ def test_pip(job, tmp_path):
     packages = {"packages": [f"sample @ {next(tmp_path.glob('*.whl')).as_uri()}"], "pip_check": False}
     version = ray.remote(runtime_env={"pip": packages})(lambda: __import__("sample").VERSION)
     assert ray.get(version.remote()) == "7"
+
+
+def test_a_class_takes_parameters_and_is_no_sequence():
+    assert Adder[int] is Adder
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(Adder)
+
+
+def test_a_setup_hook_and_a_dynamic_number_of_results(blocking_cluster):
+    @ray.remote(num_returns="dynamic")
+    def letters():
+        yield from os.environ["LETTERS"]
+
+    with ray.init(runtime_env={"worker_process_setup_hook": lambda: os.environ.update(LETTERS="ab")}):
+        assert ray.get(list(ray.get(letters.remote()))) == ["a", "b"]

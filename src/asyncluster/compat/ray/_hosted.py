@@ -78,7 +78,7 @@ class Hosted:
 
 
 def _exit_at_once() -> None:
-    """Python would wait for the actor's threads, and Ray does not."""
+    """Python would wait for the actor's threads, which would hold up the end of the script."""
     atexit._run_exitfuncs()
     os._exit(0)
 

@@ -112,6 +112,8 @@ class ActorClass:
     def __getitem__(self, parameters: object) -> "ActorClass":
         return self
 
+    __iter__ = None  # or `__getitem__` would make it an endless sequence
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorClass, (self.__ray_actor_class__, self._default_options)
 
